@@ -1,0 +1,41 @@
+"""Int8 post-training quantization of ONNX CNNs."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# ONNX Runtime reads this once, on import, and otherwise sends telemetry.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+if TYPE_CHECKING:
+    from quantkit.analysis.comparison import compare as compare
+    from quantkit.calibration.calibrate import calibrate as calibrate
+    from quantkit.calibration.table import CalibrationTable as CalibrationTable
+    from quantkit.engine.engine import Engine as Engine
+    from quantkit.engine.ops.gemm_conv2d import GemmConv2d as GemmConv2d
+    from quantkit.errors import QuantkitError as QuantkitError
+    from quantkit.numerics.affine import Affine as Affine
+    from quantkit.quantization.quantize import quantize as quantize
+
+# Public names load on first use, so that `quantkit --help` does not wait for numpy, ONNX or numba.
+_HOMES = {
+    "Affine": "numerics.affine",
+    "CalibrationTable": "calibration.table",
+    "Engine": "engine.engine",
+    "GemmConv2d": "engine.ops.gemm_conv2d",
+    "QuantkitError": "errors",
+    "calibrate": "calibration.calibrate",
+    "compare": "analysis.comparison",
+    "quantize": "quantization.quantize",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+    return getattr(import_module(f"quantkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What quantization did: metrics, per-layer error and the report."""

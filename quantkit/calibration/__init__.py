@@ -1,0 +1,1 @@
+"""Mergeable statistics, range methods and the calibration table."""

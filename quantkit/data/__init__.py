@@ -1,0 +1,1 @@
+"""Samples and labels from images, arrays and iterables."""

@@ -1,0 +1,1 @@
+"""Exact integer execution of quantized models."""

@@ -1,0 +1,1 @@
+"""Scales, zero points, fixed-point multipliers and error measures, on numpy alone."""

@@ -1,0 +1,49 @@
+"""The affine map between real values and 8-bit levels: real = scale * (level - zero_point)."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+LevelType = Literal["uint8", "int8"]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """One scale and zero point for a whole tensor."""
+
+    scale: float
+    zero_point: int
+    dtype: LevelType
+
+    @classmethod
+    def covering(cls, low: float, high: float, dtype: LevelType, symmetric: bool = False) -> "Affine":
+        """The finest map that holds [low, high] and represents zero exactly."""
+        low, high = min(float(low), 0.0), max(float(high), 0.0)
+        first = int(np.iinfo(dtype).min)
+        scale = max(-low, high) / 127 if symmetric else (high - low) / 255
+        # An all-zero tensor is exact under any scale, and 1 keeps the products of scales far from underflow.
+        scale = float(np.float32(scale)) if scale > 1e-20 else 1.0
+        return cls(scale, first + (128 if symmetric else round(-low / scale)), dtype)
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        """The lowest and highest level."""
+        return (0, 255) if self.dtype == "uint8" else (-128, 127)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The real values of the lowest and highest level."""
+        first, last = self.levels
+        return self.scale * (first - self.zero_point), self.scale * (last - self.zero_point)
+
+    def quantize(self, real: Array) -> Array:
+        """ONNX QuantizeLinear: divide in float32, round halves to even, saturate."""
+        level = np.rint(np.asarray(real, np.float32) / np.float32(self.scale)) + self.zero_point
+        return np.asarray(np.clip(level, *self.levels), self.dtype)
+
+    def dequantize(self, level: Array) -> Array:
+        """ONNX DequantizeLinear."""
+        return np.asarray((np.asarray(level, np.float32) - self.zero_point) * np.float32(self.scale))

@@ -1,0 +1,1 @@
+"""From a normalized float graph to a QDQ file."""
