@@ -1,1 +1,31 @@
 """Commands: parse, call the library, print."""
+
+import sys
+
+from quantkit.errors import QuantkitError
+
+INTERRUPTED = 130
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. Whatever a user can cause ends in one message and a non-zero exit."""
+    from quantkit.cli.console import prepare_streams, warn
+
+    prepare_streams()
+    try:
+        from quantkit.cli.app import app
+
+        app(arguments, prog_name="quantkit")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (QuantkitError, OSError, MemoryError) as error:
+        warn(f"Error: {_describe(error)}")
+        sys.exit(1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"Out of memory. Use smaller inputs or fewer samples. {error}".strip()
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)

@@ -1,0 +1,33 @@
+"""The `quantkit` command and its sub-commands."""
+
+from typing import Annotated
+
+import typer
+
+from quantkit.cli.console import say
+
+# Plain help: rich would take most of the start-up time, and would read brackets in the text as markup.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"quantkit {version('quantkit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def quantkit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Int8 post-training quantization of ONNX CNNs."""

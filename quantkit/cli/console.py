@@ -1,0 +1,53 @@
+"""Terminal output. Results go to stdout and all else to stderr, and names from models and files stay text."""
+
+import io
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def prepare_streams() -> None:
+    """Escape what the terminal's encoding lacks, so that a name cannot fail a finished job."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def plain(value: object) -> str:
+    """One line of text in which escape sequences, line breaks and direction marks are spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def say(text: str = "") -> None:
+    """Write a result to stdout."""
+    print(*map(plain, text.split("\n")), sep="\n", flush=True)
+
+
+def warn(text: str) -> None:
+    """Write a note or an error to stderr."""
+    print(*map(plain, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
+
+
+def say_json(value: object) -> None:
+    """Write strict JSON to stdout. Infinities and NaN, which JSON lacks, become null."""
+    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    print(json.dumps(strict, indent=2), flush=True)
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> None:
+    """Write columns to stdout, never cutting a name. `align` has a '<' (the default) or '>' for each column."""
+    lines = [[plain(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = map(_padded, line, widths, align.ljust(len(widths), "<"))
+        say("  ".join(cells).rstrip())
+
+
+def _padded(text: str, width: int, side: str) -> str:
+    padding = " " * (width - _width(text))
+    return padding + text if side == ">" else text + padding
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)

@@ -1,0 +1,87 @@
+"""Outputs that appear whole or not at all, and never in the place of an input."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from quantkit.errors import OptionError
+
+PathLike = str | os.PathLike[str]
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+def check_output(path: PathLike, inputs: Iterable[object] = ()) -> None:
+    """Refuse an output that cannot be written or would replace an input.
+
+    An input folder stands for the samples in it. Inputs that are not paths are passed over.
+    """
+    path = Path(path)
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir():
+        raise OptionError(f"The output {path} is a folder. Give a file name.")
+    if not folder.is_dir():
+        raise OptionError(f"The folder of the output {path} does not exist. Create it first.")
+    if path.exists() and not path.is_file():
+        raise OptionError(f"The output {path} is a device or a pipe. Give the name of a regular file.")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise OptionError(f"The output {path} is not writable. Choose another place, or change its permissions.")
+    for source in inputs:
+        if isinstance(source, str | os.PathLike):
+            _check_apart(path, Path(source))
+
+
+def _check_apart(path: Path, source: Path) -> None:
+    if source.is_dir():
+        # Arrays written among the samples would replace one, or be read as one by the next command.
+        if path.suffix.lower() in (".npy", ".npz") and path.resolve().is_relative_to(source.resolve()):
+            raise OptionError(f"The output {path} lies among the samples in {source}. Choose another folder.")
+    elif source.exists() and path.exists() and path.samefile(source):
+        raise OptionError(f"The output {path} would overwrite the input {source}. Choose another name.")
+
+
+@contextmanager
+def atomic_write(path: PathLike, *, inputs: Iterable[object] = ()) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` when the block ends without an error.
+
+    Where the system allows, the file has no name until it is complete, so even a killed process leaves no litter.
+    """
+    check_output(path, inputs)
+    target = Path(path).resolve()  # Write through a link, as a plain open() would.
+    draft = target.with_name(f".quantkit-{os.urandom(8).hex()}.tmp")
+    try:
+        unnamed = _open_unnamed(target.parent)
+        with unnamed or draft.open("x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed:
+                _give_name(file, draft)
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    """A file without a name in `folder`, or None if the system or the file system has no such thing."""
+    if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    return None
+
+
+def _give_name(file: BinaryIO, name: Path) -> None:
+    # Only with a folder descriptor does Python call linkat, which follows the /proc link to the file.
+    open_files = os.open(_OPEN_FILES, os.O_RDONLY)
+    try:
+        os.link(str(file.fileno()), name, src_dir_fd=open_files)
+    finally:
+        os.close(open_files)

@@ -1,0 +1,87 @@
+"""Option groups: frozen dataclasses whose fields serve the command line, recipes and Python alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints, overload
+
+from quantkit.errors import OptionError, suggestion
+from quantkit.options.values import convert
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+
+
+def option(
+    default: Any, help: str, *, metavar: str | None = None, minimum: float | None = None, maximum: float | None = None
+) -> Any:
+    """Declare a field of an option group. The bounds are inclusive and hold for each number of a list."""
+    return field(default=default, metadata={"help": help, "metavar": metavar, "minimum": minimum, "maximum": maximum})
+
+
+def flag(name: str) -> str:
+    """How the command line spells an option."""
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """All that is declared about one option."""
+
+    name: str
+    type: Any
+    default: Any
+    help: str
+    metavar: str | None
+    minimum: float | None
+    maximum: float | None
+
+    def checked(self, given: Any) -> Any:
+        """The given value in the declared type."""
+        try:
+            value = convert(given, self.type)
+        except ValueError as error:
+            raise OptionError(f"Option {self.name!r} ({flag(self.name)}) {error}") from None
+        for number in value if isinstance(value, tuple) else (value,):
+            if self.minimum is not None and number < self.minimum:
+                raise OptionError(f"Option {self.name!r} must be at least {self.minimum:g}, not {number:g}.")
+            if self.maximum is not None and number > self.maximum:
+                raise OptionError(f"Option {self.name!r} must be at most {self.maximum:g}, not {number:g}.")
+        return value
+
+
+@cache
+def _declared_by(group: type) -> dict[str, Declaration]:
+    types = get_type_hints(group)
+    return {f.name: Declaration(f.name, types[f.name], f.default, **f.metadata) for f in fields(group) if f.metadata}
+
+
+def declarations(*groups: type) -> dict[str, Declaration]:
+    """The options of the groups by name, in the order of their declaration."""
+    return {name: declared for group in groups for name, declared in _declared_by(group).items()}
+
+
+@overload
+def resolve(given: Mapping[str, Any], a: type[A], /) -> tuple[A]: ...
+@overload
+def resolve(given: Mapping[str, Any], a: type[A], b: type[B], /) -> tuple[A, B]: ...
+@overload
+def resolve(given: Mapping[str, Any], a: type[A], b: type[B], c: type[C], /) -> tuple[A, B, C]: ...
+@overload
+def resolve(given: Mapping[str, Any], a: type[A], b: type[B], c: type[C], d: type[D], /) -> tuple[A, B, C, D]: ...
+def resolve(given: Mapping[str, Any], *groups: type) -> tuple[Any, ...]:
+    """One instance of each group, from the given values, then the recipe, then the defaults. None means not given."""
+    from quantkit.options.recipe import read_recipe  # A recipe knows every group, and the groups import this module.
+
+    declared = declarations(*groups)
+    for name in given:
+        if name != "recipe" and name not in declared:
+            hint = suggestion(name, [*declared, "recipe"]) or f" The options are: {', '.join(declared)}, recipe."
+            raise OptionError(f"Unknown option {name!r}.{hint}")
+    explicit = {name: value for name, value in given.items() if value is not None}
+    values = read_recipe(Path(explicit.pop("recipe"))) if "recipe" in explicit else {}
+    values |= {name: declared[name].checked(value) for name, value in explicit.items()}
+    return tuple(group(**{name: values[name] for name in declarations(group) if name in values}) for group in groups)
