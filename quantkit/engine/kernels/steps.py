@@ -1,0 +1,79 @@
+"""What a program is made of: operators, and the places of their tensors in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from quantkit.engine.ops.operator import Operator, Shape, require
+from quantkit.numerics.affine import Array
+
+ALIGNMENT = 64
+# Kernels load whole vectors, so they may read, but never write, this many bytes past an 8-bit tensor.
+SLACK = 256
+LARGEST_TENSOR_BYTES = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A dense tensor with four axes, at a byte offset in one of the memories that a run is given.
+
+    Kernels know one 8-bit type: an int8 level is stored plus 128. `write` and `read` do that for the caller.
+    """
+
+    shape: Shape
+    dtype: str
+    offset: int = 0
+    memory: int = 0
+
+    def __post_init__(self) -> None:
+        require(min(self.offset, self.memory, *self.shape) >= 0, f"{self} has a negative size or place.")
+        require(
+            self.nbytes <= LARGEST_TENSOR_BYTES,
+            f"A tensor of shape {list(self.shape)} is over the limit of 2 GiB. Use a smaller batch or image.",
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def overlaps(self, other: "Tensor") -> bool:
+        """Whether the two share a byte."""
+        last_start = max(self.offset, other.offset)
+        return self.memory == other.memory and last_start < min(self.offset + self.nbytes, other.offset + other.nbytes)
+
+    def write(self, memories: Sequence[Array], values: Array) -> None:
+        """Store values of this tensor's type and shape."""
+        self._stored(memories)[...] = values.view(np.uint8) ^ 128 if self.dtype == "int8" else values
+
+    def read(self, memories: Sequence[Array]) -> Array:
+        """A copy of the values."""
+        stored = self._stored(memories)
+        return (stored ^ 128).view(np.int8) if self.dtype == "int8" else stored.copy()
+
+    def _stored(self, memories: Sequence[Array]) -> Array:
+        dtype = "uint8" if self.dtype == "int8" else self.dtype
+        return np.ndarray(self.shape, dtype, memories[self.memory], self.offset)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator. A Table, Add or Mul may write over an input of the output's shape; no other overlap is allowed."""
+
+    operator: Operator
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+
+    def __post_init__(self) -> None:
+        types = tuple(tensor.dtype for tensor in (*self.inputs, self.output))
+        require(types == self.operator.types, f"The operator takes and gives {self.operator.types}, not {types}.")
+        shape = self.operator.output_shape(*(tensor.shape for tensor in self.inputs))
+        require(shape == self.output.shape, f"The operator gives shape {list(shape)}, not {list(self.output.shape)}.")
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes that start on a cache line."""
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]

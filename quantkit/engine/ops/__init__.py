@@ -1,0 +1,1 @@
+"""Integer operators as immutable values, each with a plain numpy reference. Tensors are NHWC."""
