@@ -1,0 +1,76 @@
+"""What a model asks of its inputs, and the checks that every sample passes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.errors import DataError
+from quantkit.numerics.affine import Array
+
+Feed = dict[str, Array]
+Shape = tuple[int | None, ...]
+
+MAX_SAMPLE_ELEMENTS = 2**29
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """One input of a model. A size of None is free, and a shape of None leaves the rank free too."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None
+
+    def __str__(self) -> str:
+        return f"input {self.name!r}" + ("" if self.shape is None else f" of shape {shape_text(self.shape)}")
+
+
+def shape_text(shape: Shape) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def fits(shape: Sequence[int], wanted: Shape) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, size) for size, want in zip(shape, wanted, strict=True))
+
+
+def leading_input(inputs: Sequence[InputSpec]) -> InputSpec:
+    """The input whose axis 0 counts the samples: the first of the highest rank."""
+    return max(inputs, key=lambda spec: 4 if spec.shape is None else len(spec.shape))
+
+
+def batch_size(inputs: Sequence[InputSpec]) -> int:
+    """Samples in one model call: one, unless the model fixes more."""
+    shape = leading_input(inputs).shape
+    return (shape[0] or 1) if shape else 1
+
+
+def check_size(shape: Sequence[int], origin: str) -> None:
+    """Refuse an oversized sample before any memory is taken for it."""
+    if math.prod(shape) > MAX_SAMPLE_ELEMENTS:
+        raise DataError(
+            f"{origin}: a sample of shape {list(shape)} is past the limit of {MAX_SAMPLE_ELEMENTS:,} values. "
+            "Use smaller samples."
+        )
+
+
+def as_input(array: Array, spec: InputSpec, sample: str) -> Array:
+    """A contiguous copy in the input's type. Refuses values that the type cannot hold."""
+    where = f"Sample {sample}, input {spec.name!r}"
+    with np.errstate(all="ignore"):
+        converted = np.array(array, spec.dtype, order="C")
+    if converted.dtype.kind in "biu":
+        if converted.dtype != array.dtype and not np.array_equal(converted, array):
+            raise DataError(
+                f"{where}: the model takes {converted.dtype}, which cannot hold these {array.dtype} values "
+                f"({array.min():g} to {array.max():g}). Give the values as the model takes them."
+            )
+    elif not np.isfinite(converted).all():
+        if np.isfinite(array).all():
+            raise DataError(f"{where}: {np.abs(array).max():g} is too large for {converted.dtype}. Scale the sample.")
+        kind = "NaN" if np.isnan(array).any() else "Inf"
+        raise DataError(f"{where}: the values include {kind}. Repair or remove the sample.")
+    return converted
