@@ -30,6 +30,11 @@ class Batch:
     names: tuple[str, ...]
     count: int
     labels: Array | None = None
+    filler: int = 0  # The number of repeats.
+
+    def real(self, tensor: Array) -> Array:
+        """A tensor of this call without the rows of the repeats. One without a batch axis stays whole."""
+        return tensor[: self.count] if self.filler and tensor.shape[:1] == (self.count + self.filler,) else tensor
 
 
 class Dataset(ABC):
@@ -42,6 +47,11 @@ class Dataset(ABC):
     @abstractmethod
     def count(self) -> int | None:
         """The number of samples, if it is known before they are read."""
+
+    @property
+    def shardable(self) -> bool:
+        """Whether `shard` works. It does for all data but an iterator."""
+        return self.count is not None
 
     @abstractmethod
     def shard(self, index: int, total: int) -> "Dataset":
@@ -83,7 +93,8 @@ class Dataset(ABC):
                 feed[spec.name] = np.concatenate([group[row % len(group)].feed[spec.name] for row in range(size)])
         labels = [sample.label for sample in group]
         names = tuple(sample.name for sample in group)
-        return Batch(feed, names, len(group), None if None in labels else np.array(labels, np.int64))
+        known = None if None in labels else np.array(labels, np.int64)
+        return Batch(feed, names, len(group), known, filler=size - len(group))
 
 
 @dataclass

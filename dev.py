@@ -1,0 +1,83 @@
+"""Sets up .venv on a machine that has only Python, then runs a task in it.
+
+python dev.py demo          quantize the sample model and compare it with the float one
+python dev.py test [ARGS]   run the tests; ARGS go to pytest
+python dev.py lint          ruff, mypy and import-linter
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
+TEST_EXTRAS = ("test", "gpu", "dask", "notebooks")
+OLDEST_PYTHON = (3, 11)
+
+
+def run(*command):
+    if code := subprocess.call([str(part) for part in command], cwd=ROOT):
+        sys.exit(code)
+
+
+def install(*extras):
+    """Install quantkit with these extras, unless that was done for this pyproject.toml in this place."""
+    project = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamp = VENV / "quantkit-extras.txt"
+    installed = stamp.read_text().split() if stamp.exists() else []
+    if project not in installed:
+        installed = [project]
+        print(f"Setting up {VENV}", flush=True)
+        run(sys.executable, "-m", "venv", VENV)
+    elif set(extras) <= set(installed):
+        return
+    target = f".[{','.join(extras)}]" if extras else "."
+    print(f"Installing {target}, which takes a minute or two", flush=True)
+    run(PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", target)
+    stamp.write_text("\n".join([*installed, *extras]))
+
+
+def quantkit(arguments):
+    print(f"\n$ quantkit {arguments}", flush=True)
+    run(PROGRAMS / "python", "-m", "quantkit", *arguments.split())
+
+
+def demo():
+    install()
+    (ROOT / "build").mkdir(exist_ok=True)
+    sample, output = "calibration/digits", "build/digits.int8.onnx"
+    quantkit(f"quantize {sample}.onnx --data {sample}-calibration.npy --recipe {sample}.toml -o {output}")
+    quantkit(f"compare {sample}.onnx {output} --data {sample}-evaluation.npy --labels {sample}-labels.txt")
+
+
+def test(arguments):
+    install(*TEST_EXTRAS)
+    run(PROGRAMS / "python", "-m", "pytest", *arguments)
+
+
+def lint():
+    install("lint", *TEST_EXTRAS)
+    run(PROGRAMS / "ruff", "check", ".")
+    run(PROGRAMS / "ruff", "format", "--check", ".")
+    run(PROGRAMS / "mypy", "--strict")
+    run(PROGRAMS / "lint-imports")
+
+
+def main(arguments):
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit(f"quantkit needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    if arguments == ["demo"]:
+        demo()
+    elif arguments[:1] == ["test"]:
+        test(arguments[1:])
+    elif arguments == ["lint"]:
+        lint()
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
