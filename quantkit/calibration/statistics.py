@@ -1,0 +1,89 @@
+"""One streaming pass over the samples that summarizes the float tensors of a model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.calibration.histogram import Histogram
+from quantkit.calibration.mapping import map_merge
+from quantkit.calibration.probe import Observation, Probe, float_tensors
+from quantkit.calibration.summary import HIGH, LOW, SQUARES, TensorStatistics
+from quantkit.calibration.workers import Workers
+from quantkit.data.dataset import Batch
+from quantkit.data.progress import Progress
+from quantkit.errors import DataError
+from quantkit.numerics.affine import Array
+
+Statistics = dict[str, TensorStatistics]
+
+
+def collect(
+    model: ir.Model,
+    batches: Iterable[Batch],
+    *,
+    histograms: bool,
+    tensors: Iterable[str] | None = None,
+    progress: Progress | None = None,
+    workers: Workers | None = None,
+) -> tuple[Statistics, int]:
+    """Statistics of the float tensors among `tensors` (or of all) in the model's order, and the number of samples."""
+    wanted = None if tensors is None else set(tensors)
+    chosen = {name: axes for name, axes in float_tensors(model.graph).items() if wanted is None or name in wanted}
+    return map_merge(_StatisticsJob(model, chosen, histograms), batches, workers, "Calibrating", progress)
+
+
+@dataclass(frozen=True)
+class _StatisticsJob:
+    model: ir.Model
+    tensors: dict[str, int]
+    histograms: bool
+
+    def start(self) -> Callable[[Sequence[Batch]], Statistics]:
+        return partial(_summarize, Probe(self.model, self.tensors, keep_values=self.histograms))
+
+    def merge(self, total: Statistics, part: Statistics) -> None:
+        for name, statistics in part.items():
+            total[name].merge(statistics)
+
+
+def _summarize(probe: Probe, batches: Sequence[Batch]) -> Statistics:
+    # Summing a few batches at a time spreads numpy's cost per call, which rivals a small model's forward pass.
+    reductions: dict[str, dict[tuple[int, ...], list[Array]]] = defaultdict(lambda: defaultdict(list))
+    histograms: dict[str, Histogram] = {}
+    for batch in batches:
+        seen = probe.observe(batch.feed)
+        _check_finite(seen, batch)
+        for name, (shape, figures, values) in seen.items():
+            reductions[name][shape].append(batch.real(figures))
+            if values is not None:
+                largest = max(-figures[..., LOW].min(initial=0), figures[..., HIGH].max(initial=0))
+                histogram = Histogram.of(batch.real(values), largest)
+                if histograms.setdefault(name, histogram) is not histogram:
+                    histograms[name].merge(histogram)
+    statistics = {}
+    for name, by_shape in reductions.items():
+        statistics[name], *others = (TensorStatistics.of(shape, figures) for shape, figures in by_shape.items())
+        for other in others:
+            statistics[name].merge(other)
+        statistics[name].histogram = histograms.get(name)
+    return statistics
+
+
+def _check_finite(seen: dict[str, Observation], batch: Batch) -> None:
+    """A NaN may slip past a minimum or maximum, but not past a sum. A sum may overflow, but not to NaN."""
+    for name, (shape, figures, _) in seen.items():
+        if 0 in shape or np.isfinite(figures).all():
+            continue
+        broken = np.isnan(figures[..., SQUARES]) | ~np.isfinite(figures[..., [LOW, HIGH]]).all(axis=-1)
+        if broken.any():
+            row = int(np.argmax(broken.any(axis=1)))
+            samples = batch.names[row] if row < len(batch.names) <= len(figures) else ", ".join(batch.names)
+            kind = "NaN" if np.isnan(figures[row, :, SQUARES]).any() else "an infinity"
+            raise DataError(
+                f"Sample {samples} puts {kind} in tensor {name!r} of the float model. "
+                "Check its preprocessing, or take it out of the data."
+            )

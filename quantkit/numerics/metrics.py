@@ -1,0 +1,75 @@
+"""How far one tensor is from another, summed over any number of samples."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from quantkit.numerics.affine import Array
+
+
+def _dot(a: Array, b: Array) -> float:
+    # Unlike BLAS, einsum sums in the same order whatever the number of threads.
+    return float(np.einsum("i,i", a, b))
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two energies: infinite without noise, and minus infinite for noise alone."""
+    if noise == 0:
+        return math.inf
+    return 10 * (math.log10(signal) - math.log10(noise)) if signal > 0 else -math.inf
+
+
+@dataclass
+class ErrorEnergy:
+    """Sums of squares, kept as exact fractions so that the order of adding and merging does not matter.
+
+    A NaN or infinity that only one side has makes every figure the worst possible. One that both have is no error.
+    """
+
+    signal: Fraction = Fraction(0)
+    noise: Fraction = Fraction(0)
+    product: Fraction = Fraction(0)
+    largest_error: float = 0.0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        """Count one pair of tensors of the same shape."""
+        if np.shape(expected) != np.shape(actual):
+            raise ValueError(f"Shapes differ: {np.shape(expected)} and {np.shape(actual)}.")
+        wanted, got = (np.asarray(side, np.float64).ravel() for side in (expected, actual))
+        with np.errstate(invalid="ignore", over="ignore"):
+            error = got - wanted
+        sums = _dot(wanted, wanted), _dot(error, error), _dot(wanted, got)
+        if all(map(math.isfinite, sums)):
+            largest = max(float(error.max(initial=0)), -float(error.min(initial=0)))
+            self.merge(ErrorEnergy(Fraction(sums[0]), Fraction(sums[1]), Fraction(sums[2]), largest))
+            return
+        finite = np.isfinite(wanted) & np.isfinite(got)
+        if finite.all() or not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
+            self.largest_error = math.inf
+        else:
+            self.add(wanted[finite], got[finite])
+
+    def merge(self, other: "ErrorEnergy") -> None:
+        """Count all that `other` has counted."""
+        self.signal += other.signal
+        self.noise += other.noise
+        self.product += other.product
+        self.largest_error = max(self.largest_error, other.largest_error)
+
+    @property
+    def sqnr_db(self) -> float:
+        """Signal to quantization noise: 10 log10(sum of expected^2 / sum of error^2)."""
+        return -math.inf if math.isinf(self.largest_error) else decibels(float(self.signal), float(self.noise))
+
+    @property
+    def cosine(self) -> float:
+        """The cosine of the angle between all expected values and all actual ones."""
+        if math.isinf(self.largest_error):
+            return -1.0
+        if self.noise == 0:
+            return 1.0
+        actual = max(self.noise - self.signal + 2 * self.product, Fraction(0))
+        length = math.sqrt(self.signal) * math.sqrt(actual)
+        return max(-1.0, min(1.0, float(self.product) / length)) if length else 0.0
