@@ -11,6 +11,7 @@ from quantkit.errors import OptionError
 
 PathLike = str | os.PathLike[str]
 _OPEN_FILES = Path("/proc/self/fd")
+_NEVER_SAMPLES = (".onnx", ".data", ".json", ".html")
 
 
 def check_output(path: PathLike, inputs: Iterable[object] = ()) -> None:
@@ -30,16 +31,20 @@ def check_output(path: PathLike, inputs: Iterable[object] = ()) -> None:
         raise OptionError(f"The output {path} is not writable. Choose another place, or change its permissions.")
     for source in inputs:
         if isinstance(source, str | os.PathLike):
-            _check_apart(path, Path(source))
+            _check_apart(path, Path(source).expanduser())
 
 
 def _check_apart(path: Path, source: Path) -> None:
-    if source.is_dir():
-        # Arrays written among the samples would replace one, or be read as one by the next command.
-        if path.suffix.lower() in (".npy", ".npz") and path.resolve().is_relative_to(source.resolve()):
+    files: Iterable[Path] = [source]
+    real = Path(os.path.realpath(path))
+    if source.is_dir() and real.suffix.lower() not in _NEVER_SAMPLES:
+        # Here the output would replace a sample, or be read as one by the next command.
+        if real.is_relative_to(source.resolve()):
             raise OptionError(f"The output {path} lies among the samples in {source}. Choose another folder.")
-    elif source.exists() and path.exists() and path.samefile(source):
-        raise OptionError(f"The output {path} would overwrite the input {source}. Choose another name.")
+        files = source.rglob("*")  # The samples may be links to files elsewhere.
+    for file in files if path.exists() else ():
+        if file.exists() and path.samefile(file):
+            raise OptionError(f"The output {path} would overwrite the input {file}. Choose another name.")
 
 
 @contextmanager
@@ -49,7 +54,7 @@ def atomic_write(path: PathLike, *, inputs: Iterable[object] = ()) -> Iterator[B
     Where the system allows, the file has no name until it is complete, so even a killed process leaves no litter.
     """
     check_output(path, inputs)
-    target = Path(path).resolve()  # Write through a link, as a plain open() would.
+    target = Path(os.path.realpath(path))  # Write through a link, as a plain open() would.
     draft = target.with_name(f".quantkit-{os.urandom(8).hex()}.tmp")
     try:
         unnamed = _open_unnamed(target.parent)

@@ -2,6 +2,7 @@
 
 import sys
 
+from quantkit.cli.console import terminal, warn
 from quantkit.errors import QuantkitError
 
 INTERRUPTED = 130
@@ -9,13 +10,11 @@ INTERRUPTED = 130
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line. Whatever a user can cause ends in one message and a non-zero exit."""
-    from quantkit.cli.console import prepare_streams, warn
-
-    prepare_streams()
     try:
         from quantkit.cli.app import app
 
-        app(arguments, prog_name="quantkit")
+        with terminal():
+            app(arguments, prog_name="quantkit")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except (QuantkitError, OSError, MemoryError) as error:

@@ -9,13 +9,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from quantkit.options.declare import Declaration, declarations, flag
+from quantkit.options.declare import RECIPE, Declaration, declarations, flag
 from quantkit.options.values import alternatives
 
 Command = Callable[..., None]
 
 DATA_HELP = "Samples: a folder of images or of .npy/.npz files, or one such file."
-_RECIPE = Declaration("recipe", Path, None, "TOML file of options. The command line overrides it.", None, None, None)
 
 
 def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -24,7 +23,7 @@ def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Comm
     Values stay text here: the library checks and converts them, as it does for recipes and Python.
     """
     declared = {name: option for name, option in declarations(*groups).items() if name not in without}
-    declared = {"recipe": _RECIPE} | declared
+    declared = {"recipe": RECIPE} | declared
 
     def decorate(command: Command) -> Command:
         @wraps(command)

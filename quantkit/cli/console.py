@@ -2,16 +2,38 @@
 
 import io
 import json
+import logging
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
-def prepare_streams() -> None:
-    """Escape what the terminal's encoding lacks, so that a name cannot fail a finished job."""
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+@contextmanager
+def terminal() -> Iterator[None]:
+    """For the time of a command, show the library's log on stderr."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
+            # A name that the terminal's encoding lacks must not fail a finished job.
             stream.reconfigure(errors="backslashreplace")
+    log, notes = logging.getLogger("quantkit"), _Notes()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(notes)
+    try:
+        with warnings.catch_warnings():
+            # Pillow warns of odd metadata and of sizes within our own limit. Neither changes the pixels.
+            warnings.filterwarnings("ignore", module="PIL")
+            yield
+    finally:
+        log.removeHandler(notes)
+        log.setLevel(level)
 
 
 def plain(value: object) -> str:

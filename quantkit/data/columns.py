@@ -45,7 +45,7 @@ class Column:
         values = self.values
         if isinstance(values, StoredArray):
             return values.pieces(self.leading, indices)
-        return (values[(*np.unravel_index(index, values.shape[: self.leading]), ...)] for index in indices)
+        return (np.asarray(values[np.unravel_index(index, values.shape[: self.leading])]) for index in indices)
 
 
 def leading_column(values: Values, spec: InputSpec, options: DataOptions, origin: str) -> Column:

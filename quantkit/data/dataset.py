@@ -1,5 +1,6 @@
 """Samples as a model takes them: one batch for each call."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from quantkit.data.classes import ClassIndex
 from quantkit.data.inputs import Feed, InputSpec, as_input, batch_size
 from quantkit.data.labels import find_labels, given_labels, stored_labels
 from quantkit.data.opening import Opener, is_single
-from quantkit.data.sources import Chain, Sample, Source
+from quantkit.data.sources import Sample, Source
 from quantkit.errors import DataError
 from quantkit.numerics.affine import Array
 from quantkit.options.data import DataOptions
@@ -113,7 +114,7 @@ class _Selection(Dataset):
 
     def shard(self, index: int, total: int) -> Dataset:
         size = batch_size(self.inputs)
-        calls = -(-self.count // size)
+        calls = math.ceil(self.count / size)
         return replace(self, indices=self.indices[calls * index // total * size : calls * (index + 1) // total * size])
 
     def _samples(self) -> Iterator[Sample]:
@@ -169,7 +170,8 @@ def spread(total: int, limit: int | None, run: int = 1) -> Sequence[int]:
     """At most `limit` rising indices, spaced over `total` in runs that keep a fixed batch together."""
     if limit is None or limit >= total:
         return range(total)
-    runs, wanted = max(total // run, -(-limit // run)), -(-limit // run)
+    wanted = math.ceil(limit / run)
+    runs = max(total // run, wanted)
     return [step * runs // wanted * run + offset for step in range(wanted) for offset in range(run)][:limit]
 
 
@@ -187,7 +189,7 @@ def open_dataset(
     if is_single(source):
         opened = opener.open(source, "data")
     elif isinstance(source, list | tuple):
-        opened = Chain(source, [f"data[{position}]" for position in range(len(source))], opener.open)
+        opened = opener.open_list(source)
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):
         return _Stream(source, opener, class_index)
     else:

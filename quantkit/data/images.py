@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.data.inputs import check_size
 from quantkit.data.preprocessing import Preprocessing
@@ -39,7 +39,9 @@ def _decoded(source: Path | Image.Image | Array, mode: str, name: str) -> Image.
     if isinstance(source, np.ndarray):
         return _in_mode(Image.fromarray(source), mode, name)
     if isinstance(source, Image.Image):
-        return _in_mode(ImageOps.exif_transpose(source), mode, name)
+        upright = ImageOps.exif_transpose(source)
+        upright.format = source.format
+        return _in_mode(upright, mode, name)
     try:
         with Image.open(source, formats=_FORMATS) as image:
             _check_pixels(image.size, str(source))
@@ -50,7 +52,7 @@ def _decoded(source: Path | Image.Image | Array, mode: str, name: str) -> Image.
     except Image.DecompressionBombError:
         raise DataError(f"Image {source} is past the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from None
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        reason = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"Cannot read the image {source}: {reason}. Remove it, or save it as JPEG or PNG.") from None
 
 

@@ -14,6 +14,8 @@ from quantkit.data.folders import is_array, is_image
 from quantkit.errors import DataError
 
 LABEL_HEADERS = ("label", "labels", "class", "classid", "classindex", "classidx", "target", "category", "y")
+NAME_COLUMNS = 16  # File names are looked for in this many columns.
+HEADER_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class LabelList:
     def by_name(self, files: Sequence[str]) -> list[int] | None:
         """The label of each file, or None if the list does not name files. Rows for other files are passed over."""
         finder = _FileFinder(files)
-        found = {column: [finder.find(row.cell(column)) for row in self._rows] for column in self._columns[:16]}
-        found.pop(self._headed_column(), None)
+        candidates = [column for column in self._columns[:NAME_COLUMNS] if column != self._headed_column()]
+        found = {column: [finder.find(row.cell(column)) for row in self._rows] for column in candidates}
         name_column = max(found, key=lambda column: len(set(found[column]) - {()}), default=None)
         if len(self._columns) < 2 or name_column is None or not any(found[name_column]):
             return None
@@ -86,7 +88,8 @@ class LabelList:
                 raise DataError(f"{self._path} names files such as {cells[0]!r}, but the data has {files[0]!r}.")
 
     def _header_row(self) -> int:
-        return next((at for at, row in enumerate(self._rows[:20]) if any(map(_is_label_header, row.cells))), -1)
+        top = self._rows[:HEADER_ROWS]
+        return next((at for at, row in enumerate(top) if any(map(_is_label_header, row.cells))), -1)
 
     def _headed_column(self) -> int | None:
         if self._header_row() < 0:

@@ -1,7 +1,7 @@
 """Tells the forms of data apart, and opens each as a source."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,13 @@ class Opener:
         if isinstance(given, list | tuple) and len(given) - len(self.inputs) in (0, 1):
             given = dict(zip([*(spec.name for spec in self.inputs), LABEL_KEYS[0]], given, strict=False))
         return self._entries(given if isinstance(given, Mapping) else {"": given}, origin)
+
+    def open_list(self, items: Sequence[Any]) -> Source:
+        """Items of any form that `open` takes, one after another."""
+        if items and all(isinstance(item, str | os.PathLike) and is_image(str(item)) for item in items):
+            paths = [Path(item).expanduser().absolute() for item in items]
+            return Images(paths, [path.name for path in paths], self._only_input(), self.options)
+        return Chain(items, [f"data[{position}]" for position in range(len(items))], self.open)
 
     def _path(self, path: Path) -> Source:
         if not path.exists():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.data.inputs import CHANNEL_COUNTS, InputSpec, check_size
+from quantkit.data.inputs import InputSpec, check_size
 from quantkit.errors import DataError, OptionError
 from quantkit.options.data import Color, DataOptions, Fit, Interpolation, Layout, Preset
 
@@ -68,11 +68,11 @@ def _axes(spec: InputSpec, given: Layout | None) -> tuple[Layout | None, int | N
     if len(shape) != 4:
         raise DataError(f"The {spec} is not a batch of images. Give its samples as .npy or .npz arrays.")
     channels: dict[Layout, int | None] = {"nchw": shape[1], "nhwc": shape[3]}
-    possible = [layout for layout, count in channels.items() if count in (None, *CHANNEL_COUNTS)]
+    possible = [layout for layout, count in channels.items() if count in (None, 1, 3)]
     likely = [layout for layout in possible if channels[layout]] or possible
     if not possible:
         raise DataError(f"The {spec} has no axis of 1 or 3 colour channels. Give its samples as .npy or .npz arrays.")
-    if given and given not in possible:
+    if given and given not in likely:
         raise OptionError(f"The {spec} is not {given}. Leave --layout out.")
     if not given and len(likely) > 1:
         raise OptionError(f"The {spec} does not show which axis has the colours. Give --layout nchw or nhwc.")

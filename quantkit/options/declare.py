@@ -53,6 +53,9 @@ class Declaration:
         return value
 
 
+RECIPE = Declaration("recipe", Path, None, "TOML file of options. Options given beside it win.", None, None, None)
+
+
 @cache
 def _declared_by(group: type) -> dict[str, Declaration]:
     types = get_type_hints(group)
@@ -76,12 +79,12 @@ def resolve(given: Mapping[str, Any], *groups: type) -> tuple[Any, ...]:
     """One instance of each group, from the given values, then the recipe, then the defaults. None means not given."""
     from quantkit.options.recipe import read_recipe  # A recipe knows every group, and the groups import this module.
 
-    declared = declarations(*groups)
+    declared = {"recipe": RECIPE} | declarations(*groups)
     for name in given:
-        if name != "recipe" and name not in declared:
-            hint = suggestion(name, [*declared, "recipe"]) or f" The options are: {', '.join(declared)}, recipe."
+        if name not in declared:
+            hint = suggestion(name, declared) or f" The options are: {', '.join(declared)}."
             raise OptionError(f"Unknown option {name!r}.{hint}")
-    explicit = {name: value for name, value in given.items() if value is not None}
-    values = read_recipe(Path(explicit.pop("recipe"))) if "recipe" in explicit else {}
-    values |= {name: declared[name].checked(value) for name, value in explicit.items()}
+    values = {name: declared[name].checked(value) for name, value in given.items() if value is not None}
+    if "recipe" in values:
+        values = read_recipe(values["recipe"]) | values
     return tuple(group(**{name: values[name] for name in declarations(group) if name in values}) for group in groups)
