@@ -13,7 +13,7 @@ from quantkit.options.data import DataOptions
 MAX_LIST_BYTES = 256 * 2**20
 
 # A comma or a point before three digits may group thousands, so 1.000 is not read as 1.
-_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}([.,](0{1,2}|0{4,}))?|\d\.\d+e\+\d\d", re.ASCII | re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}([.,](0{1,2}|0{4,}))?|\d([.,]\d+)?e\+\d\d", re.ASCII | re.IGNORECASE)
 _SYNSET = re.compile(r"(n\d{8})\s+(.*)")
 
 

@@ -28,7 +28,7 @@ class _Row:
 
 
 class LabelList:
-    """The rows of a list, without its blank lines and comments."""
+    """The rows of a list, without its header, blank lines and comments."""
 
     def __init__(self, path: Path, classes: ClassIndex) -> None:
         self._path, self._classes = path, classes
@@ -36,6 +36,10 @@ class LabelList:
             self._rows = _split(read_list(path), classes)
         except csv.Error as error:
             raise DataError(f"{path} is not a list of labels: {error}.") from None
+        header = next((at for at, row in enumerate(self._rows[:HEADER_ROWS]) if self._is_header(row)), None)
+        self._headed_column = None if header is None else _headed_column(self._rows[header])
+        self._has_header = header is not None
+        self._rows = self._rows if header is None else self._rows[header + 1 :]
         if not self._rows:
             raise DataError(f"{path} holds no labels.")
         self._columns = sorted({column for row in self._rows for column, cell in enumerate(row.cells) if cell})
@@ -43,7 +47,7 @@ class LabelList:
     def by_name(self, files: Sequence[str]) -> list[int] | None:
         """The label of each file, or None if the list does not name files. Rows for other files are passed over."""
         finder = _FileFinder(files)
-        candidates = [column for column in self._columns[:NAME_COLUMNS] if column != self._headed_column()]
+        candidates = [column for column in self._columns[:NAME_COLUMNS] if column != self._headed_column]
         found = {column: [finder.find(row.cell(column)) for row in self._rows] for column in candidates}
         name_column = max(found, key=lambda column: len(set(found[column]) - {()}), default=None)
         if len(self._columns) < 2 or name_column is None or not any(found[name_column]):
@@ -66,13 +70,11 @@ class LabelList:
 
     def in_order(self, files: Sequence[str]) -> list[int]:
         """The labels from top to bottom, for the samples of these files, or of an array if there are none."""
-        if len(self._rows) == 1 and all(map(self._classes.knows, self._rows[0].cells)):
+        if len(self._rows) == 1 and not self._has_header and all(map(self._classes.knows, self._rows[0].cells)):
             return [self._label(self._rows[0], column) for column in self._columns]
-        # Whatever stands above the first label is a title or a header.
+        # A header of other words, or a title, is whatever stands above the first label.
         start = next((at for at, row in enumerate(self._rows) if any(map(self._classes.knows, row.cells))), -1)
-        rows = self._rows[start:]
-        if start > 0 and self._headed_column() is not None:
-            rows = self._rows[max(start, self._header_row() + 1) :]
+        rows = self._rows if self._has_header else self._rows[start:]
         column = self._label_column(rows, besides=None)
         self._check_is_order(rows, column, files)
         return [self._label(row, column) for row in rows]
@@ -87,20 +89,13 @@ class LabelList:
             if files and not numbers and any(cells) and (other < column or is_image(cells[0]) or is_array(cells[0])):
                 raise DataError(f"{self._path} names files such as {cells[0]!r}, but the data has {files[0]!r}.")
 
-    def _header_row(self) -> int:
-        top = self._rows[:HEADER_ROWS]
-        return next((at for at, row in enumerate(top) if any(map(_is_label_header, row.cells))), -1)
-
-    def _headed_column(self) -> int | None:
-        if self._header_row() < 0:
-            return None
-        headed = [column for column, cell in enumerate(self._rows[self._header_row()].cells) if _is_label_header(cell)]
-        return headed[0] if len(headed) == 1 else None
+    def _is_header(self, row: _Row) -> bool:
+        return any(map(_is_label_header, row.cells)) and not any(map(self._classes.knows, row.cells))
 
     def _label_column(self, rows: list[_Row], besides: int | None) -> int:
         filled = [column for column in self._columns if column != besides and any(row.cell(column) for row in rows)]
-        if (headed := self._headed_column()) in filled and headed is not None:
-            return headed
+        if self._headed_column is not None and self._headed_column in filled:
+            return self._headed_column
         likely = [column for column in filled if any(self._classes.knows(row.cell(column)) for row in rows)] or filled
         if len(likely) != 1:
             problem = "several columns could hold the labels" if likely else "no column holds labels"
@@ -114,6 +109,11 @@ class LabelList:
 
     def _where(self, row: _Row) -> str:
         return f"{self._path}, line {row.line}"
+
+
+def _headed_column(header: _Row) -> int | None:
+    headed = [column for column, cell in enumerate(header.cells) if _is_label_header(cell)]
+    return headed[0] if len(headed) == 1 else None
 
 
 def _is_label_header(cell: str) -> bool:

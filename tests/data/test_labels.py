@@ -48,6 +48,7 @@ IN_ORDER = [
     "\ufefflabel\r\n2\r\n\r\n0\r\n1\r\n\r\n",
     "Labels of 3 samples\n2\n0\n1\n",
     "2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n",
+    "2E+00\n0E+00\n1E+00",
     "2,0,1\n",
     "2 0 1",
     ",label\n0,2\n1,0\n2,1\n",
@@ -98,11 +99,17 @@ def test_labels_by_class_name(labels_of, folder, tmp_path, text):
         ("cat\ncrane\ncat", {"class_names": NAMES}, r"classes \[3, 4\]"),
         ("cat\ncat\ncat", {"class_names": NAMES[:4]}, "4 class names for 5"),
         ("\n\n", {}, "no labels"),
+        ("file,label\n", {}, "no labels"),
+        ("label\nn/a\n2\n0\n1", {}, "line 2: 'n/a'"),
     ],
 )
 def test_a_doubtful_list_is_an_error(labels_of, folder, text, options, message):
     with pytest.raises(DataError, match=message):
         labels_of(folder(FILES), text, **options)
+
+
+def test_a_class_named_like_a_header_is_a_label(labels_of):
+    assert labels_of(SAMPLES, "y\nx\ny", classes=2, class_names=["x", "y"]) == [1, 0, 1]
 
 
 def test_a_name_that_two_files_have(labels_of, folder):
