@@ -18,7 +18,7 @@ NAME_COLUMNS = 16  # File names are looked for in this many columns.
 HEADER_ROWS = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Row:
     line: int
     cells: list[str]

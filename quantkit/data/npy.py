@@ -19,7 +19,7 @@ from quantkit.numerics.affine import Array
 ARRAY_SUFFIXES = (".npy", ".npz")
 FORTRAN_BLOCK_BYTES = 32 * 2**20
 
-_DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error, RuntimeError)
+_DAMAGE = (ValueError, TypeError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error, RuntimeError)
 
 
 @dataclass(frozen=True)
