@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from quantkit.engine.engine import Engine as Engine
     from quantkit.engine.ops.gemm_conv2d import GemmConv2d as GemmConv2d
     from quantkit.errors import QuantkitError as QuantkitError
+    from quantkit.graph.registry import Refusal as Refusal
+    from quantkit.graph.registry import rewrite_rule as rewrite_rule
     from quantkit.numerics.affine import Affine as Affine
     from quantkit.quantization.quantize import quantize as quantize
 
@@ -24,9 +26,11 @@ _HOMES = {
     "Engine": "engine.engine",
     "GemmConv2d": "engine.ops.gemm_conv2d",
     "QuantkitError": "errors",
+    "Refusal": "graph.registry",
     "calibrate": "calibration.calibrate",
     "compare": "analysis.comparison",
     "quantize": "quantization.quantize",
+    "rewrite_rule": "graph.registry",
 }
 __all__ = list(_HOMES)
 

@@ -1,7 +1,7 @@
 """The record of equalization that a quantized file carries in its metadata.
 
 A tensor keeps its name from the float model, but channel c (axis 1) holds the float value times a factor. Factors are
-whole powers of 2^(1/8), so the record stores one signed byte a channel.
+whole powers of 2^(1/16), so the record stores one signed byte a channel.
 """
 
 import base64
@@ -13,15 +13,15 @@ import numpy as np
 from quantkit.numerics.affine import Array
 
 METADATA_KEY = "quantkit.channel_factors.v1"
-_STEPS_PER_OCTAVE = 8
+STEPS_PER_OCTAVE = 16
 
 
 def _steps(factors: Array) -> Array:
-    return np.asarray(np.clip(np.rint(np.log2(factors) * _STEPS_PER_OCTAVE), -127, 127), np.int8)
+    return np.asarray(np.clip(np.rint(np.log2(factors) * STEPS_PER_OCTAVE), -127, 127), np.int8)
 
 
 def _factors(steps: Array) -> Array:
-    return np.asarray(np.exp2(steps / _STEPS_PER_OCTAVE), np.float32)
+    return np.asarray(np.exp2(steps / STEPS_PER_OCTAVE), np.float32)
 
 
 def recordable(factors: Array) -> Array:

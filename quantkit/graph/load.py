@@ -1,0 +1,157 @@
+"""Loads a model, and refuses with the reason what cannot be one."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from quantkit.data.dataset import InputSpec
+from quantkit.errors import ModelError
+from quantkit.graph.edit import all_graphs, all_nodes, constant, name_of, values_read
+from quantkit.graph.limits import check_graph_size, check_tensor_size
+from quantkit.graph.names import make_names_unique
+from quantkit.graph.read import from_proto, read_file
+from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.weights import read_weights
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+
+OLDEST_OPSET = 7
+_SOURCE_FILES = "quantkit.source_files"
+_QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulNBits")
+
+
+def load(source: ModelSource) -> ir.Model:
+    """A validated copy of a model, which shares its weights with the source where it can.
+
+    Functions are inlined, nodes are sorted, names are unique, constants are dense initializers and not inputs, and
+    types and shapes are inferred. The ops and the opset stay as they were.
+    """
+    path = None
+    if isinstance(source, ir.Model):
+        model = source.clone()
+        check_graph_size(len(all_nodes(model.graph)), 0)
+    elif isinstance(source, onnx.ModelProto):
+        model = from_proto(source)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        model = from_proto(read_file(path))
+    else:
+        raise ModelError(f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
+    _settle_opsets(model)
+    _inline_functions(model)
+    files = read_weights(model, path.parent if path else None)
+    model.graph.meta[_SOURCE_FILES] = [*([path] if path else source_files(model)), *files]
+    _settle_interface(model.graph)
+    _sort(model.graph)
+    make_names_unique(model.graph)
+    infer_shapes(model)
+    return model
+
+
+def _settle_opsets(model: ir.Model) -> None:
+    opsets = model.opset_imports
+    if "ai.onnx" in opsets:
+        opsets[""] = opsets.pop("ai.onnx")
+    if opsets.get("", 0) < OLDEST_OPSET:
+        raise ModelError(
+            f"The model has opset {opsets.get('', 'none')}, and the oldest that can be run is {OLDEST_OPSET}. "
+            "Export it again, or upgrade it with onnx.version_converter."
+        )
+
+
+def _inline_functions(model: ir.Model) -> None:
+    if not model.functions:
+        return
+    from onnx_ir.passes.common import InlinePass  # Slow to import, and few models need it.
+
+    for function in model.functions.values():
+        # ONNX requires the ops of a function to mean the same under the model's opsets.
+        function.opset_imports.update(model.opset_imports)
+    try:
+        InlinePass()(model)
+    except (ir.passes.PassError, ValueError) as error:
+        raise ModelError(f"The model's functions cannot be inlined: {error}. Export it without them.") from error
+    model.functions.clear()
+
+
+def _settle_interface(graph: ir.Graph) -> None:
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+    if not graph.outputs:
+        raise ModelError("The model has no outputs. Export it again.")
+    for value in inputs:
+        if value.type is None:
+            raise ModelError(f"The model does not give the type of its input {value.name!r}. Export it again.")
+        check_tensor_size(value.name, value.shape or ())
+    for value in [*inputs, *graph.outputs]:
+        # Paddle's exporter writes -1 for a free size.
+        if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
+            value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
+
+
+def _sort(graph: ir.Graph) -> None:
+    in_order = True
+    for inner in all_graphs(graph):
+        seen: set[ir.Node | None] = {None}
+        for node in inner:
+            read = values_read(node)
+            _check_defined(read)
+            in_order &= all(value.producer() in seen for value in read if value.graph is inner)
+            seen.add(node)
+        _check_defined(list(inner.outputs))
+    try:
+        if not in_order:
+            graph.sort()
+    except ValueError as error:
+        raise ModelError("The model is not valid ONNX: its nodes form a cycle. Export it again.") from error
+
+
+def _check_defined(values: list[ir.Value]) -> None:
+    for value in values:
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise ModelError(f"The model is not valid ONNX: nothing computes {value.name!r}. Export it again.")
+
+
+def source_files(model: ir.Model) -> list[Path]:
+    """The model file and the external data files that a model was loaded from. No output may replace them."""
+    return list(model.graph.meta.get(_SOURCE_FILES, ()))
+
+
+def input_specs(model: ir.Model) -> list[InputSpec]:
+    """The inputs that a sample must feed, with None for each free size."""
+    specs = []
+    for value in model.graph.inputs:
+        if not isinstance(value.type, ir.TensorType):
+            raise ModelError(f"Input {value.name!r} is not a tensor. Export the model with tensors as inputs.")
+        shape = None if value.shape is None else tuple(n if isinstance(n, int) else None for n in value.shape)
+        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+    return specs
+
+
+def is_quantized(model: ir.Model) -> bool:
+    """Whether the model has QDQ or integer operators, whichever tool put them there."""
+    op_types = {node.op_type for node in all_nodes(model.graph)}
+    return any(op.startswith(_QUANTIZED_OPS) or op in ("ConvInteger", "MatMulInteger") for op in op_types)
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A SHA-256 of the ops, tensor names and weights of a loaded model. Metadata and storage do not count."""
+    digest = hashlib.sha256()
+    for graph in all_graphs(model.graph):
+        for node in graph:
+            wiring = [[value and value.name for value in values] for values in (node.inputs, node.outputs)]
+            digest.update(repr((node.domain, node.op_type, wiring)).encode())
+            for _, attr in sorted(node.attributes.items()):
+                if attr.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                    digest.update(ir.serde.serialize_attribute(attr).SerializeToString(deterministic=True))
+        for name, value in sorted(graph.initializers.items()):
+            array = np.asarray(constant(value))
+            digest.update(repr((name, array.shape)).encode())
+            is_text = value.dtype == ir.DataType.STRING
+            digest.update(repr(array.tolist()).encode() if is_text else array.ravel().view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The built-in rewrite rules, one a file. Each registers itself when the rewriter imports it."""

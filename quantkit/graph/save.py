@@ -1,0 +1,80 @@
+"""Writes a model: the same bytes for the same model, and either the whole file or nothing."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from quantkit.errors import ModelError
+from quantkit.files import atomic_write
+from quantkit.graph.edit import all_nodes
+from quantkit.graph.load import source_files
+from quantkit.graph.serialize import add_initializer, bare_model, is_large
+
+# Protobuf stops at 2 GB, and the nodes need some of that.
+MAX_INLINE_BYTES = 2**31 - 2**26
+_ALIGNMENT = 4096
+
+
+def fits_one_file(model: ir.Model) -> bool:
+    """Whether the weights fit inside a protobuf message."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) <= MAX_INLINE_BYTES
+
+
+def _message(model: ir.Model, external: Mapping[ir.Value, Mapping[str, object]]) -> onnx.ModelProto:
+    graph = model.graph
+    domains = {"", *(node.domain for node in all_nodes(graph))}
+    proto = bare_model(list(graph), {domain: model.opset_imports.get(domain, 1) for domain in sorted(domains)})
+    for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
+        if entry := getattr(model, field):
+            setattr(proto, field, entry)
+    for target, source in ((proto, model), (proto.graph, graph)):
+        for key, text in source.metadata_props.items():
+            target.metadata_props.add(key=key, value=text)
+    proto.graph.name = graph.name or proto.graph.name
+    if graph.doc_string:
+        proto.graph.doc_string = graph.doc_string
+    proto.graph.input.extend(map(ir.serde.serialize_value, graph.inputs))
+    proto.graph.output.extend(map(ir.serde.serialize_value, graph.outputs))
+    # Any reader can infer the other inner shapes again.
+    custom = [value for node in graph if node.domain for value in node.outputs if not value.is_graph_output()]
+    proto.graph.value_info.extend(ir.serde.serialize_value(value) for value in custom if value.type is not None)
+    for value in graph.initializers.values():
+        add_initializer(proto.graph, value, external.get(value))
+    return proto
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model as one message, exactly as `save` writes it."""
+    if not fits_one_file(model):
+        raise ModelError("The model is over 2 GB and does not fit an onnx.ModelProto. Save it to a file instead.")
+    return _message(model, {})
+
+
+def save(model: ir.Model, path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    """Write the model, but never over `inputs` or its own source. Over 2 GB, the weights go in a file beside it."""
+    path, protected = Path(path), [*map(Path, inputs), *source_files(model)]
+    with atomic_write(path, inputs=protected) as file:
+        proto = to_proto(model) if fits_one_file(model) else _message(model, _write_weights(model, path, protected))
+        file.write(proto.SerializeToString(deterministic=True))
+
+
+def _write_weights(model: ir.Model, path: Path, protected: list[Path]) -> dict[ir.Value, dict[str, object]]:
+    """Two files cannot be replaced at once, so the name follows the contents and an earlier model keeps its weights."""
+    tensors = {value: value.const_value for value in model.graph.initializers.values() if is_large(value)}
+    digest = hashlib.sha256()
+    for tensor in filter(None, tensors.values()):
+        digest.update(tensor.tobytes())
+    location = f"{path.name}.{digest.hexdigest()[:12]}.data"
+    entries: dict[ir.Value, dict[str, object]] = {}
+    with atomic_write(path.with_name(location), inputs=protected) as file:
+        for value, tensor in tensors.items():
+            assert tensor is not None
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            entries[value] = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
+            file.write(tensor.tobytes())
+    return entries

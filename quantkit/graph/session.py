@@ -1,0 +1,171 @@
+"""Float execution. This is the only module that imports ONNX Runtime."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantkit.errors import ModelError, suggestion
+from quantkit.graph.edit import constant, name_of, nodes_needed, values_by_name, values_read
+from quantkit.graph.serialize import add_initializer, bare_model, is_large
+from quantkit.numerics.affine import Array
+
+_FATAL_ONLY = 4
+_Levels = ort.GraphOptimizationLevel
+
+
+@contextmanager
+def _as_model_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+        raise ModelError(f"ONNX Runtime cannot {action}: {reason}") from error
+
+
+def runnable_ops() -> set[tuple[str, str]]:
+    """The domain and type of every op that ONNX Runtime knows."""
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return {(schema.domain, schema.name) for schema in schemas}
+
+
+@dataclass(frozen=True)
+class _Program:
+    """A message for ONNX Runtime, and the large weights that it refers to by name."""
+
+    proto: onnx.ModelProto
+    weights: dict[str, Array]
+
+    @classmethod
+    def of(cls, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], opsets: Mapping[str, int]) -> "_Program":
+        proto, weights = bare_model(nodes, opsets), {}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in dict.fromkeys(outputs))
+        for value in _outside_values(nodes, outputs):
+            array = constant(value)
+            if array is None:
+                continue
+            apart = is_large(value) and array.dtype.isbuiltin == 1
+            add_initializer(proto.graph, value, {"location": "memory"} if apart else None)
+            if apart:
+                weights[name_of(value)] = np.ascontiguousarray(array)
+        return cls(proto, weights)
+
+    @classmethod
+    def of_model(cls, model: ir.Model, outputs: Sequence[ir.Value]) -> "_Program":
+        program = cls.of(nodes_needed(model.graph, outputs), outputs, model.opset_imports)
+        program.proto.graph.input.extend(map(ir.serde.serialize_value, model.graph.inputs))
+        return program
+
+    def start(self, options: Any) -> Any:
+        options.log_severity_level = _FATAL_ONLY
+        with _as_model_error("load the model"):
+            tensors = [ort.OrtValue.ortvalue_from_numpy(array) for array in self.weights.values()]
+            if tensors:
+                options.add_external_initializers(list(self.weights), tensors)
+            return ort.InferenceSession(self.proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _outside_values(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Value]:
+    computed = {value for node in nodes for value in node.outputs}
+    wanted = [*(value for node in nodes for value in values_read(node)), *outputs]
+    return [value for value in dict.fromkeys(wanted) if value not in computed]
+
+
+def _find(values: Mapping[str, ir.Value], names: Sequence[str]) -> list[ir.Value]:
+    for name in names:
+        if name not in values:
+            raise ModelError(f"The model has no tensor {name!r}.{suggestion(name, values)}")
+    return [values[name] for name in names]
+
+
+def _options(threads: int, optimize: bool, config: Mapping[str, str] | None) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = _Levels.ORT_ENABLE_ALL if optimize else _Levels.ORT_DISABLE_ALL
+    # Threads that spin after a run would take the cores from the numpy or engine work that follows it.
+    for key, entry in {"session.force_spinning_stop": "1", **(config or {})}.items():
+        options.add_session_config_entry(key, entry)
+    return options
+
+
+class Session:
+    """A loaded model in ONNX Runtime. Several threads may call `run` at once.
+
+    `outputs` may name any tensors, and only the nodes that they need are run. Without `optimize` the session starts
+    sooner and runs each node as written. `config` holds ONNX Runtime's own session entries.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str] | None = None,
+        threads: int = 1,
+        *,
+        optimize: bool = True,
+        config: Mapping[str, str] | None = None,
+    ) -> None:
+        values = list(model.graph.outputs) if outputs is None else _find(values_by_name(model.graph), list(outputs))
+        self._prepare(_Program.of_model(model, values), _options(threads, optimize, config))
+
+    @classmethod
+    def of_nodes(cls, nodes: Sequence[ir.Node], outputs: Sequence[str], threads: int = 1) -> "Session":
+        """A few nodes of one graph on their own. What they read from other nodes becomes an input of free shape.
+
+        QDQ nodes run as written: the integer kernels that they would fuse into saturate on some CPUs.
+        """
+        graph = nodes[0].graph
+        assert graph is not None
+        values = _find({name_of(value): value for node in nodes for value in node.outputs}, list(outputs))
+        program = _Program.of(nodes, values, graph.opset_imports)
+        for value in _outside_values(nodes, values):
+            if value.const_value is None:
+                declared = program.proto.graph.input.add(name=value.name)
+                if value.type is not None:
+                    ir.serde.serialize_type_into(declared.type, value.type)
+        session = cls.__new__(cls)
+        session._prepare(program, _options(threads, True, {"session.disable_quant_qdq": "1"}))
+        return session
+
+    def _prepare(self, program: _Program, options: Any) -> None:
+        self.inputs = [value.name for value in program.proto.graph.input]
+        self.outputs = [value.name for value in program.proto.graph.output]
+        self._program, self._options = program, options
+        typed = all(value.HasField("type") for value in program.proto.graph.input)
+        self._runtime = program.start(options) if typed and self.outputs else None
+
+    def _start_for(self, feed: Mapping[str, Array]) -> Any:
+        """ONNX cannot infer what a vendor's op returns, so such an input takes its type from the first feed."""
+        for value in self._program.proto.graph.input:
+            if not value.HasField("type"):
+                value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(feed[value.name].dtype)
+        return self._program.start(self._options)
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs by name. Entries of the feed that are not inputs are ignored."""
+        if missing := [name for name in self.inputs if name not in feed]:
+            raise ModelError(f"The model needs the input {missing[0]!r}, but was given {list(feed)}.")
+        if not self.outputs:
+            return {}
+        if self._runtime is None:
+            self._runtime = self._start_for(feed)
+        with _as_model_error("run the model"):
+            results = self._runtime.run(None, {name: feed[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def write_as_run(model: ir.Model, path: Path) -> None:
+    """Write the graph that ONNX Runtime runs after its fusions, with the weights in a file beside it."""
+    options = _options(1, True, {"session.optimized_model_external_initializers_file_name": f"{path.name}.data"})
+    # The level above this one only changes layouts, in ways that are particular to the CPU.
+    options.graph_optimization_level = _Levels.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    _Program.of_model(model, list(model.graph.outputs)).start(options)

@@ -1,0 +1,95 @@
+"""Makes every constant of a model an initializer that is backed by a numpy array."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.errors import ModelError
+from quantkit.graph.edit import all_graphs, describe, is_op, name_of
+from quantkit.graph.limits import check_tensor_size
+
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def _data_file(tensor: ir.ExternalTensor, folder: Path | None) -> Path:
+    where = f"Tensor {tensor.name!r} is stored in {str(tensor.location)!r}"
+    if folder is None and not tensor.base_dir:
+        raise ModelError(f"{where}, and a model in memory does not say in which folder. Give the model's path.")
+    folder = folder or Path(tensor.base_dir)
+    path = (folder / tensor.location).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f"{where}, which is outside the model's folder. Save the model with its data beside it.")
+    if not path.is_file():
+        raise ModelError(f"{where}, which is missing from {folder}. Copy it there with the model.")
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise ModelError(f"{where}, which is truncated or a Git LFS pointer. Download it again, or `git lfs pull`.")
+    return path
+
+
+class _Reader:
+    """Reads each tensor once: protobuf would copy the bytes on every access. External data is mapped, not copied."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._mapped: dict[Path, np.memmap] = {}
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._mapped)
+
+    def read(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        check_tensor_size(tensor.name, tensor.shape)
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        try:
+            array = self._map(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+            if array.shape != tensor.shape.numpy():
+                raise ValueError(f"its data does not fill the shape {tensor.shape}")
+        except ModelError:
+            raise
+        except (AssertionError, OSError, TypeError, ValueError) as error:
+            raise ModelError(f"Tensor {tensor.name!r} cannot be read: {error}. Export the model again.") from error
+        return ir.Tensor(array, tensor.dtype, name=tensor.name)
+
+    def _map(self, tensor: ir.ExternalTensor) -> np.ndarray:
+        path, start = _data_file(tensor, self._folder), tensor.offset or 0
+        if tensor.size == 0:
+            return np.zeros(tensor.shape.numpy(), tensor.dtype.numpy())
+        if path not in self._mapped:
+            self._mapped[path] = np.memmap(path, mode="r")
+        data = np.asarray(self._mapped[path][start : start + tensor.nbytes])
+        if tensor.dtype.bitwidth < 8:
+            return ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy()
+        return np.require(data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), requirements="A")
+
+
+def _lift_constant(graph: ir.Graph, node: ir.Node) -> None:
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        raise ModelError(f"The model is not valid ONNX: {describe(node)} must hold one value. Export it again.")
+    (attr,), (output,) = node.attributes.values(), node.outputs
+    if output.is_graph_output() or not (attr.name == "value" or attr.name in _CONSTANT_TYPES):
+        return
+    tensor = attr.as_tensor() if attr.name == "value" else ir.Tensor(np.array(attr.value, _CONSTANT_TYPES[attr.name]))
+    value = ir.Value(name=name_of(output), const_value=tensor)
+    output.replace_all_uses_with(value)
+    graph.remove(node)
+    graph.register_initializer(value)
+
+
+def read_weights(model: ir.Model, folder: Path | None) -> list[Path]:
+    """Read the model's tensors, and return the external data files that they came from."""
+    reader = _Reader(folder)
+    for graph in list(all_graphs(model.graph)):
+        for node in graph:
+            if is_op(node, "Constant"):
+                _lift_constant(graph, node)
+            if node.graph is not None:
+                for attr in [attr for attr in node.attributes.values() if attr.type == ir.AttributeType.TENSOR]:
+                    node.attributes[attr.name] = ir.AttrTensor(attr.name, reader.read(attr.as_tensor()))
+        for value in graph.initializers.values():
+            if value.const_value is None:
+                raise ModelError(f"Initializer {value.name!r} has no data. Load the model with its weights.")
+            value.const_value = tensor = reader.read(value.const_value)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    return reader.files
