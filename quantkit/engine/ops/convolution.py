@@ -102,10 +102,14 @@ class Convolution:
         return ToFloat(frozen(np.float32(self.input.scale) * scale), frozen(bias), low_real, high_real)
 
     @cached_property
+    def weight_totals(self) -> Array:
+        """The sum of each output channel's centred weights."""
+        return frozen(self.weights.centred().sum((1, 2, 3), np.int64))
+
+    @cached_property
     def accumulator_range(self) -> tuple[Array, Array]:
         """The least and the greatest accumulator that any input gives, for each channel."""
-        weights = self.weights.centred().reshape(self.output_channels, -1)
-        total, size = weights.sum(1, np.int64), np.abs(weights).sum(1, np.int64)
+        total, size = self.weight_totals, np.abs(self.weights.centred()).sum((1, 2, 3), np.int64)
         positive, negative = (total + size) // 2, (total - size) // 2
         low, high = (level - self.input.zero_point for level in self.input.levels)
         bias = self.integer_bias

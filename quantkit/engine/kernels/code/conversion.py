@@ -1,0 +1,58 @@
+"""Kernels between float32 and 8-bit levels. Float tensors may be the caller's arrays, so they are never overrun."""
+
+from quantkit.engine.kernels.code.builder import F32, I32, Builder, Value
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.vectors import first_lanes, load_first, narrowed, rounded, store_first, widened
+
+
+def quantize_rows(
+    b: Builder,
+    cpu: Cpu,
+    *,
+    source: Value,
+    source_pitch: Value,
+    rows: Value,
+    columns: Value,
+    multiplied: Value,
+    gains: Value,
+    offsets: Value,
+    by_row: Value,
+    target: Value,
+    terms: Value,
+) -> None:
+    """The first `multiplied` floats from `source` are scaled by the reciprocal, and the rest are divided.
+
+    Gains and offsets go by column, or if `by_row` each row has its own, repeated to fill four vectors.
+    Terms: the scale, its reciprocal and the zero point.
+    """
+    scale, reciprocal, zero_point = b.load(terms, F32), b.load(terms + 4, F32), b.load(terms + 8, I32)
+    starts = range(0, cpu.width, cpu.lanes)
+    with b.loop(rows) as row, b.loop(columns, cpu.width) as column:
+        index, destination = row * source_pitch + column, target + row * columns + column
+        own = (by_row > 0).where(row * cpu.width, column)
+
+        def adjusted(real: Value, start: int) -> Value:
+            gain, offset = (b.load(values + (own + start) * 4, F32, cpu.lanes) for values in (gains, offsets))
+            return real * gain + offset
+
+        with b.either((columns - column).at_most(multiplied - index) >= cpu.width) as (plain, edge):
+            with plain:
+                reals = [adjusted(b.load(source + (index + start) * 4, F32, cpu.lanes), start) for start in starts]
+                b.store(destination, narrowed(cpu, [rounded(real * reciprocal, zero_point) for real in reals]))
+            with edge:
+                levels = []
+                for start in starts:
+                    real = adjusted(
+                        load_first(source + (index + start) * 4, cpu.lanes, columns - column - start), start
+                    )
+                    steps = first_lanes(multiplied - index - start, cpu.lanes).where(real * reciprocal, real / scale)
+                    levels.append(rounded(steps, zero_point))
+                store_first(cpu, destination, narrowed(cpu, levels), columns - column)
+
+
+def dequantize_run(b: Builder, cpu: Cpu, *, source: Value, count: Value, target: Value, terms: Value) -> None:
+    """Terms: the scale and the zero point."""
+    scale, zero_point = b.load(terms, F32), b.load(terms + 4, I32)
+    with b.loop(count, cpu.lanes) as done:
+        (levels,) = widened(b, cpu, source + done, 1)
+        store_first(cpu, target + done * 4, (levels - zero_point).to(F32) * scale, (count - done) * 4)

@@ -1,0 +1,75 @@
+"""The instruction sets that kernels are generated for."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+import llvmlite.binding as llvm
+
+from quantkit.engine.kernels.code import dots
+from quantkit.engine.kernels.code.dots import Dot
+from quantkit.errors import OptionError, suggestion
+
+
+@dataclass(frozen=True, eq=False)
+class Cpu:
+    """An instruction set. Its name alone identifies it."""
+
+    name: str
+    family: Literal["x86", "arm", "any"] = field(repr=False)
+    model: str = field(repr=False)
+    features: tuple[str, ...] = field(repr=False)
+    width: int = field(repr=False)  # Bytes in a vector.
+    dots: tuple[Dot, ...] = field(repr=False)  # Fastest first; the last takes any weights.
+    tile_rows: tuple[int, ...] = field(repr=False)  # How many rows fit the registers in a tile 1, 2, ... vectors wide.
+
+    @property
+    def lanes(self) -> int:
+        """int32 values in a vector."""
+        return self.width // 4
+
+    @property
+    def has_masks(self) -> bool:
+        return "avx512bw" in self.features
+
+    @property
+    def has_fma(self) -> bool:
+        return self.family != "any"
+
+    @property
+    def has_lookup(self) -> bool:
+        return self.family != "any"
+
+
+_AVX2 = ("avx2", "fma", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_VNNI = (dots.VPDPBUSD, dots.VPDPWSSD)
+
+# Fastest first.
+CPUS = (
+    Cpu("avx512-vbmi", "x86", "x86-64-v4", (*_AVX512, "avx512vbmi"), 64, _VNNI, (8, 8, 7, 6)),
+    Cpu("avx512-vnni", "x86", "x86-64-v4", _AVX512, 64, _VNNI, (8, 8, 7, 6)),
+    Cpu("avx-vnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni"), 32, _VNNI, (8, 6)),
+    Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), (8, 5)),
+    Cpu("neon-dot", "arm", "generic", ("neon", "dotprod"), 16, (dots.SDOT, dots.INT16_PAIRS), (8, 8, 7, 6)),
+    Cpu("portable", "any", "generic", (), 16, (dots.INT16_PAIRS,), (4, 4)),
+)
+
+
+@cache
+def available_cpus() -> tuple[Cpu, ...]:
+    """The instruction sets that this machine can run, fastest first."""
+    try:
+        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    except RuntimeError:
+        # LLVM lists no features on Apple silicon, all of which has the dot product.
+        present = {"neon", "dotprod"} if llvm.get_process_triple().startswith("arm64-apple") else set()
+    return tuple(cpu for cpu in CPUS if present.issuperset(cpu.features))
+
+
+def select_cpu(name: str | None = None) -> Cpu:
+    """The named instruction set, or the fastest that this machine has."""
+    usable = {cpu.name: cpu for cpu in available_cpus()}
+    if name is not None and name not in usable:
+        raise OptionError(f"This machine can run {', '.join(usable)}, but not {name!r}.{suggestion(name, usable)}")
+    return usable[name] if name else available_cpus()[0]

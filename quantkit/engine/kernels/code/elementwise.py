@@ -1,0 +1,83 @@
+"""Kernels that map rows of bytes to rows of bytes. Each operand has its own pitch, and 0 repeats one row."""
+
+from collections.abc import Callable
+
+from quantkit.engine.kernels.code.builder import F32, I8, I32, Builder, Value
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.vectors import fma, lookup, narrowed, rounded, store_first, widened
+
+# From the addresses of two vectors of bytes to one vector of bytes.
+Mapping = Callable[[Value, Value], Value]
+
+
+def map_rows(
+    b: Builder,
+    cpu: Cpu,
+    operation: Callable[[Builder, Cpu, Value], Mapping],
+    *,
+    first: Value,
+    first_pitch: Value,
+    second: Value,
+    second_pitch: Value,
+    target: Value,
+    target_pitch: Value,
+    rows: Value,
+    columns: Value,
+    terms: Value,
+) -> None:
+    """Apply one of the operations below, which reads its constants from `terms`."""
+    mapping = operation(b, cpu, terms)
+    with b.loop(rows) as row, b.loop(columns, cpu.width) as column:
+        result = mapping(first + row * first_pitch + column, second + row * second_pitch + column)
+        store_first(cpu, target + row * target_pitch + column, result, columns - column)
+
+
+def copy(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+    """No terms."""
+    return lambda first, _: b.load(first, I8, cpu.width)
+
+
+def look_up(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: one table."""
+    return lambda first, _: lookup(cpu, terms, b.load(first, I8, cpu.width))
+
+
+def add_in_fixed_point(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: low, high, two 15-bit factors, and an offset that holds the rounding of both of ACL's shifts."""
+    first_factor, second_factor, offset = (b.load(terms + at, I32) for at in (8, 12, 16))
+    # The masks tell LLVM that 16-bit multiplies will do.
+    first_factor, second_factor = first_factor & 0x7FFF, second_factor & 0x7FFF
+    return _clamped(b, cpu, terms, lambda x, y: (x * first_factor + y * second_factor + offset) >> 11)
+
+
+def add_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: low, high, the lowest level of each operand, then as float32 two ratios and an offset, then a shift."""
+    first_lowest, second_lowest, shift = (b.load(terms + at, I32) for at in (8, 12, 28))
+    first_ratio, second_ratio, offset = (b.load(terms + at, F32) for at in (16, 20, 24))
+
+    def add(x: Value, y: Value) -> Value:
+        partial = fma(cpu, (y + second_lowest).to(F32), second_ratio, offset)
+        return rounded(fma(cpu, (x + first_lowest).to(F32), first_ratio, partial), shift)
+
+    return _clamped(b, cpu, terms, add)
+
+
+def multiply_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: low, high, two zero points, then as float32 a ratio and the output's zero point, then a shift."""
+    first_zero, second_zero, shift = (b.load(terms + at, I32) for at in (8, 12, 24))
+    ratio, zero_point = (b.load(terms + at, F32) for at in (16, 20))
+    first_zero, second_zero = first_zero & 255, second_zero & 255
+    return _clamped(
+        b, cpu, terms, lambda x, y: rounded(((x - first_zero) * (y - second_zero)).to(F32) * ratio + zero_point, shift)
+    )
+
+
+def _clamped(b: Builder, cpu: Cpu, terms: Value, formula: Callable[[Value, Value], Value]) -> Mapping:
+    """A formula on int32 lanes as a mapping on bytes."""
+    low, high = (b.load(terms + at, I8).splat(cpu.width) for at in (0, 4))
+
+    def mapping(first: Value, second: Value) -> Value:
+        levels = list(map(formula, widened(b, cpu, first), widened(b, cpu, second)))
+        return narrowed(cpu, levels).unsigned("max", low).unsigned("min", high)
+
+    return mapping

@@ -1,0 +1,92 @@
+"""The one output stage, from int32 sums to stored values. plans/output.py chooses its form and parameters."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from quantkit.engine.kernels.code.builder import F32, I8, I32, I64, Builder, Value
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.vectors import ROUNDER, ROUNDER_BITS, fma, narrowed, rounded, store_first
+
+Form = Literal["int32", "float32", "float", "single", "double", "single by fma", "double by fma"]
+PARAMETER_COUNTS: dict[Form, int] = {
+    "int32": 0,
+    "float32": 2,
+    "float": 1,
+    "single": 4,
+    "double": 4,
+    "single by fma": 1,
+    "double by fma": 2,
+}
+
+
+def output_size(form: Form) -> int:
+    """Bytes in one output value."""
+    return 4 if form in ("int32", "float32") else 1
+
+
+class Finisher:
+    """Writes the output stage of a kernel. `bounds` is the address of [zero point, low, high], 4 bytes each."""
+
+    def __init__(self, b: Builder, cpu: Cpu, form: Form, bounds: Value) -> None:
+        self.b, self.cpu, self.form = b, cpu, form
+        self.zero_point = b.load(bounds, I32).splat(cpu.lanes)
+        self.low, self.high = (
+            b.load(bounds + at, F32) if form == "float32" else b.load(bounds + at, I8).splat(cpu.width) for at in (4, 8)
+        )
+
+    def parameters(self, address: Value, vectors: int) -> list[list[Value]]:
+        """Load per-channel parameters that lie as [parameter][channel], and return them as [vector][parameter]."""
+        width, count = self.cpu.width, PARAMETER_COUNTS[self.form]
+        return [
+            [self.b.load(address + (index * vectors + v) * width, I32, self.cpu.lanes) for index in range(count)]
+            for v in range(vectors)
+        ]
+
+    def store(
+        self,
+        sums: Sequence[Sequence[Value]],
+        parameters: Sequence[Sequence[Value]],
+        targets: Sequence[Value],
+        channels: Value,
+    ) -> None:
+        """Finish sums[row][vector] and store the first `channels` values of each row at its target, in order."""
+        cpu, vectors = self.cpu, len(parameters)
+        rows = [[self._scaled(total, own) for total, own in zip(row, parameters, strict=True)] for row in sums]
+        if output_size(self.form) == 4:
+            for row, target in zip(rows, targets, strict=True):
+                for v, value in enumerate(row[:-1]):
+                    self.b.store(target + v * cpu.width, value)
+                done = (vectors - 1) * cpu.width
+                store_first(cpu, target + done, row[-1], channels * 4 - done)
+            return
+        # Narrow rows share the instructions that pack them into bytes.
+        together, size = 4 // vectors, vectors * cpu.lanes
+        for first in range(0, len(rows), together):
+            levels = narrowed(cpu, [value for row in rows[first : first + together] for value in row])
+            levels = levels.unsigned("max", self.low).unsigned("min", self.high)
+            for index, target in enumerate(targets[first : first + together]):
+                store_first(cpu, target, levels.part(index * size, size), channels)
+
+    def _scaled(self, total: Value, parameters: Sequence[Value]) -> Value:
+        if self.form == "int32":
+            return total
+        if self.form in ("single", "double"):
+            return self._fixed_point(total, *parameters).at_most(2**16) + self.zero_point
+        real, factors = total.to(F32), [parameter.view(F32) for parameter in parameters]
+        if self.form == "float32":
+            return (real * factors[0] + factors[1]).at_least(self.low).at_most(self.high)
+        if self.form == "float":
+            return rounded(real * factors[0], self.zero_point)
+        if self.form == "double by fma":
+            real = fma(self.cpu, real, factors[0], ROUNDER) - ROUNDER
+        return fma(self.cpu, real, factors[-1], ROUNDER).view(I32) + (self.zero_point - ROUNDER_BITS)
+
+    def _fixed_point(self, total: Value, multiplier: Value, left: Value, right: Value, half: Value) -> Value:
+        product = (total << left).to(I64) * multiplier.to(I64)
+        if self.form == "single":
+            high = (product >> 31).to(I32)
+        else:
+            high = ((product + 2**30) >> 31).to(I32)
+            high = (half > 0).where(high + (high >> 31), high)
+        # Adding half before the shift could overflow; its bit says the same.
+        return (high >> right) + (high & half).at_most(1)

@@ -1,0 +1,81 @@
+"""The loop that runs a program's calls, on each of its threads."""
+
+from quantkit.engine.kernels.code.builder import I32, I64, VOID, Builder, Value, Variable
+from quantkit.engine.kernels.code.cpus import Cpu
+
+MOST_ARGUMENTS = 16
+COUNTER_SIZE = 64  # A cache line each, so that threads do not fight over their neighbours' counters.
+_SPINS_BEFORE_YIELD = 256
+
+
+def run_phases(
+    b: Builder,
+    cpu: Cpu,
+    *,
+    phases: Value,
+    phase_count: Value,
+    tasks: Value,
+    calls: Value,
+    bases: Value,
+    counters: Value,
+    thread: Value,
+    threads: Value,
+    yield_cpu: Value,
+) -> None:
+    """Run the phases in order, and the tasks of a phase on whichever thread claims them.
+
+    A thread starts at its own share and then takes what is left, so the program never waits for a thread that is
+    late or absent. `phases` and `tasks` hold where each one starts in the next table, and one entry for the end.
+    `counters` starts as zeros: for each task whether it is claimed, and beside a phase's first how many are done.
+    """
+    arguments = b.stack(8 * MOST_ARGUMENTS)
+    with b.loop(phase_count) as phase:
+        first = b.offset(phases, phase)
+        count, done = b.offset(phases, phase + 1) - first, counters + first * COUNTER_SIZE + 8
+        with b.loop(count) as turn:
+            index = thread * count / threads + turn
+            task = first + (index < count).where(index, index - count)
+            with b.when(_add(counters + task * COUNTER_SIZE, 1) < 1):
+                start = b.offset(tasks, task)
+                _run_calls(calls + start * 8, calls + b.offset(tasks, task + 1) * 8, bases, arguments)
+                _add(done, 1)
+        _wait(cpu, done, count, yield_cpu)
+
+
+def _run_calls(start: Value, end: Value, bases: Value, arguments: Value) -> None:
+    """A call is int64 [kernel, argument count], then for each argument [index of a base address, offset from it]."""
+    b, size = start.b, Variable(end - start)
+    with b.loop(end - start, size) as position:
+        call = start + position
+        count = b.load(call + 8, I64)
+        with b.loop(count) as index:
+            pair = call + 16 + index * 16
+            b.store(arguments + index * 8, b.load(bases + b.load(pair, I64) * 8, I64) + b.load(pair + 8, I64))
+        b.call_address(b.load(call, I64), arguments)
+        size.value = count * 16 + 16
+
+
+def _add(counter: Value, amount: int) -> Value:
+    """Add atomically, and return the value before."""
+    b = counter.b
+    return Value(b, b.ir.atomic_rmw("add", b.pointer(counter, I64), I64(amount), "acq_rel"))
+
+
+def _wait(cpu: Cpu, counter: Value, count: Value, yield_cpu: Value) -> None:
+    """Spin until the counter reaches `count`, giving up the core now and then in case the other thread needs it."""
+    b, spins = counter.b, Variable(count.like(0))
+    check, spin, after = (b.ir.append_basic_block() for _ in range(3))
+    b.ir.branch(check)
+    b.ir.position_at_end(check)
+    reached = Value(b, b.ir.load_atomic(b.pointer(counter, I64), "acquire", 8)) >= count
+    b.ir.cbranch(reached.raw, after, spin)
+    b.ir.position_at_end(spin)
+    if cpu.family == "x86":
+        b.call("llvm.x86.sse2.pause", VOID)
+    elif cpu.family == "arm":
+        b.call("llvm.aarch64.hint", VOID, b.constant(1, I32))
+    spins.value += 1
+    with b.when((spins.value & (_SPINS_BEFORE_YIELD - 1)) < 1):
+        b.call_address(yield_cpu, count)
+    b.ir.branch(check)
+    b.ir.position_at_end(after)

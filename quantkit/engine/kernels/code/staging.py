@@ -1,0 +1,122 @@
+"""Kernels that rearrange bytes: input rows for a tile, planes into pixels, and any gather."""
+
+import numpy as np
+
+from quantkit.engine.kernels.code.builder import I8, I16, I32, Builder, Value
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.vectors import shuffled, store_first
+
+
+def stage_lines(
+    b: Builder,
+    cpu: Cpu,
+    slots: int,
+    item_size: int,
+    *,
+    source: Value,
+    row_offsets: Value,
+    blank_row: Value,
+    lines: Value,
+    left: Value,
+    count: Value,
+    right: Value,
+    target: Value,
+    pitch: Value,
+) -> None:
+    """Each line is `slots` rows of `count` bytes, interleaved and widened to `item_size`, between margins of padding.
+
+    A negative row offset stands for `blank_row`, which holds the zero point. Up to four vectors are written past
+    each part, so the parts go in rising order.
+    """
+    spread = slots * item_size
+    blank = b.load(blank_row, I8).splat(cpu.width // item_size)
+    chunk = cpu.width // item_size
+    with b.loop(lines) as line:
+        offsets = [b.offset(row_offsets, line * slots + slot) for slot in range(slots)]
+        rows = [(offset < 0).where(blank_row, source + offset) for offset in offsets]
+        start = target + line * pitch
+        _fill(start, left * spread, _sized(blank, item_size))
+        body = start + left * spread
+        with b.loop(count, chunk) as done:
+            parts = _interleaved([b.load(row + done, I8, chunk) for row in rows])
+            for index, part in enumerate(parts):
+                b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
+        _fill(body + count * spread, right * spread, _sized(blank, item_size))
+
+
+def interleave_planes(
+    b: Builder, cpu: Cpu, planes: int, *, source: Value, pitch: Value, target: Value, count: Value
+) -> None:
+    """target[pixel * planes + plane] = source[plane * pitch + pixel], for up to four planes."""
+    with b.loop(count, 16) as done:
+        joined = b.join([b.load(source + pitch * min(plane, planes - 1) + done, I8, 16) for plane in range(4)])
+        pixels = joined.pick(np.arange(16 * planes).reshape(planes, 16).T.ravel())
+        store_first(cpu, target + done * planes, pixels, (count - done) * planes)
+
+
+def gather_bytes(
+    b: Builder,
+    cpu: Cpu,
+    *,
+    source: Value,
+    row_offsets: Value,
+    rows: Value,
+    column_offsets: Value,
+    columns: Value,
+    target: Value,
+) -> None:
+    """target[row, column] = source[row_offsets[row] + column_offsets[column]]."""
+    with b.loop(rows) as row:
+        origin, destination = source + b.offset(row_offsets, row), target + row * columns
+        with b.loop(columns) as column:
+            b.store(destination + column, b.load(origin + b.offset(column_offsets, column), I8))
+
+
+def shuffle_channels(
+    b: Builder,
+    cpu: Cpu,
+    pieces: int,
+    *,
+    source: Value,
+    source_pitch: Value,
+    rows: Value,
+    starts: Value,
+    indices: Value,
+    columns: Value,
+    target: Value,
+) -> None:
+    """The same gather in every row, where each 16 outputs come from `pieces` runs of 16 inputs at `starts`."""
+    with b.loop(columns, 16) as column:
+        first = (column >> 4) * pieces
+        origins = [source + b.offset(starts, first + piece) for piece in range(pieces)]
+        orders = [b.load(indices + (first + piece) * 16, I8, 16) for piece in range(pieces)]
+        with b.loop(rows) as row:
+            result = orders[0].like(0)
+            for origin, order in zip(origins, orders, strict=True):
+                result |= shuffled(cpu, b.load(origin + row * source_pitch, I8, 16), order)
+            store_first(cpu, target + row * columns + column, result, columns - column)
+
+
+def zipped(first: Value, second: Value, block: int) -> list[Value]:
+    """Two vectors' lanes in turn, within each `block` lanes: the low halves, then the high halves."""
+    own = np.arange(first.lanes).reshape(-1, 2, block // 2)
+    return [first.pick(np.stack([half, half + first.lanes], -1).ravel(), second) for half in (own[:, 0], own[:, 1])]
+
+
+def _interleaved(rows: list[Value]) -> list[Value]:
+    """One, two or four rows of bytes, column by column, in vectors as long as a row."""
+    if len(rows) == 1:
+        return rows
+    half = len(rows) // 2
+    unit = I8 if half == 1 else I16
+    pairs = zip(_interleaved(rows[:half]), _interleaved(rows[half:]), strict=True)
+    return [part.view(I8) for low, high in pairs for part in zipped(low.view(unit), high.view(unit), low.lanes // half)]
+
+
+def _sized(values: Value, item_size: int) -> Value:
+    return values if item_size == 1 else values.to(I16, signed=False)
+
+
+def _fill(start: Value, size: Value, pattern: Value) -> None:
+    with start.b.loop(size.at_least(1), pattern.view(I32).lanes * 4) as done:
+        start.b.store(start + done, pattern)

@@ -1,0 +1,125 @@
+"""The few vector operations, other than dot products, that differ between instruction sets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantkit.engine.kernels.code.builder import F32, F64, I8, I16, I32, VOID, Builder, Operand, Value
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.numerics.affine import Array
+
+# Adding this to a float32 below 2^22 rounds it to an integer, halves to even, and leaves that in the low bits.
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = 0x4B400000
+
+
+def widened(b: Builder, cpu: Cpu, address: Value, vectors: int = 4) -> list[Value]:
+    """Consecutive bytes as int32 vectors."""
+    return [b.load(address + v * cpu.lanes, I8, cpu.lanes).to(I32, signed=False) for v in range(vectors)]
+
+
+def narrowed(cpu: Cpu, vectors: Sequence[Value]) -> Value:
+    """Up to four int32 vectors as one vector of bytes, saturated to [0, 255]."""
+    b = vectors[0].b
+    four = [vectors[index % len(vectors)] for index in range(4)]
+    if cpu.family != "x86":
+        words = b.join(four).at_least(-(2**15)).at_most(2**15 - 1).to(I16)
+        return words.at_least(0).at_most(255).to(I8)
+
+    def pack(operation: str, low: Value, high: Value, kind: object) -> Value:
+        name = f"avx512.{operation}.512" if cpu.width == 64 else f"avx2.{operation}"
+        return b.call(f"llvm.x86.{name}", low.view(kind).raw.type, low, high)
+
+    packed = pack("packuswb", pack("packssdw", four[0], four[1], I16), pack("packssdw", four[2], four[3], I16), I8)
+    # Packing works within 16-byte lanes, which leaves groups of four bytes transposed.
+    return packed.view(I32).pick(np.arange(cpu.lanes).reshape(-1, 4).T.ravel()).view(I8)
+
+
+def rounded(real: Value, plus: Operand = 0) -> Value:
+    """The nearest int32, halves to even, plus a small integer. Past 2^22 in size only the order is kept."""
+    bits = (real.at_least(-(2.0**22)) + ROUNDER).view(I32)
+    return bits + (bits.like(plus) - ROUNDER_BITS)
+
+
+def fma(cpu: Cpu, x: Value, factor: Operand, addend: Operand) -> Value:
+    """x * factor + addend, rounded once. Without the instruction, that holds only for an x of a few bits."""
+    factor, addend = x.like(factor), x.like(addend)
+    if cpu.has_fma:
+        return x.b.call(f"llvm.fma.v{x.lanes}f32", x.raw.type, x, factor, addend)
+    return (x.to(F64) * factor.to(F64) + addend.to(F64)).to(F32)
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the lanes before `count`."""
+    return count.b.vector(range(lanes), I8) < count.at_most(lanes).at_least(0).to(I8)
+
+
+def load_first(address: Value, lanes: int, count: Value) -> Value:
+    """A float32 vector of which only the first `count` lanes are read."""
+    b = address.b
+    zeros = b.constant(0.0, F32).splat(lanes)
+    pointer = Value(b, b.pointer(address, F32))
+    return b.call(f"llvm.masked.load.v{lanes}f32.p0", zeros.raw.type, pointer, first_lanes(count, lanes), zeros)
+
+
+def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:
+    """Store no more than the first `count` bytes of a vector; `count` is positive."""
+    b, data = address.b, value.view(I8)
+    if cpu.has_masks:
+        size = max(16, 1 << (data.lanes - 1).bit_length())
+        padded, mask = data.pick(np.arange(size) % data.lanes), first_lanes(count.at_most(data.lanes), size)
+        b.call(f"llvm.masked.store.v{size}i8.p0", VOID, padded, Value(b, b.pointer(address, I8)), mask)
+        return
+    with b.either(count >= data.lanes) as (whole, partial):
+        with whole:
+            b.store(address, data)
+        with partial:
+            spilled = b.stack(data.lanes)
+            b.store(spilled, data)
+            for size in (1 << bit for bit in reversed(range((data.lanes - 1).bit_length()))):
+                with b.when((count & size) > 0):
+                    done = count & (-2 * size)
+                    b.store(address + done, b.load(spilled + done, I8, size))
+
+
+def lookup_entries(cpu: Cpu, entries: Array) -> Array:
+    """Tables of 256 bytes, in the form that `lookup` reads."""
+    if cpu.family != "x86" or "avx512vbmi" in cpu.features:
+        return entries
+    rows = entries.reshape(-1, 8, 16)
+    return np.concatenate([rows[:, :1], rows[:, 1:] ^ rows[:, :-1]], 1).reshape(entries.shape)
+
+
+def lookup(cpu: Cpu, table: Value, index: Value) -> Value:
+    """table[index], for each byte of a vector."""
+    b, result = table.b, index.raw.type
+    if cpu.family == "arm":
+        found = index
+        for start in range(0, 256, 64):
+            quarter = [b.load(table + (start + part), I8, 16) for part in range(0, 64, 16)]
+            found = b.call("llvm.aarch64.neon.tbx4.v16i8", result, found, *quarter, index - start)
+        return found
+    halves = []
+    for half in (table, table + 128):
+        if "avx512vbmi" in cpu.features:
+            low, high = b.load(half, I8, 64), b.load(half + 64, I8, 64)
+            halves.append(b.call("llvm.x86.avx512.vpermi2var.qi.512", result, low, index, high))
+        else:
+            halves.append(_lookup_by_rows(cpu, half, index & 127))
+    return (index < 0).where(halves[1], halves[0])
+
+
+def shuffled(cpu: Cpu, data: Value, index: Value) -> Value:
+    """Within each 16 bytes, data[index], or 0 where the index is negative."""
+    x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+    name = "aarch64.neon.tbl1.v16i8" if cpu.family == "arm" else f"x86.{x86[data.lanes]}"
+    return data.b.call(f"llvm.{name}", data.raw.type, data, index)
+
+
+def _lookup_by_rows(cpu: Cpu, table: Value, index: Value) -> Value:
+    """Each row of 16 holds its XOR with the row before, and the rows past the index's own give 0."""
+    found = index.like(0)
+    for start in range(0, 128, 16):
+        row = table.b.load(table + start, I8, 16).pick(np.arange(cpu.width) % 16)
+        found ^= shuffled(cpu, row, index - start)
+    return found

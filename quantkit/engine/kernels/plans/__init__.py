@@ -1,0 +1,1 @@
+"""For each operator, the kernel calls that compute it: algorithm, packing, blocking and bounds checks."""

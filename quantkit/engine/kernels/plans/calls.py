@@ -1,0 +1,131 @@
+"""Kernel calls, and the checked spans of memory that are their only source of addresses."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.kernel import Generator, Kernel, argument_names
+from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, allocate
+from quantkit.engine.ops.operator import require
+from quantkit.numerics.affine import Array
+
+# What an offset counts from: address 0, the running thread's scratch, or one of a run's memories.
+ABSOLUTE, SCRATCH, FIRST_MEMORY = range(3)
+
+
+class Span(NamedTuple):
+    """Bytes that a kernel may touch. `owner` keeps constant data alive."""
+
+    base: int
+    offset: int
+    size: int
+    owner: Array | None = None
+
+    def at(self, start: int) -> "Span":
+        """The bytes from `start` on."""
+        self.holding(start)
+        return Span(self.base, self.offset + start, self.size - start, self.owner)
+
+    def holding(self, size: int) -> "Span":
+        """This span, once it is known to have `size` bytes. Every call states its kernel's reach through this."""
+        if not 0 <= size <= self.size:
+            raise IndexError(f"A kernel would reach {size} bytes into a span of {self.size}.")
+        return self
+
+
+def readable(tensor: Tensor) -> Span:
+    """A tensor and the slack after it."""
+    return Span(FIRST_MEMORY + tensor.memory, tensor.offset, tensor.nbytes + SLACK * tensor.dtype.endswith("int8"))
+
+
+def writable(tensor: Tensor) -> Span:
+    """A tensor, to the byte."""
+    return Span(FIRST_MEMORY + tensor.memory, tensor.offset, tensor.nbytes)
+
+
+def scratch(size: int, after: Span | None = None) -> Span:
+    """Working space, with slack, that lasts for one task."""
+    require(size <= LARGEST_TENSOR_BYTES, "A layer needs over 2 GiB of working space. Check its pads and dilations.")
+    return Span(SCRATCH, round_up(after.offset + after.size, ALIGNMENT) if after else 0, size + SLACK)
+
+
+def constant(values: Array) -> Span:
+    """An aligned copy, with slack."""
+    block = allocate(values.nbytes + SLACK)
+    block[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+    return adopted(block)
+
+
+def adopted(block: Array) -> Span:
+    """A contiguous array as it is."""
+    return Span(ABSOLUTE, block.ctypes.data, block.nbytes, block)
+
+
+def terms(*numbers: float) -> Span:
+    """Python's ints as int32 and its floats as float32, in a row."""
+    return constant(np.array([np.float32(x).view(np.int32) if isinstance(x, float) else x for x in numbers], np.int32))
+
+
+class Offsets:
+    """A table of byte offsets that knows how far they reach."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        values = np.ravel(values)
+        self._furthest = np.maximum.accumulate(values)
+        require(values.min() >= 0 and self._furthest[-1] < 2**31, "A layer spans over 2 GiB. Check its attributes.")
+        self.span, self.count = constant(values.astype(np.int32)), len(values)
+
+    def reach(self, count: int | None = None) -> int:
+        """The largest of the first `count` offsets, or of all."""
+        return int(self._furthest[(count or self.count) - 1])
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Span | int, ...]
+
+
+def call(generator: Generator, cpu: Cpu, *settings: Hashable, **arguments: Span | int) -> Call:
+    """Mirrors the generator's own signature, with spans for its addresses."""
+    return Call(Kernel(generator, cpu, settings), tuple(arguments[name] for name in argument_names(generator)))
+
+
+# Calls that one thread makes in order, and tasks that may run at the same time.
+Task = list[Call]
+Phase = Sequence[Task]
+
+
+class Plan(NamedTuple):
+    """How one step is computed. The label is for people."""
+
+    label: str
+    phases: Sequence[Phase]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a plan is made for."""
+
+    cpu: Cpu
+    threads: int
+
+    def threads_for(self, cycles: float) -> int:
+        """How many threads a piece of work pays for, as handing work to another core is not free."""
+        return max(1, min(self.threads, int(cycles // 1500)))
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def split(total: int, parts: int, multiple: int = 1) -> list[range]:
+    """range(total) in at most `parts` pieces of nearly equal size, which start at multiples of `multiple`."""
+    units = -(-total // multiple)
+    parts = min(parts, units)
+    edges = [min(total, -(-units * part // parts) * multiple) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]

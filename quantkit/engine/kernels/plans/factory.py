@@ -1,0 +1,74 @@
+"""The choice of algorithm for a convolution, from its shape, its weights and the CPU."""
+
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.plans.calls import Machine, Plan, round_up
+from quantkit.engine.kernels.plans.direct import pointwise_tasks, windowed_tasks
+from quantkit.engine.kernels.plans.output import stored
+from quantkit.engine.kernels.plans.panels import fastest_dot
+from quantkit.engine.kernels.plans.regions import RegionPlan
+from quantkit.engine.kernels.plans.schemes import depthwise_scheme, gemm_scheme, transposed_scheme
+from quantkit.engine.kernels.plans.winograd import is_exact, pack_winograd, winograd_tasks
+from quantkit.engine.kernels.steps import Step
+from quantkit.engine.ops.conv_transpose import ConvTranspose
+from quantkit.engine.ops.convolution import Convolution
+
+Packed = TypeVar("Packed")
+
+# Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
+_INPUT_TRANSFORM_CYCLES = 2.5
+_OUTPUT_TRANSFORM_CYCLES = 3.5
+_FETCH_CYCLES = 0.08
+
+_packed: WeakKeyDictionary[Convolution, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def plan_convolution(layer: Convolution, step: Step, machine: Machine, followers: Sequence[RegionPlan] = ()) -> Plan:
+    """The tasks of a convolution, each of which ends with the followers' calls for the part that it computed."""
+    (x,), y, cpu = step.inputs, step.output, machine.cpu
+    if side := winograd_side(layer, y.shape, cpu):
+        packed = _once(pack_winograd, layer, cpu, side)
+        label = f"Winograd F({side}x{side}, 3x3), {packed.panels.tile.dot.name}"
+        return Plan(label, [list(winograd_tasks(packed, layer, x, y, machine, followers))])
+    if isinstance(layer, ConvTranspose):
+        scheme = _once(transposed_scheme, layer, cpu)
+    elif 1 < layer.groups == layer.input_channels == layer.output_channels:
+        scheme = _once(depthwise_scheme, layer, cpu)
+    else:
+        scheme = _once(gemm_scheme, layer, cpu)
+    if layer.skips_im2col and scheme.slots == 1:
+        tasks = pointwise_tasks(scheme, x, y, machine, followers)
+    else:
+        tasks = windowed_tasks(scheme, x, y, stored(layer.input.zero_point, layer.input.dtype), machine, followers)
+    return Plan(f"{scheme.name}, {scheme.dot.name}", [list(tasks)])
+
+
+def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -> int | None:
+    """The side of the Winograd tile that is exact and should beat the direct product, if there is one."""
+    window, (outputs, inputs, *_) = layer.window, layer.weights.shape
+    plain = (window.kernel, window.strides, window.dilations, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not plain or isinstance(layer, ConvTranspose) or inputs < 8:
+        return None
+    vectors, (_, height, width, _) = -(-outputs // cpu.lanes), output_shape
+    direct, wide = fastest_dot(cpu, layer.weights.centred().reshape(-1, 1)), cpu.dots[-1]
+    multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
+    cycles: dict[int | None, float] = {None: multiplies + prod(layer.weights.shape) * direct.item_size * _FETCH_CYCLES}
+    for side in (side for side in (2, 4) if is_exact(layer, side)):
+        positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
+        transforms = -(-inputs // (2 * cpu.lanes)) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
+        computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
+        cycles[side] = computing + positions * inputs * outputs * 2 * _FETCH_CYCLES
+    return min(cycles, key=cycles.__getitem__)
+
+
+def _once(packer: Callable[..., Packed], layer: Convolution, *settings: Hashable) -> Packed:
+    """Packed weights are shared by all programs, and last as long as their layer."""
+    known, key = _packed.setdefault(layer, {}), (packer, *settings)
+    if key not in known:
+        known[key] = packer(layer, *settings)
+    packed: Packed = known[key]
+    return packed

@@ -1,0 +1,61 @@
+"""Bands of an input image, copied into scratch with their padding so that no tile has an edge to mind."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.staging import stage_lines
+from quantkit.engine.kernels.plans.calls import Call, Span, call, constant, readable, round_up, scratch
+from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Line l interleaves `slots` rows of an image, from row `top` + l * `spacing` on, between margins of pixels."""
+
+    cpu: Cpu
+    source: Tensor
+    blank: int
+    left: int
+    right: int
+    item_size: int = 1
+    slots: int = 1
+    top: int = 0
+    spacing: int = 1
+
+    @property
+    def pixel_size(self) -> int:
+        return self.source.shape[3] * self.slots * self.item_size
+
+    @property
+    def pitch(self) -> int:
+        return round_up((self.left + self.source.shape[2] + self.right) * self.pixel_size, ALIGNMENT)
+
+    def stage(self, image: int, lines: range) -> tuple[Call, Span]:
+        """The call that stages these lines, and where it leaves them."""
+        _, height, width, channels = self.source.shape
+        count, target = width * channels, scratch(len(lines) * self.pitch)
+        rows = self.top + np.arange(lines.start, lines.stop)[:, None] * self.spacing + np.arange(self.slots)
+        offsets = np.where((rows >= 0) & (rows < height), rows * count, -1).astype(np.int32)
+        staging = call(
+            stage_lines,
+            self.cpu,
+            self.slots,
+            self.item_size,
+            source=readable(self.source).at(image * height * count).holding(height * count + self.cpu.width),
+            row_offsets=constant(offsets),
+            blank_row=self._blank_row.holding(count + self.cpu.width),
+            lines=len(lines),
+            left=self.left * channels,
+            count=count,
+            right=self.right * channels,
+            target=target.holding(len(lines) * self.pitch + self.slots * self.cpu.width),
+            pitch=self.pitch,
+        )
+        return staging, target
+
+    @cached_property
+    def _blank_row(self) -> Span:
+        return constant(np.full(self.source.shape[2] * self.source.shape[3], self.blank, np.uint8))

@@ -1,0 +1,150 @@
+"""Weights packed for the multiply kernel, and its calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.code.finish import output_size
+from quantkit.engine.kernels.code.tile import PANEL_HEADER, Tile, multiply
+from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call, round_up
+from quantkit.engine.kernels.plans.output import Finish
+from quantkit.engine.kernels.steps import allocate
+from quantkit.numerics.affine import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Panels:
+    """Panels of one width, in rising order of their first channels."""
+
+    cpu: Cpu
+    tile: Tile
+    steps: int
+    data: Span
+    size: int
+    first_channels: Array
+    source_reach: Array
+    target_reach: Array
+    bounds: Span
+
+    def within(self, channels: range) -> range:
+        """The panels that start in these channels."""
+        return range(*self.first_channels.searchsorted((channels.start, channels.stop)).tolist())
+
+    def multiply(
+        self,
+        chosen: range,
+        source: Span,
+        source_rows: Offsets,
+        step_offsets: Offsets,
+        target: Span,
+        target_rows: Offsets,
+        rows: int,
+    ) -> Call:
+        """A call that applies the chosen panels to the first `rows` rows."""
+        last = chosen[-1]
+        source.holding(source_rows.reach(rows) + step_offsets.reach(self.steps) + int(self.source_reach[last]))
+        return call(
+            multiply,
+            self.cpu,
+            replace(self.tile, rows=tile_rows(self.tile.rows, rows)),
+            source=source,
+            source_rows=source_rows.span,
+            target=target.holding(target_rows.reach(rows) + int(self.target_reach[last])),
+            target_rows=target_rows.span,
+            rows=rows,
+            step_offsets=step_offsets.span,
+            steps=self.steps,
+            panels=self.data.at(chosen.start * self.size).holding(len(chosen) * self.size),
+            panel_count=len(chosen),
+            panel_size=self.size,
+            bounds=self.bounds,
+        )
+
+
+def tile_rows(most: int, rows: int) -> int:
+    """The tile height. Each is a kernel to compile, so there are few: a lower one only where it saves real work."""
+    if rows == 1:
+        return 1
+    return most - 1 if round_up(rows, most - 1) < 0.95 * round_up(rows, most) else most
+
+
+def panel_vectors(cpu: Cpu, channels: int) -> int:
+    """The width of a layer's panels: the widest, unless one a little narrower leaves no remainder."""
+    needed, widest = -(-channels // cpu.lanes), len(cpu.tile_rows)
+    return min(needed, widest - 1 if widest > 2 and needed % widest and not needed % (widest - 1) else widest)
+
+
+def fastest_dot(cpu: Cpu, weights: Array) -> Dot:
+    """The first instruction that is exact for centred weights [..., run], whose runs it takes from their start."""
+    low, high = int(weights.min()), int(weights.max())
+    for dot in cpu.dots[:-1]:
+        if low >= -128 and high <= 127 and (not dot.saturates_pairs or max(-low, high) <= 64 or _pairs_fit(weights)):
+            return dot
+    return cpu.dots[-1]
+
+
+def in_steps(weights: Array, dot: Dot) -> Array:
+    """Weights [..., run] as int32 [..., step], each holding what one lane of the instruction takes."""
+    *others, run = weights.shape
+    padded = np.zeros((*others, round_up(run, dot.depth)), f"i{dot.item_size}")
+    padded[..., :run] = weights
+    return padded.view(np.int32)
+
+
+def pack(
+    cpu: Cpu, dot: Dot, weights: Array, bias: Array, finish: Finish, origins: Array, depthwise: bool = False
+) -> list[Panels]:
+    """Weights [group, channel, step] in panels of full width, then in narrower ones for each group's remainder.
+
+    `origins` [group, channel] is where the input of a panel that starts at that channel lies, in bytes.
+    """
+    groups, channels, steps = weights.shape
+    columns = [values.view(np.int32).reshape(groups, channels, 1) for values in (bias, *finish.parameters)]
+    width = panel_vectors(cpu, channels) * cpu.lanes
+    needed = round_up(channels, cpu.lanes)
+    whole, item_size, packed = needed - needed % width, output_size(finish.form), []
+    for start, stop, span in ((0, whole, width), (whole, needed, needed - whole)):
+        if start == stop:
+            continue
+        firsts = np.arange(start, stop, span)
+        first_channels = (np.arange(groups)[:, None] * channels + firsts).ravel()
+        counts = np.tile(np.minimum(span, channels - firsts), groups)
+        header = np.stack([origins[:, firsts].ravel(), first_channels * item_size, counts], 1)
+        data = laid_out(header, [_by_panel(part[:, start:stop], stop - start, span) for part in (*columns, weights)])
+        tile = Tile(dot, cpu.tile_rows[span // cpu.lanes - 1], span // cpu.lanes, finish.form, depthwise)
+        packed.append(described(cpu, tile, steps, data, first_channels, finish.bounds))
+    return packed
+
+
+def laid_out(header: Array, parts: Sequence[Array]) -> Array:
+    """Rows of int32, one a panel: its header, then its share of each part [panel, row, channel]."""
+    edges = np.cumsum([PANEL_HEADER // 4, *(part[0].size for part in parts)])
+    data = allocate(4 * len(header) * edges[-1]).view(np.int32).reshape(len(header), -1)
+    data[:, : header.shape[1]] = header
+    for part, start, stop in zip(parts, edges, edges[1:], strict=False):
+        data[:, start:stop].reshape(part.shape)[...] = part
+    return data
+
+
+def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Array, bounds: Span) -> Panels:
+    """Panels whose reach is read from the very headers that the kernel will follow."""
+    source, target, channels = data[:, :3].T.astype(np.int64)
+    source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else 4))
+    target_reach = np.maximum.accumulate(target + channels * output_size(tile.form))
+    return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
+
+
+def _by_panel(values: Array, channels: int, width: int) -> Array:
+    """[group, channel, row], padded with zeros to `channels`, as [panel, row, channel]."""
+    if missing := channels - values.shape[1]:
+        values = np.concatenate([values, np.zeros((len(values), missing, values.shape[2]), values.dtype)], 1)
+    return values.reshape(-1, width, values.shape[2]).swapaxes(1, 2)
+
+
+def _pairs_fit(weights: Array) -> bool:
+    """Whether 255 times two neighbours always fits int16. A single int8 weight does, and so do opposite signs."""
+    paired = weights.shape[-1] // 2 * 2
+    return bool(np.abs(weights[..., 0:paired:2] + weights[..., 1:paired:2]).max(initial=0) <= 128)

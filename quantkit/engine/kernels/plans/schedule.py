@@ -1,0 +1,91 @@
+"""A list of steps as plans: which planner takes each, and which steps ride on the convolution before them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import takewhile
+from math import prod
+from typing import Any
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
+from quantkit.engine.kernels.plans.calls import Machine, Plan, split
+from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
+from quantkit.engine.kernels.plans.factory import plan_convolution
+from quantkit.engine.kernels.plans.movement import plan_concat, plan_gather, plan_pad, plan_transpose
+from quantkit.engine.kernels.plans.regions import RegionPlan, followed
+from quantkit.engine.kernels.plans.tables import table_regions
+from quantkit.engine.kernels.plans.windows import plan_pool, plan_resize
+from quantkit.engine.kernels.steps import Step, Tensor
+from quantkit.engine.ops.arithmetic import Add, Mul
+from quantkit.engine.ops.conversion import Dequantize, Quantize
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.resize import Resize
+from quantkit.engine.ops.table import Table
+
+_PLANNERS: dict[type, Callable[[Any, Step, Machine], Plan]] = {
+    AveragePool: plan_pool,
+    Concat: plan_concat,
+    Dequantize: plan_dequantize,
+    GatherChannels: plan_gather,
+    MaxPool: plan_pool,
+    Pad: plan_pad,
+    Quantize: plan_quantize,
+    Resize: plan_resize,
+    Transpose: plan_transpose,
+}
+_ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
+    Add: arithmetic_regions,
+    Mul: arithmetic_regions,
+    Table: table_regions,
+}
+
+
+def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[Plan]:
+    """One plan for each step. That of a fused step is empty, as its calls are in the convolution's tasks."""
+    fused = 0
+    for index, step in enumerate(steps):
+        _check_overlap(step)
+        operator = step.operator
+        if fused:
+            fused -= 1
+            yield Plan("fused", [])
+        elif step.output.nbytes == 0:
+            yield Plan("empty", [])
+        elif isinstance(operator, Convolution):
+            later = takewhile(partial(_can_follow, step), (steps[i] for i in range(index + 1, len(steps))))
+            followers = [_regions(follower, machine) for follower in later]
+            fused = len(followers)
+            yield plan_convolution(operator, step, machine, followers)
+        elif type(operator) in _ELEMENTWISE:
+            yield _plan_elementwise(step, machine)
+        else:
+            yield _PLANNERS[type(operator)](operator, step, machine)
+
+
+def _regions(step: Step, machine: Machine) -> RegionPlan:
+    return _ELEMENTWISE[type(step.operator)](step.operator, step, machine.cpu)
+
+
+def _plan_elementwise(step: Step, machine: Machine) -> Plan:
+    y, regions = step.output, [_regions(step, machine)]
+    bands = split(prod(y.shape[:3]), machine.threads_for(y.nbytes / 6))
+    label = "table" if isinstance(step.operator, Table) else "vector arithmetic"
+    return Plan(label, [[followed(regions, band, range(y.shape[3])) for band in bands]])
+
+
+def _can_follow(convolution: Step, step: Step) -> bool:
+    """Whether the step only rewrites the convolution's output in place."""
+    return type(step.operator) in _ELEMENTWISE and _same_place(step.output, convolution.output)
+
+
+def _check_overlap(step: Step) -> None:
+    for x in step.inputs:
+        in_place = type(step.operator) in _ELEMENTWISE and _same_place(x, step.output)
+        require(in_place or not x.overlaps(step.output), f"A {type(step.operator).__name__} would overwrite its input.")
+
+
+def _same_place(first: Tensor, second: Tensor) -> bool:
+    return all(getattr(first, field) == getattr(second, field) for field in ("memory", "offset", "shape", "nbytes"))

@@ -1,0 +1,129 @@
+"""Convolutions as matrix products over staged input lines. A scheme does not depend on the input's size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.plans.output import fastest_finish, stored
+from quantkit.engine.kernels.plans.panels import Panels, fastest_dot, in_steps, pack
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.numerics.affine import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """One weight matrix, for the outputs at `first` + period * (i, j), which read from line and column stride * (i, j).
+
+    `taps` has, for each step of the multiply, a (line, column, byte) relative to that place.
+    """
+
+    first: tuple[int, int]
+    taps: Array
+    panels: Sequence[Panels]
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """Line l interleaves `slots` input rows, from row `top` + l * `spacing` on."""
+
+    name: str
+    dot: Dot
+    products: Sequence[Product]
+    strides: tuple[int, int]
+    top: int = 0
+    periods: tuple[int, int] = (1, 1)
+    slots: int = 1
+    spacing: int = 1
+
+
+def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
+    """Ordinary and grouped convolution."""
+    window = layer.window
+    rows, columns = (np.arange(window.kernel[axis]) * window.dilations[axis] - window.pads[axis] for axis in (0, 1))
+    weights = _merged_groups(layer, cpu)
+    # Along a row of the kernel, the taps of an undilated and ungrouped layer are one run of bytes.
+    if len(weights) == 1 and window.dilations[1] == 1:
+        weights, columns = weights.reshape(*weights.shape[:3], 1, -1), columns[:1]
+    dot = fastest_dot(cpu, weights)
+    name = "1x1 GEMM" if layer.skips_im2col else "stem GEMM" if layer.input_channels <= 4 else "indirect GEMM"
+    product = _product(layer, cpu, dot, weights, (0, 0), rows, columns)
+    return Scheme("grouped GEMM" if layer.groups > 1 else name, dot, [product], (window.strides[0], window.strides[1]))
+
+
+def transposed_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
+    """Each phase of a transposed convolution's stride is a small convolution with the taps that reach it."""
+    window, weights = layer.window, _merged_groups(layer, cpu)
+    dot, products = fastest_dot(cpu, weights), []
+    for first in np.ndindex(*window.strides):
+        own, sources = weights, []
+        for axis in (0, 1):
+            reach = first[axis] + window.pads[axis] - np.arange(window.kernel[axis]) * window.dilations[axis]
+            (taps,) = np.nonzero(reach % window.strides[axis] == 0)
+            # A phase that no tap reaches still needs its bias, so it gets one tap of zeros.
+            own = own.take(taps, 2 + axis) if len(taps) else own.take([0], 2 + axis) * 0
+            sources.append(reach[taps] // window.strides[axis] if len(taps) else np.zeros(1, int))
+        products.append(_product(layer, cpu, dot, own, (first[0], first[1]), *sources))
+    return Scheme("GEMM by phase", dot, products, (1, 1), periods=(window.strides[0], window.strides[1]))
+
+
+def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
+    """Lines start at every other row and interleave as many rows as one instruction sums, so a step is a column.
+
+    With an odd stride, every other output row starts one slot into a line and has its weights shifted to match.
+    """
+    window, weights = layer.window, layer.weights.centred()[:, 0].swapaxes(1, 2)
+    stride, finish = window.strides[0], fastest_finish(layer, cpu)
+    period = 1 + stride % 2
+    # Shifting makes each weight the neighbour of both the one above and the one below.
+    dot = fastest_dot(cpu, np.stack([weights, np.roll(weights, 1, -1)], -1))
+    columns = np.arange(window.kernel[1]) * window.dilations[1] - window.pads[1]
+    origins, products = np.arange(layer.output_channels)[None] * 4, []
+    for first in range(period):
+        start, shift = divmod(first * stride, 2)
+        blocks, slots = np.divmod(shift + np.arange(window.kernel[0]) * window.dilations[0], dot.depth)
+        used, index = np.unique(blocks, return_inverse=True)
+        slotted = np.zeros((len(weights), len(columns), len(used), dot.depth), np.int16)
+        slotted[:, :, index, slots] = weights
+        steps = in_steps(slotted.swapaxes(1, 2), dot).reshape(1, len(weights), -1)
+        panels = pack(cpu, dot, steps, folded_bias(layer, dot, layer.weight_totals), finish, origins, depthwise=True)
+        products.append(Product((first, 0), _grid(start + used * dot.depth // 2, columns, np.zeros(1, int)), panels))
+    strides = stride * period // 2, window.strides[1]
+    return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
+
+
+def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:
+    """The bias with the input's offset folded in. It may wrap, as the sums may on their way to a result that fits."""
+    zero_point = stored(layer.input.zero_point, layer.input.dtype) + dot.input_offset
+    return np.asarray(layer.integer_bias - zero_point * totals).astype(np.int32)
+
+
+def _product(
+    layer: Convolution, cpu: Cpu, dot: Dot, weights: Array, first: tuple[int, int], rows: Array, columns: Array
+) -> Product:
+    """From weights [group, channel, row, column, run] and the input offsets of their rows and columns."""
+    groups, channels, *_, run = weights.shape
+    steps = in_steps(weights, dot)
+    origins = np.broadcast_to(np.arange(groups)[:, None] * run * dot.item_size, (groups, channels))
+    totals = weights.sum((2, 3, 4), np.int64).ravel()
+    bias, finish = folded_bias(layer, dot, totals), fastest_finish(layer, cpu)
+    panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finish, origins)
+    return Product(first, _grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
+
+
+def _merged_groups(layer: Convolution, cpu: Cpu) -> Array:
+    """Weights [group, channel, row, column, input]. Groups too narrow to fill a vector merge, with zeros between."""
+    outputs, inputs, *kernel = layer.weights.shape
+    outputs //= layer.groups
+    together = gcd(layer.groups, 1 << max(0, (cpu.lanes // outputs).bit_length() - 1))
+    weights = layer.weights.centred().transpose(0, 2, 3, 1).reshape(-1, together, outputs, *kernel, 1, inputs)
+    if together > 1:
+        weights = weights * np.eye(together, dtype=np.int16).reshape(together, 1, 1, 1, together, 1)
+    return np.ascontiguousarray(weights).reshape(-1, together * outputs, *kernel, together * inputs)
+
+
+def _grid(*axes: Array) -> Array:
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))

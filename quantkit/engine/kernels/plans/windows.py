@@ -1,0 +1,140 @@
+"""Pooling and Resize: a record for each output pixel says which input pixels make it."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.windows import blend_corners, reduce_windows
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    Machine,
+    Plan,
+    Task,
+    call,
+    constant,
+    readable,
+    split,
+    terms,
+    writable,
+)
+from quantkit.engine.kernels.plans.output import Finish, finish_of, stored
+from quantkit.engine.kernels.plans.rows import Rows, shared_table
+from quantkit.engine.kernels.steps import Step
+from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.resize import Resize
+from quantkit.engine.ops.table import Table
+from quantkit.numerics.affine import Array
+
+
+def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> Plan:
+    """Windows are cut to the image, so the padding is never read."""
+    _, height, width, channels = step.inputs[0].shape
+    (top, rows), (left, columns) = (
+        _inside(pool.window.taps(0, height), height),
+        _inside(pool.window.taps(1, width), width),
+    )
+    fields = [(top[:, None] * width + left) * channels, rows[:, None], columns]
+    finish = None
+    if isinstance(pool, AveragePool):
+        bias, stage = pool.averaging(height, width)
+        finish = finish_of(stage)
+        fields.append(bias[..., 0] - stored(0, pool.input.dtype) * np.outer(rows, columns))
+        fields += [values[..., 0].view(np.int32) for values in finish.parameters]
+    steps = pool.window.dilations[0] * width * channels, pool.window.dilations[1] * channels
+    reducer = _Reducer(step, machine.cpu, _records(fields), steps, finish)
+    tasks = [[reducer.call(*part)] for part in _parts(step, machine, prod(pool.window.kernel))]
+    return Plan("average of windows" if finish else "maximum of windows", [tasks])
+
+
+def plan_resize(resize: Resize, step: Step, machine: Machine) -> Plan:
+    """The nearest pixel is the maximum of a window of one."""
+    if resize.mode == "linear":
+        return Plan("blend of four pixels", [list(_blend_tasks(resize, step, machine))])
+    _, height, width, channels = step.inputs[0].shape
+    sources = resize.nearest_sources(0, height)[:, None] * width + resize.nearest_sources(1, width)
+    reducer = _Reducer(step, machine.cpu, _records([sources * channels, np.ones(1), np.ones(1)]), (0, 0), None)
+    rescale, tasks = shared_table(machine.cpu, Table.rescaling(resize.input, resize.output)), []
+    for image, pixels, own in _parts(step, machine, 1):
+        tasks.append([reducer.call(image, pixels, own)])
+        if resize.input != resize.output:
+            corner = image * sources.size + pixels.start, own.start
+            source, target = (Rows(span(step.output), channels).at(*corner) for span in (readable, writable))
+            tasks[-1].append(rescale(target, len(pixels), len(own), source))
+    return Plan("copy of pixels", [tasks])
+
+
+class _Reducer:
+    """Calls of `reduce_windows` with one image's records."""
+
+    def __init__(self, step: Step, cpu: Cpu, records: Array, steps: tuple[int, int], finish: Finish | None) -> None:
+        self.step, self.cpu, self.steps, self.finish = step, cpu, steps, finish
+        self.records, self.pixels = Rows(constant(records), records.strides[0]), len(records)
+        self.reach = int((records[:, 0] + (records[:, 1:3].astype(np.int64) - 1) @ steps).max())
+
+    def call(self, image: int, pixels: range, channels: range) -> Call:
+        (x,), y = self.step.inputs, self.step.output
+        source = readable(x).at(image * prod(x.shape[1:]) + channels.start)
+        target = Rows(writable(y), y.shape[3]).at(image * self.pixels + pixels.start, channels.start)
+        return call(
+            reduce_windows,
+            self.cpu,
+            _vectors(self.cpu, len(channels)),
+            self.finish.form if self.finish else None,
+            source=source.holding(self.reach + len(channels) + self.cpu.width),
+            records=self.records.at(pixels.start).holding(len(pixels), self.records.pitch),
+            pixels=len(pixels),
+            row_step=self.steps[0],
+            column_step=self.steps[1],
+            channels=len(channels),
+            target=target.holding(len(pixels), len(channels)),
+            target_pitch=target.pitch,
+            bounds=self.finish.bounds if self.finish else 0,
+        )
+
+
+def _blend_tasks(resize: Resize, step: Step, machine: Machine) -> Iterator[Task]:
+    (x,), y, cpu = step.inputs, step.output, machine.cpu
+    _, height, width, channels = x.shape
+    (*rows, down), (*columns, across) = resize.linear_sources(0, height), resize.linear_sources(1, width)
+    corners = [(row[:, None] * width + column) * channels for row in rows for column in columns]
+    records = _records([*corners, across.view(np.int32), down.view(np.int32)[:, None]])
+    table, reach = Rows(constant(records), records.strides[0]), int(records[:, :4].max()) + channels + cpu.width
+    numbers = terms(*(stored(own.zero_point, own.dtype) for own in (resize.input, resize.output)), resize.ratio)
+    for image, pixels in ((i, part) for i in range(x.shape[0]) for part in split(len(records), machine.threads)):
+        blend = call(
+            blend_corners,
+            cpu,
+            _vectors(cpu, channels),
+            source=readable(x).at(image * height * width * channels).holding(reach),
+            records=table.at(pixels.start).holding(len(pixels), table.pitch),
+            pixels=len(pixels),
+            channels=channels,
+            target=writable(y).at((image * len(records) + pixels.start) * channels).holding(len(pixels) * channels),
+            terms=numbers,
+        )
+        yield [blend]
+
+
+def _inside(taps: Array, size: int) -> tuple[Array, Array]:
+    """The first tap of each window that is in the image, and how many are."""
+    inside = (taps >= 0) & (taps < size)
+    return np.where(inside, taps, size).min(1), inside.sum(1)
+
+
+def _records(fields: Sequence[Array]) -> Array:
+    return np.stack(np.broadcast_arrays(*fields), -1, dtype=np.int32, casting="unsafe").reshape(-1, len(fields))
+
+
+def _vectors(cpu: Cpu, channels: int) -> int:
+    return 1 if channels <= cpu.lanes else 2 if channels <= 2 * cpu.lanes else 4
+
+
+def _parts(step: Step, machine: Machine, taps: int) -> list[tuple[int, range, range]]:
+    """(image, pixels, channels) for each task. A global pool has only its channels to share."""
+    batch, height, width, channels = step.output.shape
+    threads = machine.threads_for(step.output.nbytes * (taps + 2) / machine.cpu.lanes)
+    bands = split(height * width, threads)
+    shares = split(channels, threads // len(bands), machine.cpu.width)
+    return [(image, band, own) for image in range(batch) for band in bands for own in shares]

@@ -1,0 +1,172 @@
+"""3x3 convolution by Winograd's method: transform the input, multiply at each position, transform back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.finish import output_size
+from quantkit.engine.kernels.code.tile import Tile
+from quantkit.engine.kernels.code.winograd import LOST_BITS, WEIGHT_TRANSFORMS, transform_input, transform_output
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    Machine,
+    Offsets,
+    Span,
+    Task,
+    call,
+    constant,
+    round_up,
+    scratch,
+    split,
+    writable,
+)
+from quantkit.engine.kernels.plans.lines import Lines
+from quantkit.engine.kernels.plans.output import Finish, fastest_finish, stored
+from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
+from quantkit.engine.kernels.plans.regions import RegionPlan, channel_shares, followed
+from quantkit.engine.kernels.plans.schemes import folded_bias
+from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.numerics.affine import Array
+
+BAND_TILES = 28
+
+
+@dataclass(frozen=True, eq=False)
+class Winograd:
+    """A layer's transformed weights: for each block of `width` channels, one panel a position."""
+
+    side: int
+    width: int
+    position_pitch: int
+    panels: Panels
+    parameters: Span
+    finish: Finish
+
+
+def is_exact(layer: Convolution, side: int) -> bool:
+    """Whether every sum over stored levels survives the bits that the transforms' scale takes."""
+    least, greatest = layer.accumulator_range
+    shift = stored(layer.input.zero_point, layer.input.dtype) * layer.weight_totals - layer.integer_bias
+    return bool(max(-(least + shift).min(), (greatest + shift).max()) < 2 ** (31 - LOST_BITS[side]))
+
+
+def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
+    """Transform and pack the weights."""
+    outputs, inputs = layer.weights.shape[:2]
+    vectors, dot, positions = panel_vectors(cpu, outputs), cpu.dots[-1], (side + 2) ** 2
+    width, steps = vectors * cpu.lanes, -(-inputs // 2)
+    blocks, position_pitch = -(-outputs // width), round_up(2 * inputs, cpu.width)
+    weights = np.zeros((blocks * width, 2 * steps, 3, 3), np.int16)
+    weights[:outputs, :inputs] = layer.weights.centred()
+    taps = np.ascontiguousarray(weights.reshape(blocks, width, steps, 2, 3, 3).transpose(0, 4, 5, 2, 1, 3))
+    position = np.tile(np.arange(positions), blocks)
+    header = np.stack([position * position_pitch, position * width * 4, np.full_like(position, width)], 1)
+    # The kernel's bias stays zero, and the weights are written in place, block by block, while they are in cache.
+    data = laid_out(header, [np.broadcast_to(np.int32(0), (len(header), 1 + steps, width))])
+    for block, own in zip(taps, data.reshape(blocks, positions, -1), strict=True):
+        own[:, -steps * width :] = _transformed(block, side).reshape(positions, -1).view(np.int32)
+    finish = fastest_finish(layer, cpu)
+    tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, "int32", depthwise=False)
+    panels = described(cpu, tile, steps, data, np.arange(blocks).repeat(positions) * width, finish.bounds)
+    columns = np.zeros((1 + len(finish.parameters), blocks * width), np.int32)
+    bias = folded_bias(layer, dot, layer.weight_totals)
+    columns[:, :outputs] = [values.view(np.int32) for values in (bias, *finish.parameters)]
+    parameters = constant(columns.reshape(len(columns), -1, cpu.lanes).swapaxes(0, 1))
+    return Winograd(side, width, position_pitch, panels, parameters, finish)
+
+
+def winograd_tasks(
+    packed: Winograd, layer: Convolution, x: Tensor, y: Tensor, machine: Machine, followers: Sequence[RegionPlan]
+) -> Iterator[Task]:
+    """A band is a number of rows of tiles. Its transformed input serves one block of channels after another."""
+    batch, height, width, outputs = y.shape
+    side, (top, left, _, _) = packed.side, layer.window.pads
+    tile_rows, tile_columns = -(-height // side), -(-width // side)
+    right = max(0, tile_columns * side + 2 - left - x.shape[2])
+    lines = Lines(machine.cpu, x, stored(layer.input.zero_point, layer.input.dtype), left, right, top=-top)
+    parts, shares = max(1, tile_rows * tile_columns // BAND_TILES), [range(outputs)]
+    if batch * parts < machine.threads:
+        shares = channel_shares(range(0, outputs, packed.width), outputs, machine.threads)
+    elif batch % machine.threads:
+        parts = round_up(parts, machine.threads)
+    for band in split(tile_rows, parts):
+        rows = range(band.start * side, min(band.stop * side, height))
+        plan = _Band(packed, lines, len(band), tile_columns, len(rows), y)
+        for image, channels in ((image, own) for image in range(batch) for own in shares):
+            pixels = range((image * height + rows.start) * width, (image * height + rows.stop) * width)
+            staging, staged = lines.stage(image, range(rows.start, band.stop * side + 2))
+            target = writable(y).at(pixels.start * outputs * output_size(packed.finish.form))
+            yield [staging, *plan.calls(staged, target, channels), *followed(followers, pixels, channels)]
+
+
+class _Band:
+    """The offset tables of one band of tiles."""
+
+    def __init__(self, packed: Winograd, lines: Lines, rows: int, columns: int, height: int, y: Tensor) -> None:
+        self.packed, self.lines, self.tiles, side = packed, lines, rows * columns, packed.side
+        positions, (_, _, width, outputs) = (side + 2) ** 2, y.shape
+        # One more cache line keeps the rows of a tile out of each other's cache sets.
+        self.input_pitch = positions * packed.position_pitch + ALIGNMENT
+        self.sum_pitch = positions * packed.width * 4 + ALIGNMENT
+        row, column, down, across = np.ogrid[:rows, :columns, :side, :side]
+        self.corners = Offsets(side * (row * lines.pitch + column * lines.pixel_size))
+        pixels = np.minimum(row * side + down, height - 1) * width + np.minimum(column * side + across, width - 1)
+        self.pixels = Offsets(pixels * outputs * output_size(packed.finish.form))
+        self.inputs, self.sums = (
+            Offsets(np.arange(self.tiles) * pitch) for pitch in (self.input_pitch, self.sum_pitch)
+        )
+        self.steps = Offsets(np.arange(packed.panels.steps) * 4)
+
+    def calls(self, staged: Span, target: Span, channels: range) -> Iterator[Call]:
+        inputs = scratch(self.tiles * self.input_pitch, after=staged)
+        sums, panels = scratch(self.tiles * self.sum_pitch, after=inputs), self.packed.panels
+        yield self._transform_input(staged, inputs)
+        for first in channels[:: self.packed.width]:
+            block = range(first, min(first + self.packed.width, channels.stop))
+            yield panels.multiply(panels.within(block), inputs, self.inputs, self.steps, sums, self.sums, self.tiles)
+            yield self._transform_output(sums, target, block)
+
+    def _transform_input(self, staged: Span, inputs: Span) -> Call:
+        lines, side = self.lines, self.packed.side
+        patch = (side + 1) * lines.pitch + (side + 2) * lines.pixel_size + lines.cpu.width
+        return call(
+            transform_input,
+            lines.cpu,
+            side,
+            source=staged.holding(self.corners.reach() + patch),
+            tile_offsets=self.corners.span,
+            tiles=self.tiles,
+            line_pitch=lines.pitch,
+            channels=lines.pixel_size,
+            target=inputs.holding(self.tiles * self.input_pitch),
+            position_pitch=self.packed.position_pitch,
+            tile_pitch=self.input_pitch,
+        )
+
+    def _transform_output(self, sums: Span, target: Span, block: range) -> Call:
+        packed, finish = self.packed, self.packed.finish
+        item_size, channel_size = output_size(finish.form), 4 * (1 + len(finish.parameters))
+        return call(
+            transform_output,
+            self.lines.cpu,
+            packed.side,
+            packed.panels.tile.vectors,
+            finish.form,
+            source=sums.holding(self.tiles * self.sum_pitch),
+            tile_pitch=self.sum_pitch,
+            tiles=self.tiles,
+            target=target.at(block.start * item_size).holding(self.pixels.reach() + len(block) * item_size),
+            pixel_offsets=self.pixels.span,
+            channels=len(block),
+            parameters=packed.parameters.at(block.start * channel_size).holding(packed.width * channel_size),
+            bounds=finish.bounds,
+        )
+
+
+def _transformed(taps: Array, side: int) -> Array:
+    """G w G-transpose over the first two axes. The largest result, 49 * 255, fits int16."""
+    matrix = np.array(WEIGHT_TRANSFORMS[side], np.int16)
+    return np.asarray(np.einsum("jx,ix...->ij...", matrix, np.einsum("iy,yx...->ix...", matrix, taps)), order="C")
