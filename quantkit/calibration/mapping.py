@@ -23,11 +23,11 @@ from quantkit.graph.save import to_proto
 
 R = TypeVar("R")
 
-_CHUNK_BATCHES = 8
-_CHUNK_BYTES = 1 << 23
+_CHUNK_BATCHES = 16
+_CHUNK_BYTES = 1 << 24
 _MAX_THREADS = 8
 _MAX_SHARDS = 128
-_CHUNKS_IN_FLIGHT = 32
+_CHUNKS_IN_FLIGHT = 16
 
 
 class Job(Protocol[R]):

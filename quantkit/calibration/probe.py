@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from quantkit.calibration.summary import MAX_CHANNELS
 from quantkit.data.dataset import Feed
-from quantkit.graph.edit import is_float, is_used, name_of, rank, values_by_name
+from quantkit.graph.edit import dims, is_float, is_used, name_of, new_constant, rank, values_by_name
 from quantkit.graph.names import Names
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 
-_REDUCERS = ("ReduceMin", "ReduceMax", "ReduceSum", "ReduceSumSquare")
 _AXES_ARE_INPUTS_FROM_OPSET = 18
 
 
@@ -47,33 +46,59 @@ def float_tensors(graph: ir.Graph) -> dict[str, int]:
     }
 
 
+class _Reducers:
+    """Adds the nodes that observe tensors to a graph."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._tensor_names, self._node_names = Names.of_tensors(graph), Names.of_nodes(graph)
+        self._axes: dict[tuple[int, ...], ir.Value] = {}
+
+    def shape(self, tensor: ir.Value) -> str:
+        return name_of(self._add("Shape", [tensor]))
+
+    def reductions(self, tensor: ir.Value, inner_axes: int) -> str:
+        axes = tuple(range(2, 2 + inner_axes))
+        squares = self._add("Mul", [tensor, tensor])  # ReduceSumSquare is not vectorized.
+        figures = [self._reduce(op_type, tensor, axes) for op_type in ("ReduceMin", "ReduceMax", "ReduceSum")]
+        figures.append(self._reduce("ReduceSum", squares, axes))
+        return name_of(self._add("Concat", figures, ir.AttrInt64("axis", 2)))
+
+    def _reduce(self, op_type: str, tensor: ir.Value, axes: tuple[int, ...]) -> ir.Value:
+        if op_type == "ReduceSum" or self._graph.opset_imports[""] >= _AXES_ARE_INPUTS_FROM_OPSET:
+            return self._add(op_type, [tensor, self._axes_input(axes)])
+        return self._add(op_type, [tensor], ir.AttrInt64s("axes", axes))
+
+    def _axes_input(self, axes: tuple[int, ...]) -> ir.Value:
+        if axes not in self._axes:
+            self._axes[axes] = new_constant(self._tensor_names.fresh("probe"), np.array(axes, np.int64))
+            self._graph.register_initializer(self._axes[axes])
+        return self._axes[axes]
+
+    def _add(self, op_type: str, inputs: list[ir.Value], *attributes: ir.Attr) -> ir.Value:
+        output = ir.Value(name=self._tensor_names.fresh("probe"))
+        name = self._node_names.fresh("probe")
+        self._graph.append(ir.Node("", op_type, inputs, attributes, outputs=[output], name=name))
+        return output
+
+
 class Probe:
     """A session that observes some of `float_tensors`. Threads may share it."""
 
     def __init__(self, model: ir.Model, tensors: Mapping[str, int], keep_values: bool) -> None:
         model = model.clone()
-        values = values_by_name(model.graph)
+        values, reducers = values_by_name(model.graph), _Reducers(model.graph)
         self._tensors, self._keep_values = tensors, keep_values
-        self._tensor_names, self._node_names = Names(values), Names.of_nodes(model.graph)
-        self._reduced = {name: self._attach(model.graph, values[name], axes) for name, axes in tensors.items() if axes}
-        whole = [name for name in tensors if keep_values or name not in self._reduced]
-        self._session = Session(model, whole + [name for pair in self._reduced.values() for name in pair])
-
-    def _attach(self, graph: ir.Graph, tensor: ir.Value, inner_axes: int) -> tuple[str, str]:
-        """Add the nodes that give the tensor's shape and reductions, and return the names of those two."""
-        axes = list(range(2, 2 + inner_axes))
-        nodes = [ir.node("Shape", [tensor]), ir.node("Constant", [], {"value_ints": axes})]
-        for op_type in _REDUCERS:
-            if op_type == "ReduceSum" or graph.opset_imports[""] >= _AXES_ARE_INPUTS_FROM_OPSET:
-                nodes.append(ir.node(op_type, [tensor, nodes[1].outputs[0]]))
-            else:
-                nodes.append(ir.node(op_type, [tensor], {"axes": axes}))
-        nodes.append(ir.node("Concat", [node.outputs[0] for node in nodes[2:]], {"axis": 2}))
-        for node in nodes:
-            node.name = self._node_names.fresh("probe")
-            node.outputs[0].name = self._tensor_names.fresh("probe")
-        graph.extend(nodes)
-        return name_of(nodes[0].outputs[0]), name_of(nodes[-1].outputs[0])
+        self._reductions: dict[str, str] = {}
+        self._inner_shapes: dict[str, tuple[int, ...] | str] = {}
+        # ONNX Runtime starts from the last of the graph's ends, so this order reduces each tensor as soon as it exists.
+        for name, inner_axes in reversed(list(tensors.items())):
+            if inner_axes:
+                self._reductions[name] = reducers.reductions(values[name], inner_axes)
+                self._inner_shapes[name] = _fixed_inner_shape(values[name]) or reducers.shape(values[name])
+        whole = [name for name in tensors if keep_values or name not in self._reductions]
+        shapes = [shape for shape in self._inner_shapes.values() if isinstance(shape, str)]
+        self._session = Session(model, [*whole, *self._reductions.values(), *shapes])
 
     def observe(self, feed: Feed) -> dict[str, Observation]:
         """Run one batch. A tensor that turns out not to hold floats is left out."""
@@ -81,10 +106,17 @@ class Probe:
         seen = {}
         for name in self._tensors:
             values = outputs.get(name)
-            if name in self._reduced:
-                shape, reductions = (outputs[output] for output in self._reduced[name])
-                seen[name] = Observation(tuple(shape.tolist()), reductions.reshape(*shape[:2], 4), values)
+            if name in self._reductions:
+                reductions, inner = outputs[self._reductions[name]], self._inner_shapes[name]
+                shape = tuple(outputs[inner].tolist()) if isinstance(inner, str) else reductions.shape[:2] + inner
+                seen[name] = Observation(shape, reductions.reshape(*shape[:2], 4), values)
             elif isinstance(values, np.ndarray) and values.dtype.kind == "f":
                 values = values.astype(np.float32, copy=False)
                 seen[name] = Observation(values.shape, reduce_values(values), values if self._keep_values else None)
         return seen
+
+
+def _fixed_inner_shape(tensor: ir.Value) -> tuple[int, ...] | None:
+    sizes = (dims(tensor) or ())[2:]
+    fixed = tuple(size for size in sizes if isinstance(size, int))
+    return fixed if fixed == sizes else None

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from quantkit.cli.calibrate import calibrate
+from quantkit.cli.compare import compare
 from quantkit.cli.console import say
 
 # Plain help: rich would take most of the start-up time, and would read brackets in the text as markup.
@@ -31,3 +33,7 @@ def quantkit(
     ] = False,
 ) -> None:
     """Int8 post-training quantization of ONNX CNNs."""
+
+
+app.command()(calibrate)
+app.command()(compare)

@@ -1,0 +1,198 @@
+"""`quantkit.compare`: quantized models against the float one, on the same samples."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, overload
+
+import onnx_ir as ir
+
+from quantkit.analysis.input_range import range_warnings
+from quantkit.analysis.latency import latencies_ms
+from quantkit.analysis.layers import layer_errors
+from quantkit.analysis.models import NamedModel, check_comparable, numeric_outputs
+from quantkit.analysis.outputs import OutputsJob, OutputTotals
+from quantkit.analysis.report import write_report
+from quantkit.analysis.results import Classification, Comparison, LayerError, OutputError
+from quantkit.analysis.runtimes import Runtime
+from quantkit.analysis.samples import Samples, open_samples
+from quantkit.analysis.verdict import db_text
+from quantkit.calibration.mapping import map_merge
+from quantkit.calibration.workers import open_workers
+from quantkit.data.progress import Progress
+from quantkit.errors import ModelError, OptionError
+from quantkit.files import PathLike, check_output
+from quantkit.graph.load import ModelSource, is_quantized, source_files
+from quantkit.graph.normalize import normalize
+from quantkit.graph.session import Session, runnable_ops
+from quantkit.options.comparison import ComparisonOptions
+from quantkit.options.data import DataOptions
+from quantkit.options.declare import declarations, flag, resolve
+from quantkit.options.engine import EngineOptions
+
+Several = Sequence[ModelSource] | Mapping[str, ModelSource]
+_RANGE_CHECK_SAMPLES = 4
+
+
+@overload
+def compare(float_model: ModelSource, quantized: ModelSource, data: Any, **options: Any) -> Comparison: ...  # type: ignore[overload-overlap]
+@overload
+def compare(float_model: ModelSource, quantized: Several, data: Any, **options: Any) -> list[Comparison]: ...
+def compare(  # type: ignore[misc]
+    float_model: ModelSource,
+    quantized: ModelSource | Several,
+    data: Any,
+    *,
+    report: PathLike | None = None,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    **options: Any,
+) -> Comparison | list[Comparison]:
+    """Measure what quantization did. A list of models, or a dict of them by name, gives a list of results.
+
+    `options` are those of `quantkit compare`, and `report` is an HTML file to write. A missed threshold raises nothing:
+    it is in the result's `failures`. An `executor`, or the address of a Dask `scheduler`, shares out the samples.
+    """
+    reading, settings, engine = resolve(options, DataOptions, ComparisonOptions, EngineOptions)
+    runtime = _runtime(settings, engine, options)
+    reference = NamedModel.of(float_model, "float model")
+    candidates = _candidates(quantized)
+    for candidate in candidates:
+        check_comparable(reference, candidate)
+    files = [path for side in (reference, *candidates) for path in source_files(side.model)]
+    inputs = [*files, data, reading.labels, reading.class_names, options.get("recipe")]
+    if report is not None:
+        check_output(report, inputs)
+
+    runnable, outputs = _runnable(reference.model), numeric_outputs(reference)
+    samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _RANGE_CHECK_SAMPLES))
+    if settings.max_drop is not None and samples.few[0].labels is None:
+        raise OptionError("--max-drop needs labels. Give --labels, or use --min-sqnr, which needs none.")
+    job = OutputsJob(runnable, [candidate.model for candidate in candidates], runtime, outputs, samples.scores)
+    with open_workers(data, executor, scheduler) as workers:
+        totals, seen = map_merge(job, samples.batches, workers, "Comparing", progress)
+
+    study = _Study(reference, runnable, runtime, settings, samples, seen, progress)
+    results = [study.result(candidate, total) for candidate, total in zip(candidates, totals, strict=True)]
+    if report is not None:
+        write_report(results, report, inputs)
+    return results if isinstance(quantized, list | tuple | Mapping) else results[0]
+
+
+def _runtime(settings: ComparisonOptions, engine: EngineOptions, given: Mapping[str, Any]) -> Runtime:
+    if given.get("threads") is not None:
+        raise OptionError("A comparison has no --threads: it uses all cores, and times each model on one.")
+    if settings.runtime == "engine":
+        return Runtime(engine)
+    for name in declarations(EngineOptions):
+        if given.get(name) is not None:
+            raise OptionError(f"{flag(name)} is an option of the engine. Add --runtime engine, or leave it out.")
+    return Runtime(None)
+
+
+def _candidates(quantized: Any) -> list[NamedModel]:
+    if isinstance(quantized, Mapping):
+        candidates = [NamedModel(str(name), NamedModel.of(source, "").model) for name, source in quantized.items()]
+    elif isinstance(quantized, list | tuple):
+        candidates = [NamedModel.of(source, f"model {number}") for number, source in enumerate(quantized, 1)]
+    else:
+        candidates = [NamedModel.of(quantized, "quantized model")]
+    if not candidates:
+        raise OptionError("Give at least one quantized model.")
+    return candidates
+
+
+def _runnable(model: ir.Model) -> ir.Model:
+    """The float model as it is, unless it has custom ops that only a user's rules turn into standard ones."""
+    custom = {(node.domain, node.op_type) for node in model.graph if node.domain}
+    return normalize(model, None) if custom and custom - runnable_ops() else model
+
+
+@dataclass
+class _Study:
+    """The part of a comparison that needs only a few samples, and so runs in this process."""
+
+    reference: NamedModel
+    runnable: ir.Model
+    runtime: Runtime
+    settings: ComparisonOptions
+    samples: Samples
+    seen: int
+    progress: Progress | None
+
+    @cached_property
+    def normalized(self) -> ir.Model:
+        return normalize(self.reference.model, self.samples.few[0].feed)
+
+    def result(self, candidate: NamedModel, totals: OutputTotals) -> Comparison:
+        samples, outputs = self.samples, totals.errors()
+        classes = totals.classes.result(samples.scores, samples.classes) if samples.scores else None
+        feeds = [batch.feed for batch in samples.few]
+        latency, float_latency, share = self._speed(candidate.model)
+        layers, layer_samples, note = self._layers(candidate.model)
+        return Comparison(
+            model=candidate.name,
+            float_model=self.reference.name,
+            runtime=self.settings.runtime,
+            samples=self.seen,
+            sqnr_db=min(output.sqnr_db for output in outputs),
+            outputs=outputs,
+            classification=classes,
+            size_bytes=candidate.size_bytes,
+            float_size_bytes=self.reference.size_bytes,
+            latency_ms=latency,
+            float_latency_ms=float_latency,
+            int8_percent=100 * share,
+            layer_samples=layer_samples,
+            layers=layers,
+            warnings=(*range_warnings(candidate.model, feeds), *_warnings(candidate, outputs)),
+            notes=tuple(filter(None, (samples.label_note, note))),
+            failures=_failures(self.settings, outputs, classes),
+        )
+
+    def _speed(self, model: ir.Model) -> tuple[float, float, float]:
+        feed, runner = self.samples.few[0].feed, self.runtime.open(model)
+        latency, float_latency = latencies_ms([runner.run, Session(self.runnable).run], feed)
+        return latency, float_latency, runner.integer_share(feed)
+
+    def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:
+        """The layers, the samples behind them, and why there are none if that is so."""
+        batches, done = self.samples.few[: self.settings.layer_samples], count(1)
+        if not batches:
+            return (), 0, ""
+
+        def step() -> None:
+            if self.progress:
+                self.progress("Measuring layers", next(done), len(batches))
+
+        try:
+            layers = layer_errors(self.normalized, model, self.runtime, batches, step)
+        except ModelError as error:
+            return (), 0, f"The layers could not be measured one by one. {error}"
+        return layers, sum(batch.count for batch in batches), ""
+
+
+def _warnings(candidate: NamedModel, outputs: Sequence[OutputError]) -> list[str]:
+    warnings = [] if is_quantized(candidate.model) else [f"{candidate.name} has no quantized tensors or weights."]
+    return warnings + [
+        f"Output {output.name!r} differs in shape from the float model's in {output.shape_mismatches} calls. "
+        "It is compared position by position, with zeros for what is missing, which overstates the error."
+        for output in outputs
+        if output.shape_mismatches
+    ]
+
+
+def _failures(
+    settings: ComparisonOptions, outputs: Sequence[OutputError], classes: Classification | None
+) -> tuple[str, ...]:
+    failures = [
+        f"Output {output.name!r} has an SQNR of {db_text(output.sqnr_db)}, below --min-sqnr {settings.min_sqnr:g}."
+        for output in outputs
+        if settings.min_sqnr is not None and output.sqnr_db < settings.min_sqnr
+    ]
+    if settings.max_drop is not None and classes and classes.top1 and round(classes.top1.drop, 9) > settings.max_drop:
+        failures.append(f"Top-1 drops by {classes.top1.drop:.2f} points, more than --max-drop {settings.max_drop:g}.")
+    return tuple(failures)

@@ -1,0 +1,62 @@
+"""Loads the models of a comparison, and refuses those that cannot be compared."""
+
+import os
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantkit.errors import ModelError, suggestion
+from quantkit.graph.edit import all_graphs, name_of
+from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
+from quantkit.graph.save import fits_one_file, to_proto
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    """A loaded model, with its path or a stand-in for one."""
+
+    name: str
+    model: ir.Model
+
+    @classmethod
+    def of(cls, source: ModelSource, fallback: str) -> "NamedModel":
+        """`fallback` names a model that is not a file."""
+        return cls(os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source))
+
+    @property
+    def size_bytes(self) -> int:
+        """Its size on disk, external data included, or what that would be."""
+        if files := source_files(self.model):
+            return sum(path.stat().st_size for path in set(files))
+        if fits_one_file(self.model):
+            return to_proto(self.model).ByteSize()
+        tensors = (value.const_value for graph in all_graphs(self.model.graph) for value in graph.initializers.values())
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def numeric_outputs(reference: NamedModel) -> list[str]:
+    """The outputs that have an error to measure. Text, sequences and maps have none."""
+    names = [
+        name_of(value)
+        for value in reference.model.graph.outputs
+        if value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING)
+    ]
+    if not names:
+        raise ModelError(f"{reference.name} has no output that is a tensor of numbers, so there is nothing to compare.")
+    return list(dict.fromkeys(names))
+
+
+def check_comparable(reference: NamedModel, candidate: NamedModel) -> None:
+    """Both models must take the same inputs, and the second must give every output of the first."""
+    if is_quantized(reference.model):
+        raise ModelError(f"{reference.name} is quantized. Give the float model first, then the quantized ones.")
+    way_out = "Compare it with the float model that it was made from."
+    wanted, found = (
+        sorted(f"{spec.name!r} ({spec.dtype})" for spec in input_specs(side.model)) for side in (reference, candidate)
+    )
+    if wanted != found:
+        raise ModelError(f"{candidate.name} takes {', '.join(found)}, not {', '.join(wanted)}. {way_out}")
+    outputs = [name_of(value) for value in candidate.model.graph.outputs]
+    for name in numeric_outputs(reference):
+        if name not in outputs:
+            raise ModelError(f"{candidate.name} has no output {name!r}.{suggestion(name, outputs)} {way_out}")

@@ -1,0 +1,138 @@
+"""What a comparison returns: plain values, ready to print or plot. Shares are in percent."""
+
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from quantkit.numerics.affine import Array
+
+# JSON has no infinity. This stands for it, so that scripts can still compare the figure with a threshold.
+JSON_INFINITY = 999.0
+_FOR_PLOTS = {"for_plots": True}
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """One output against the float model's. Where their shapes differ, what is missing counts as zero."""
+
+    name: str
+    sqnr_db: float
+    cosine: float
+    largest_error: float
+    shape_mismatches: int
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Both models on the same samples. `drop` is in points, with its paired 95% confidence interval."""
+
+    float_percent: float
+    quantized_percent: float
+    drop: float
+    drop_low: float
+    drop_high: float
+
+    @property
+    def is_significant(self) -> bool:
+        """Whether the interval rules out that the two models are equally accurate."""
+        return self.drop_low > 0 or self.drop_high < 0
+
+
+@dataclass(frozen=True)
+class Classification:
+    """How often both models pick the same class and, with labels, the right one."""
+
+    output: str
+    agreement_percent: float
+    top1: Accuracy | None
+    top5: Accuracy | None
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """The range that a tensor's levels cover, and a histogram of the float values that they stand for."""
+
+    name: str
+    low: float
+    high: float
+    clipped_percent: float
+    counts: Array = field(repr=False, metadata=_FOR_PLOTS)
+    edges: Array = field(repr=False, metadata=_FOR_PLOTS)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightRanges:
+    """The least and greatest weight of each output channel, in the float model and, dequantized, in the file."""
+
+    float_low: Array
+    float_high: Array
+    file_low: Array | None
+    file_high: Array | None
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A node with what is fused to it, such as its activation. `depth` counts layers in the order of execution.
+
+    `own_sqnr_db` is the error that it adds to exact inputs, and `accumulated_sqnr_db` all the error in `tensor`, its
+    result. `option` is the text that leaves it in float, for a shell, and `name` is that option's value in Python.
+    """
+
+    name: str
+    ops: tuple[str, ...]
+    tensor: str
+    depth: int
+    own_sqnr_db: float
+    accumulated_sqnr_db: float
+    clipped_percent: float
+    option: str
+    quantized_tensors: tuple[QuantizedTensor, ...]
+    weights: WeightRanges | None = field(repr=False, metadata=_FOR_PLOTS)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One quantized model against the float one.
+
+    `sqnr_db` is the worst output's, `layers` come worst first, and `failures` tells of each threshold that was missed.
+    """
+
+    model: str
+    float_model: str
+    runtime: str
+    samples: int
+    sqnr_db: float
+    outputs: tuple[OutputError, ...]
+    classification: Classification | None
+    size_bytes: int
+    float_size_bytes: int
+    latency_ms: float
+    float_latency_ms: float
+    int8_percent: float
+    layer_samples: int
+    layers: tuple[LayerError, ...] = field(repr=False)
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    failures: tuple[str, ...]
+
+    @property
+    def speedup(self) -> float:
+        """Float time over quantized time."""
+        return self.float_latency_ms / self.latency_ms
+
+    @property
+    def passed(self) -> bool:
+        """Whether every threshold was met."""
+        return not self.failures
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints: all but the arrays."""
+        return {"passed": self.passed, "speedup": self.speedup, **_plain(self)}
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.metadata != _FOR_PLOTS}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return math.copysign(JSON_INFINITY, value) if isinstance(value, float) and math.isinf(value) else value

@@ -1,0 +1,42 @@
+"""The two things that can run a quantized model, behind one interface. Each call uses one thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from quantkit.data.dataset import Feed
+from quantkit.graph.edit import name_of
+from quantkit.graph.session import Session
+from quantkit.graph.work import integer_share
+from quantkit.numerics.affine import Array
+from quantkit.options.engine import EngineOptions
+
+Run = Callable[[Feed], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """An opened model. Both functions take a feed, and `run` is thread-safe."""
+
+    run: Run
+    integer_share: Callable[[Feed], float]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """quantkit's engine with these options, or without any, ONNX Runtime with its default ones."""
+
+    engine: EngineOptions | None
+
+    def open(self, model: ir.Model) -> Runner:
+        """Get a loaded model ready to run."""
+        if self.engine is None:
+            return Runner(Session(model).run, partial(integer_share, model))
+        from quantkit.engine.engine import Engine  # It imports numba, which is slow to start.
+
+        options = self.engine
+        engine = Engine(model, threads=1, rounding=options.rounding, device=options.device, memory=options.memory)
+        names = [name_of(value) for value in model.graph.outputs]
+        return Runner(lambda feed: dict(zip(names, engine.run(names, feed), strict=True)), engine.integer_share)

@@ -1,0 +1,58 @@
+"""The tables of a comparison as text, for the terminal and the report alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from quantkit.analysis.results import Comparison, LayerError
+from quantkit.analysis.verdict import db_text, size_text
+
+
+class Table(NamedTuple):
+    """`align` has a '<' or '>' for each column."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str
+
+
+def output_table(result: Comparison) -> Table:
+    """One row an output."""
+    rows = [(o.name, db_text(o.sqnr_db), f"{o.cosine:.5f}", f"{o.largest_error:.4g}") for o in result.outputs]
+    return Table(("Output", "SQNR", "Cosine", "Largest error"), rows, "<>>>")
+
+
+def ops_text(layer: LayerError) -> str:
+    """The layer's op types, cut short where it has many."""
+    return "+".join(layer.ops if len(layer.ops) <= 3 else (layer.ops[0], "...", layer.ops[-1]))
+
+
+def layer_table(layers: Sequence[LayerError]) -> Table:
+    """One row a layer. The option holds the name, which can be long, so that comes last and only once."""
+    rows = [
+        (
+            str(layer.depth),
+            ops_text(layer),
+            db_text(layer.own_sqnr_db),
+            db_text(layer.accumulated_sqnr_db),
+            f"{layer.clipped_percent:.2f}%",
+            layer.option,
+        )
+        for layer in layers
+    ]
+    return Table(("Depth", "Ops", "Own error", "Built up", "Clipped", "Layer, as the option for float"), rows, "><>>><")
+
+
+def model_table(results: Sequence[Comparison]) -> Table:
+    """One row a model. A column that no model has a figure for is left out."""
+    classes = [result.classification for result in results]
+    columns = {
+        "Model": [result.model for result in results],
+        "SQNR": [db_text(result.sqnr_db) for result in results],
+        "Agreement": [f"{c.agreement_percent:.1f}%" for c in classes if c],
+        "Top-1": [f"{c.top1.quantized_percent:.1f}%" for c in classes if c and c.top1],
+        "Speed": [f"{result.speedup:.2f}x" for result in results],
+        "In int8": [f"{result.int8_percent:.0f}%" for result in results],
+        "Size": [size_text(result.size_bytes) for result in results],
+    }
+    columns = {name: cells for name, cells in columns.items() if cells}
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), "<".ljust(len(columns), ">"))
