@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from quantkit.calibration.calibrate import calibrate as calibrate
     from quantkit.calibration.table import CalibrationTable as CalibrationTable
     from quantkit.engine.engine import Engine as Engine
+    from quantkit.engine.ops.gemm_conv2d import DepthwiseConv2d as DepthwiseConv2d
+    from quantkit.engine.ops.gemm_conv2d import FullyConnected as FullyConnected
     from quantkit.engine.ops.gemm_conv2d import GemmConv2d as GemmConv2d
     from quantkit.errors import QuantkitError as QuantkitError
     from quantkit.graph.registry import Refusal as Refusal
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "Affine": "numerics.affine",
     "CalibrationTable": "calibration.table",
+    "DepthwiseConv2d": "engine.ops.gemm_conv2d",
     "Engine": "engine.engine",
+    "FullyConnected": "engine.ops.gemm_conv2d",
     "GemmConv2d": "engine.ops.gemm_conv2d",
     "QuantkitError": "errors",
     "Refusal": "graph.registry",
