@@ -55,7 +55,9 @@ class Builder:
         while values and values[-1] is None:
             values.pop()
         name = name or self._node_names.fresh(f"{self._root.name}/{op_type}")
-        results = [ir.Value(name=self._tensor_names.fresh(f"{name}.output")) for _ in range(outputs)]
+        # Calibration tables store these names, so they follow the tensor, which the fingerprint covers.
+        stem = self._root.outputs[0].name
+        results = [ir.Value(name=self._tensor_names.fresh(f"{stem}/{op_type}")) for _ in range(outputs)]
         given = {key: entry for key, entry in attributes.items() if entry is not None}
         node = ir.node(op_type, values, given, outputs=results, name=name)
         self._graph.insert_after(self.nodes[-1] if self.nodes else self._root, node)

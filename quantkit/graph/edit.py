@@ -93,7 +93,7 @@ def dims(value: ir.Value | None) -> Dims | None:
         return None
     names = [dim if isinstance(dim, int) else dim.value for dim in value.shape.dims]
     # Exporters write "?" for sizes that have nothing to do with each other.
-    return tuple(f"{value.name}:{axis}" if dim in (None, "", "?") else dim for axis, dim in enumerate(names))  # type: ignore[misc]
+    return tuple(f"{value.name}:{axis}" if dim in (None, "", "?") else dim for axis, dim in enumerate(names))
 
 
 def rank(value: ir.Value | None) -> int | None:

@@ -14,12 +14,13 @@ from quantkit.graph.edit import all_graphs, all_nodes, constant, name_of, values
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
 from quantkit.graph.read import from_proto, read_file
-from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.shapes import infer_shapes, schema_of
 from quantkit.graph.weights import read_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 OLDEST_OPSET = 7
+NEWEST_OPSET = 28
 _SOURCE_FILES = "quantkit.source_files"
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulNBits")
 
@@ -41,9 +42,9 @@ def load(source: ModelSource) -> ir.Model:
         model = from_proto(read_file(path))
     else:
         raise ModelError(f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
-    _settle_opsets(model)
     _inline_functions(model)
-    files = read_weights(model, path.parent if path else None)
+    _settle_opsets(model)
+    files = read_weights(model, path)
     model.graph.meta[_SOURCE_FILES] = [*([path] if path else source_files(model)), *files]
     _settle_interface(model.graph)
     _sort(model.graph)
@@ -61,6 +62,10 @@ def _settle_opsets(model: ir.Model) -> None:
             f"The model has opset {opsets.get('', 'none')}, and the oldest that can be run is {OLDEST_OPSET}. "
             "Export it again, or upgrade it with onnx.version_converter."
         )
+    if opsets[""] > NEWEST_OPSET:
+        # onnx.helper stamps models with its newest opset, before any runtime has it. Few ops differ in that one.
+        schemas = [schema_of("", node.op_type, opsets[""]) for node in all_nodes(model.graph) if not node.domain]
+        opsets[""] = max([NEWEST_OPSET, *(schema.since_version for schema in schemas if schema is not None)])
 
 
 def _inline_functions(model: ir.Model) -> None:

@@ -1,6 +1,7 @@
 """From a file or message that may be damaged, or may be no ONNX at all, to an onnx-ir model."""
 
 import math
+import mmap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from quantkit.errors import ModelError
-from quantkit.graph.limits import MAX_NESTING, check_graph_size, check_tensor_size
+from quantkit.graph.limits import check_graph_size, check_tensor_size
 
 _EXPORT = "Export the model to ONNX first, for example with torch.onnx.export or tf2onnx."
 _OTHER_FORMATS = {
@@ -29,6 +30,7 @@ _OTHER_FORMATS = {
 
 def read_file(path: Path) -> onnx.ModelProto:
     """The message in a model file, without its external data."""
+    proto = onnx.ModelProto()
     try:
         with path.open("rb") as file:
             head = file.read(64)
@@ -37,11 +39,13 @@ def read_file(path: Path) -> onnx.ModelProto:
                     raise ModelError(f"{path} is {what}")
             if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
                 raise ModelError(f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data.")
-        proto = onnx.ModelProto.FromString(path.read_bytes())
+            if head:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped, memoryview(mapped) as contents:
+                    proto.ParseFromString(contents)
     except OSError as error:
         raise ModelError(f"Cannot read the model {path}: {error.strerror}. Give the path of an .onnx file.") from error
     except DecodeError:
-        proto = onnx.ModelProto()
+        proto.Clear()
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{path} is empty, truncated or not an ONNX model. Download or export it again.")
     return proto
@@ -68,7 +72,7 @@ def _check_size(proto: onnx.ModelProto) -> None:
         if functions:
             called = (functions.get((node.domain, node.op_type, node.overload)) for node in nodes)
             inner += [function.node for function in called if function is not None]
-        pending += [(nodes, min(nesting, MAX_NESTING) + 1) for nodes in inner]
+        pending += [(nodes, nesting + 1) for nodes in inner]
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -65,15 +65,15 @@ def save(model: ir.Model, path: str | os.PathLike[str], inputs: Iterable[str | o
 
 def _write_weights(model: ir.Model, path: Path, protected: list[Path]) -> dict[ir.Value, dict[str, object]]:
     """Two files cannot be replaced at once, so the name follows the contents and an earlier model keeps its weights."""
-    tensors = {value: value.const_value for value in model.graph.initializers.values() if is_large(value)}
+    weights = [value for value in model.graph.initializers.values() if is_large(value)]
+    tensors = {value: value.const_value for value in weights if value.const_value is not None}
     digest = hashlib.sha256()
-    for tensor in filter(None, tensors.values()):
+    for tensor in tensors.values():
         digest.update(tensor.tobytes())
     location = f"{path.name}.{digest.hexdigest()[:12]}.data"
     entries: dict[ir.Value, dict[str, object]] = {}
     with atomic_write(path.with_name(location), inputs=protected) as file:
         for value, tensor in tensors.items():
-            assert tensor is not None
             file.write(bytes(-file.tell() % _ALIGNMENT))
             entries[value] = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
             file.write(tensor.tobytes())

@@ -18,6 +18,7 @@ from quantkit.graph.serialize import add_initializer, bare_model, is_large
 from quantkit.numerics.affine import Array
 
 _FATAL_ONLY = 4
+_NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)
 _Levels = ort.GraphOptimizationLevel
 
 
@@ -53,7 +54,7 @@ class _Program:
             array = constant(value)
             if array is None:
                 continue
-            apart = is_large(value) and array.dtype.isbuiltin == 1
+            apart = is_large(value) and array.dtype.type in _NUMPY_TYPES
             add_initializer(proto.graph, value, {"location": "memory"} if apart else None)
             if apart:
                 weights[name_of(value)] = np.ascontiguousarray(array)

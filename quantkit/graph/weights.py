@@ -12,13 +12,15 @@ from quantkit.graph.limits import check_tensor_size
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
-def _data_file(tensor: ir.ExternalTensor, folder: Path | None) -> Path:
+def _data_file(tensor: ir.ExternalTensor, model_file: Path | None) -> Path:
     where = f"Tensor {tensor.name!r} is stored in {str(tensor.location)!r}"
-    if folder is None and not tensor.base_dir:
+    if model_file is None and not tensor.base_dir:
         raise ModelError(f"{where}, and a model in memory does not say in which folder. Give the model's path.")
-    folder = folder or Path(tensor.base_dir)
+    folder = model_file.parent if model_file else Path(tensor.base_dir)
     path = (folder / tensor.location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    # A download cache, such as Hugging Face's, links both the model and its data into one store.
+    homes = [folder.resolve(), *([model_file.resolve().parent] if model_file else [])]
+    if not any(map(path.is_relative_to, homes)):
         raise ModelError(f"{where}, which is outside the model's folder. Save the model with its data beside it.")
     if not path.is_file():
         raise ModelError(f"{where}, which is missing from {folder}. Copy it there with the model.")
@@ -30,8 +32,8 @@ def _data_file(tensor: ir.ExternalTensor, folder: Path | None) -> Path:
 class _Reader:
     """Reads each tensor once: protobuf would copy the bytes on every access. External data is mapped, not copied."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, model_file: Path | None) -> None:
+        self._model_file = model_file
         self._mapped: dict[Path, np.memmap] = {}
 
     @property
@@ -53,7 +55,7 @@ class _Reader:
         return ir.Tensor(array, tensor.dtype, name=tensor.name)
 
     def _map(self, tensor: ir.ExternalTensor) -> np.ndarray:
-        path, start = _data_file(tensor, self._folder), tensor.offset or 0
+        path, start = _data_file(tensor, self._model_file), tensor.offset or 0
         if tensor.size == 0:
             return np.zeros(tensor.shape.numpy(), tensor.dtype.numpy())
         if path not in self._mapped:
@@ -77,9 +79,9 @@ def _lift_constant(graph: ir.Graph, node: ir.Node) -> None:
     graph.register_initializer(value)
 
 
-def read_weights(model: ir.Model, folder: Path | None) -> list[Path]:
+def read_weights(model: ir.Model, model_file: Path | None) -> list[Path]:
     """Read the model's tensors, and return the external data files that they came from."""
-    reader = _Reader(folder)
+    reader = _Reader(model_file)
     for graph in list(all_graphs(model.graph)):
         for node in graph:
             if is_op(node, "Constant"):

@@ -5,6 +5,7 @@ A ConvTranspose pads by (size - 1) * stride + output_padding + extent - output s
 """
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -19,7 +20,7 @@ from quantkit.graph.registry import Replacement, rewrite_rule
 @rewrite_rule("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 def spell_window(node: ir.Node, build: Builder) -> Replacement:
     is_pool = node.op_type.endswith("Pool")
-    kernel = attribute(node, "kernel_shape") or (dims(node.inputs[1]) or ())[2:]
+    kernel: Any = attribute(node, "kernel_shape") or (dims(node.inputs[1]) or ())[2:]
     if not kernel or any(isinstance(size, str) for size in kernel):
         return None
     ones = (1,) * len(kernel)
