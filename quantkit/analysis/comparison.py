@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from typing import Any, overload
 
 import onnx_ir as ir
@@ -160,16 +159,16 @@ class _Study:
 
     def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:
         """The layers, the samples behind them, and why there are none if that is so."""
-        batches, done = self.samples.few[: self.settings.layer_samples], count(1)
+        batches = self.samples.few[: self.settings.layer_samples]
         if not batches:
             return (), 0, ""
 
-        def step() -> None:
+        def on_batch(done: int) -> None:
             if self.progress:
-                self.progress("Measuring layers", next(done), len(batches))
+                self.progress("Measuring layers", done, len(batches))
 
         try:
-            layers = layer_errors(self.normalized, model, self.runtime, batches, step)
+            layers = layer_errors(self.normalized, model, self.runtime, batches, on_batch)
         except ModelError as error:
             return (), 0, f"The layers could not be measured one by one. {error}"
         return layers, sum(batch.count for batch in batches), ""

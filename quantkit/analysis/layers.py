@@ -1,72 +1,86 @@
 """Per-layer errors, from sessions of their own, so that exposing inner tensors cannot touch the headline figures."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
+from quantkit.analysis.hidden_factors import confirmed, suspected_factors
 from quantkit.analysis.isolation import Isolation, with_outputs
 from quantkit.analysis.matching import Checkpoint, Counterpart, find_checkpoints
-from quantkit.analysis.outline import Outline
+from quantkit.analysis.outline import LayerOutline, outline_layers
 from quantkit.analysis.results import LayerError
 from quantkit.analysis.runtimes import Runtime
-from quantkit.analysis.tensor_view import TensorView
+from quantkit.analysis.tally import Tally
 from quantkit.data.dataset import Batch
-from quantkit.graph.edit import values_by_name
+from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.numerics.metrics import ErrorEnergy, decibels
 
 # Float arithmetic in another order differs by about this much.
 _EXACT_DB = 90.0
 
 
-@dataclass
-class _Tally:
-    result: Counterpart
-    views: list[TensorView]
-    own: ErrorEnergy = field(default_factory=ErrorEnergy)
-    accumulated: ErrorEnergy = field(default_factory=ErrorEnergy)
-
-    @property
-    def own_sqnr_db(self) -> float:
-        # Against the true signal: a layer whose input has been erased has none of its own, and is not at fault.
-        if self.own.largest_error == float("inf"):
-            return self.own.sqnr_db
-        return decibels(float(max(self.accumulated.signal, self.own.signal)), float(self.own.noise))
-
-
 def layer_errors(
-    normalized: ir.Model, quantized: ir.Model, runtime: Runtime, batches: Sequence[Batch], step: Callable[[], None]
+    normalized: ir.Model,
+    quantized: ir.Model,
+    runtime: Runtime,
+    batches: Sequence[Batch],
+    on_batch: Callable[[int], None],
 ) -> tuple[LayerError, ...]:
-    """The layers that have weights or add error, worst first. `step` is called after each batch."""
+    """The layers that have weights or add error, worst first. `on_batch` is told how many batches are done."""
     checkpoints = find_checkpoints(normalized, quantized)
     if not checkpoints:
         return ()
-    tensors = [tensor.name for point in checkpoints for tensor in (*point.before_activation, point.result)]
-    exact = Session(normalized, tensors).run
-    rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
-    example = exact(batches[0].feed)
-    checkpoints = _alike_in_shape(checkpoints, example, rounded(batches[0].feed))
-    results = [point.result for point in checkpoints]
-    isolation = Isolation(normalized, quantized, runtime, results, example)
+    bench = _Bench(normalized, quantized, runtime, checkpoints, batches, on_batch)
+    outlines = outline_layers(normalized, quantized, [point.result for point in bench.checkpoints])
+    readers: dict[str, list[str]] = {name: [] for name in outlines}
+    for name, outline in outlines.items():
+        for source in outline.sources:
+            readers[source].append(name)
 
-    floats = values_by_name(normalized.graph)
-    tallies = [
-        _Tally(p.result, [TensorView(t, floats[t.name]) for t in (*p.before_activation, p.result) if t.affine])
-        for p in checkpoints
-    ]
-    for batch in batches:
-        truth, stored = exact(batch.feed), rounded(batch.feed)
-        isolated = isolation.run(batch.feed, truth, results)
-        for tally in tallies:
-            result = tally.result
-            tally.accumulated.add(batch.real(truth[result.name]), batch.real(result.decode(stored[result.stored])))
-            tally.own.add(*map(batch.real, isolated.pop(result.name)))
-            for view in tally.views:
-                view.add(batch.real(truth[view.counterpart.name]))
-        step()
-    return _worst_first(tallies, Outline(normalized, quantized, results))
+    tallies = bench.measure({})
+    if suspects := suspected_factors(tallies, readers, [name_of(value) for value in normalized.graph.outputs]):
+        trial = bench.measure(suspects)
+        if passing := confirmed(suspects, tallies, trial, readers):
+            tallies = trial if passing == suspects.keys() else bench.measure({name: suspects[name] for name in passing})
+    return _worst_first(tallies, outlines, readers)
+
+
+class _Bench:
+    """Both models, opened whole and cut into layers."""
+
+    def __init__(
+        self,
+        normalized: ir.Model,
+        quantized: ir.Model,
+        runtime: Runtime,
+        checkpoints: list[Checkpoint],
+        batches: Sequence[Batch],
+        on_batch: Callable[[int], None],
+    ) -> None:
+        self._floats, self._batches, self._on_batch = values_by_name(normalized.graph), batches, on_batch
+        tensors = [tensor.name for point in checkpoints for tensor in (*point.before_activation, point.result)]
+        self._exact = Session(normalized, tensors).run
+        self._rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
+        example = self._exact(batches[0].feed)
+        self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
+        self._isolation = Isolation(normalized, quantized, runtime, [p.result for p in self.checkpoints], example)
+
+    def measure(self, factors: Mapping[str, Array]) -> dict[str, Tally]:
+        """One pass over the batches, with these channel factors beside the recorded ones."""
+        points = [
+            replace(p, result=replace(p.result, factors=factors.get(p.result.name, p.result.factors)))
+            for p in self.checkpoints
+        ]
+        tallies = {point.result.name: Tally(point, self._floats) for point in points}
+        for done, batch in enumerate(self._batches, 1):
+            truth, stored = self._exact(batch.feed), self._rounded(batch.feed)
+            isolated = self._isolation.run(batch.feed, truth, [point.result for point in points])
+            for name, tally in tallies.items():
+                tally.add(batch, truth, stored[tally.result.stored], isolated[name])
+            self._on_batch(done)
+        return tallies
 
 
 def _alike_in_shape(
@@ -76,7 +90,8 @@ def _alike_in_shape(
 
     def fits(tensor: Counterpart) -> bool:
         real = truth[tensor.name]
-        return real.dtype == "float32" and (tensor.factors is None or tensor.factors.shape == real.shape[1:2])
+        is_float = getattr(real, "dtype", None) == "float32"
+        return is_float and (tensor.factors is None or tensor.factors.shape == real.shape[1:2])
 
     return [
         replace(point, before_activation=tuple(filter(fits, point.before_activation)))
@@ -85,25 +100,30 @@ def _alike_in_shape(
     ]
 
 
-def _worst_first(tallies: list[_Tally], outline: Outline) -> tuple[LayerError, ...]:
+def _worst_first(
+    tallies: Mapping[str, Tally], outlines: Mapping[str, LayerOutline], readers: Mapping[str, Collection[str]]
+) -> tuple[LayerError, ...]:
     layers: list[LayerError] = []
-    for tally in tallies:
-        layer = outline.layer(tally.result)
-        if layer.weights is None and tally.own_sqnr_db > _EXACT_DB:
+    for name, tally in tallies.items():
+        outline, views = outlines[name], tuple(view.result() for view in tally.views)
+        # The error of a reader whose bias was made for another scale of this tensor is the doing of that scale.
+        misled = [reader for reader in readers[name] if outlines[reader].expects_other_input_scale]
+        own_sqnr_db = min(tallies[layer].own_sqnr_db for layer in (name, *misled))
+        if outline.weights is None and own_sqnr_db > _EXACT_DB:
             continue
-        views = tuple(view.result() for view in tally.views)
         layers.append(
             LayerError(
-                name=layer.name,
-                ops=layer.ops,
-                tensor=tally.result.name,
+                name=outline.name,
+                ops=outline.ops,
+                tensor=name,
                 depth=len(layers),
-                own_sqnr_db=tally.own_sqnr_db,
+                own_sqnr_db=own_sqnr_db,
                 accumulated_sqnr_db=tally.accumulated.sqnr_db,
                 clipped_percent=max((view.clipped_percent for view in views), default=0.0),
-                option=layer.option,
+                range_used_percent=min((view.range_used_percent for view in views), default=None),
+                option=outline.option,
                 quantized_tensors=views,
-                weights=layer.weights,
+                weights=outline.weights,
             )
         )
     return tuple(sorted(layers, key=lambda layer: layer.own_sqnr_db))

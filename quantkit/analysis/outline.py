@@ -8,59 +8,56 @@ import onnx_ir as ir
 
 from quantkit.analysis.matching import Counterpart
 from quantkit.analysis.results import WeightRanges
-from quantkit.analysis.weights import has_weights, weight_ranges
+from quantkit.analysis.weights import expects_other_input_scale, has_weights, weight_ranges
 from quantkit.graph.edit import name_of, values_by_name, values_read
 from quantkit.quantization.pointwise import pointwise_nodes
 
 
-def exclude_option(name: str) -> str:
-    """The option as a shell takes it. On the command line, a bare comma would separate two names."""
-    return "--exclude " + shlex.quote(name.replace(",", "\\,"))
+def exclude_options(nodes: Sequence[ir.Node]) -> str:
+    """The options as a shell takes them. On the command line, a bare comma would separate two names."""
+    return shlex.join(word for node in nodes for word in ("--exclude", name_of(node).replace(",", "\\,")))
 
 
 @dataclass(frozen=True)
 class LayerOutline:
-    """The fields of a `LayerError` that need no samples."""
+    """What is known of a layer without samples. `sources` are the checkpoints that it reads."""
 
     name: str
     ops: tuple[str, ...]
     option: str
-    weights: WeightRanges | None
+    sources: frozenset[str] = frozenset()
+    weights: WeightRanges | None = None
+    expects_other_input_scale: bool = False
 
 
-class Outline:
-    """Both graphs, divided at the checkpoints."""
+def outline_layers(
+    normalized: ir.Model, quantized: ir.Model, results: Sequence[Counterpart]
+) -> dict[str, LayerOutline]:
+    """By checkpoint. A layer is named for its node with weights, or else for its last node that is no activation."""
+    floats, stored = values_by_name(normalized.graph), values_by_name(quantized.graph)
+    float_ends, stored_ends = {result.name for result in results}, {result.stored for result in results}
+    order = {node: position for position, node in enumerate(normalized.graph)}
+    pointwise = pointwise_nodes(normalized.graph)
 
-    def __init__(self, normalized: ir.Model, quantized: ir.Model, results: Sequence[Counterpart]) -> None:
-        self._floats, self._stored = values_by_name(normalized.graph), values_by_name(quantized.graph)
-        self._float_ends = {result.name for result in results}
-        self._stored_ends = {result.stored for result in results}
-        self._order = {node: position for position, node in enumerate(normalized.graph)}
-        self._pointwise = pointwise_nodes(normalized.graph)
-
-    def sources(self, result: Counterpart) -> set[str]:
-        """The checkpoints that the layer reads."""
-        nodes = _nodes_behind(self._floats[result.name], self._float_ends)
-        return {name_of(value) for node in nodes for value in values_read(node)} & self._float_ends
-
-    def layer(self, result: Counterpart) -> LayerOutline:
-        """A layer is named for its node with weights, or else for its last node that is no activation."""
-        value = self._floats[result.name]
-        nodes = sorted(_nodes_behind(value, self._float_ends), key=self._order.__getitem__)
+    def outline(result: Counterpart) -> LayerOutline:
+        nodes = sorted(_nodes_behind(floats[result.name], float_ends), key=order.__getitem__)
         if not nodes:
             # A model input is quantized for the sake of its readers.
-            options = (exclude_option(name_of(node)) for node in value.consumers())
-            return LayerOutline(result.name, ("Input",), " ".join(options), None)
-        mains = list(filter(has_weights, nodes)) or [n for n in nodes if n not in self._pointwise][-1:] or nodes[:1]
+            return LayerOutline(result.name, ("Input",), exclude_options(floats[result.name].consumers()))
+        mains = list(filter(has_weights, nodes)) or [node for node in nodes if node not in pointwise][-1:] or nodes[:1]
         main = mains[-1]
-        in_file = list(filter(has_weights, _nodes_behind(self._stored[result.stored], self._stored_ends)))
-        named_alike = [node for node in in_file if name_of(node).startswith(name_of(main))]
+        in_file = list(filter(has_weights, _nodes_behind(stored[result.stored], stored_ends)))
+        twin = max(in_file, key=lambda node: name_of(node).startswith(name_of(main)), default=None)
         return LayerOutline(
             name_of(main),
             tuple(node.op_type for node in nodes[nodes.index(mains[0]) :]),
-            " ".join(exclude_option(name_of(node)) for node in mains),
-            weight_ranges(main, next(iter(named_alike or in_file), None)),
+            exclude_options(mains),
+            frozenset(name_of(value) for node in nodes for value in values_read(node) if value.name in float_ends),
+            weight_ranges(main, twin),
+            twin is not None and expects_other_input_scale(main, twin),
         )
+
+    return {result.name: outline(result) for result in results}
 
 
 def _nodes_behind(value: ir.Value, ends: Collection[str]) -> list[ir.Node]:

@@ -56,6 +56,7 @@ class QuantizedTensor:
     low: float
     high: float
     clipped_percent: float
+    range_used_percent: float
     counts: Array = field(repr=False, metadata=_FOR_PLOTS)
     edges: Array = field(repr=False, metadata=_FOR_PLOTS)
 
@@ -85,6 +86,7 @@ class LayerError:
     own_sqnr_db: float
     accumulated_sqnr_db: float
     clipped_percent: float
+    range_used_percent: float | None
     option: str
     quantized_tensors: tuple[QuantizedTensor, ...]
     weights: WeightRanges | None = field(repr=False, metadata=_FOR_PLOTS)

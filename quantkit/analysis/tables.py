@@ -35,11 +35,13 @@ def layer_table(layers: Sequence[LayerError]) -> Table:
             db_text(layer.own_sqnr_db),
             db_text(layer.accumulated_sqnr_db),
             f"{layer.clipped_percent:.2f}%",
+            "" if layer.range_used_percent is None else f"{layer.range_used_percent:.0f}%",
             layer.option,
         )
         for layer in layers
     ]
-    return Table(("Depth", "Ops", "Own error", "Built up", "Clipped", "Layer, as the option for float"), rows, "><>>><")
+    header = ("Depth", "Ops", "Own error", "Built up", "Clipped", "Range used", "Option that leaves it in float")
+    return Table(header, rows, "><>>>><")
 
 
 def model_table(results: Sequence[Comparison]) -> Table:

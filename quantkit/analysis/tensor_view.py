@@ -18,7 +18,7 @@ class TensorView:
         assert counterpart.affine is not None
         self.counterpart, self._affine, self._live = counterpart, counterpart.affine, live_range(value)
         self._histogram = Histogram.of(np.zeros(0), 0)
-        self._low, self._high = self._affine.bounds
+        self._low = self._high = 0.0
         self._clipped = self._seen = 0
 
     def add(self, real: Array) -> None:
@@ -37,8 +37,10 @@ class TensorView:
     def result(self) -> QuantizedTensor:
         """The histogram spans both the values and the quantizer's range."""
         counts, edges = self._histogram.bins(self._low, self._high)
-        plotted = np.linspace(self._low, self._high, _PLOTTED_BINS + 1)
+        bottom, top = self._affine.bounds
+        plotted = np.linspace(min(self._low, bottom), max(self._high, top), _PLOTTED_BINS + 1)
         below = np.interp(plotted[1:-1], edges, np.concatenate([[0], np.cumsum(counts)]))
-        share = 100 * self._clipped / max(self._seen, 1)
+        used = 100 * (min(self._high, top) - max(self._low, bottom)) / (top - bottom)
+        clipped = 100 * self._clipped / max(self._seen, 1)
         counts = np.diff(below, prepend=0, append=counts.sum())
-        return QuantizedTensor(self.counterpart.name, *self._affine.bounds, share, counts, plotted)
+        return QuantizedTensor(self.counterpart.name, bottom, top, clipped, used, counts, plotted)

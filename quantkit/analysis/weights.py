@@ -9,6 +9,8 @@ from quantkit.numerics.affine import Array
 from quantkit.quantization.layers import LAYER_OPS
 
 _OPERATOR_FORMS = ("QGemm", "QLinearConv", "QLinearMatMul")
+_BIAS_INDEX = {"QGemm": 6, "QLinearConv": 8}
+_SAME_WITHIN = 0.1
 
 
 def has_weights(node: ir.Node) -> bool:
@@ -25,6 +27,30 @@ def weight_ranges(float_node: ir.Node, file_node: ir.Node | None) -> WeightRange
     if stored is None or len(stored) != len(exact):
         return WeightRanges(exact.min(axis=1), exact.max(axis=1), None, None)
     return WeightRanges(exact.min(axis=1), exact.max(axis=1), stored.min(axis=1), stored.max(axis=1))
+
+
+def expects_other_input_scale(float_node: ir.Node, file_node: ir.Node) -> bool:
+    """Whether an operator-form layer has the right weights, but a bias that is one multiple of the right one.
+
+    Such a bias has no scale of its own: it takes the input's times the weights'. So the input's has been changed.
+    """
+    if file_node.op_type not in _BIAS_INDEX:
+        return False
+    levels = constant(optional_input(file_node, _BIAS_INDEX[file_node.op_type]))
+    bias, input_scale, weight_scale = map(constant, (optional_input(float_node, 2), *file_node.inputs[1:5:3]))
+    if levels is None or input_scale is None or weight_scale is None:
+        return False
+    bias_gain = _gain(bias, levels * input_scale * weight_scale)
+    weight_gain = _gain(_by_channel(float_node), _by_channel(file_node))
+    return abs(weight_gain - 1) < _SAME_WITHIN < abs(bias_gain - 1)
+
+
+def _gain(exact: Array | None, stored: Array | None) -> float:
+    """The one factor that turns the first array into the second, or NaN if there is none."""
+    if exact is None or stored is None or exact.shape != stored.shape or not exact.any():
+        return np.nan
+    gain = float(np.vdot(exact, stored) / np.vdot(exact, exact))
+    return gain if np.linalg.norm(stored - gain * exact) <= _SAME_WITHIN * np.linalg.norm(stored) else np.nan
 
 
 def _by_channel(node: ir.Node) -> Array | None:
@@ -49,6 +75,9 @@ def _output_axis(node: ir.Node) -> int:
 def _dequantized(node: ir.Node, index: int, axis: int) -> Array | None:
     """The real values of the levels at input `index`, whose scale is for the tensor, each channel or each block."""
     levels, scale, zero = (constant(optional_input(node, index + step)) for step in range(3))
+    # Some tools store float weights, and quantize them in the graph.
+    quantizer = producer(node.inputs[index], "QuantizeLinear")
+    levels = constant(quantizer.inputs[0]) if quantizer else levels
     if levels is None or scale is None:
         return None
 
@@ -57,4 +86,8 @@ def _dequantized(node: ir.Node, index: int, axis: int) -> Array | None:
             return figures.astype(np.float32).take(np.arange(levels.shape[axis]) // block, axis)
         return np.moveaxis(figures.astype(np.float32).reshape(-1, *[1] * (levels.ndim - 1)), 0, axis)
 
-    return np.asarray((levels.astype(np.float32) - (0 if zero is None else spread(zero))) * spread(scale))
+    offset = 0 if zero is None else spread(zero)
+    if quantizer:
+        limits = np.iinfo(np.int8 if zero is not None and zero.dtype == np.int8 else np.uint8)
+        levels = np.clip(np.rint(levels / spread(scale)) + offset, limits.min, limits.max)
+    return np.asarray((levels.astype(np.float32) - offset) * spread(scale))
