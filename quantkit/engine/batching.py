@@ -1,0 +1,51 @@
+"""Whether a batch may be cut into slices, which is when no sample has any effect on another."""
+
+import onnx_ir as ir
+
+from quantkit.engine.lowering.floats import ELEMENTWISE_OPS
+from quantkit.engine.plan import FloatNodes, Plan, Step
+from quantkit.engine.rearrangement import Rearrangement
+from quantkit.graph.edit import attribute, is_op
+
+_PER_SAMPLE_OPS = (
+    *("AveragePool", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "Flatten", "GlobalAveragePool"),
+    *("GlobalMaxPool", "Identity", "InstanceNormalization", "LRN", "MaxPool", "ReduceMax", "ReduceMean"),
+    *("Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+)
+
+
+def samples_are_independent(whole: Plan, single: Plan, batch: int) -> bool:
+    """Compares the plans for a batch and for one sample: the same steps, each with the samples on its first axis."""
+    if whole.constants or len(whole.steps) != len(single.steps):
+        return False
+    for step, twin in zip(whole.steps, single.steps, strict=True):
+        tensors, twins = (*step.inputs, *step.outputs), (*twin.inputs, *twin.outputs)
+        if (step.name, len(tensors)) != (twin.name, len(twins)) or not _works_on_each_sample(step):
+            return False
+        for tensor, other in zip(tensors, twins, strict=True):
+            if not other.known_shape or other.shape[0] != 1 or tensor.known_shape != (batch, *other.shape[1:]):
+                return False
+    return True
+
+
+def _works_on_each_sample(step: Step) -> bool:
+    if isinstance(step.action, Rearrangement):
+        return step.action.view.keeps_samples_apart
+    if not isinstance(step.action, FloatNodes):
+        return True
+    (node,) = step.action.reasons
+    ranks = {len(tensor.known_shape or ()) for tensor in (*step.inputs, *step.outputs)}
+    if step.action.constants and not is_op(node, "Reshape"):
+        return False
+    if is_op(node, *ELEMENTWISE_OPS, "Cast") or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return len(ranks) == 1
+    if is_op(node, "Softmax", "LogSoftmax"):
+        return min(ranks) > 1 and attribute(node, "axis", 1) % min(ranks) != 0
+    if is_op(node, "Resize"):
+        return len(step.inputs) == 1
+    return _reads_one_sample_tensor(node, step) if is_op(node, "Gemm", "MatMul") else is_op(node, *_PER_SAMPLE_OPS)
+
+
+def _reads_one_sample_tensor(node: ir.Node, step: Step) -> bool:
+    assert isinstance(step.action, FloatNodes) and node.inputs[0] is not None
+    return list(step.action.reads) == [node.inputs[0].name] and not attribute(node, "transA", 0)

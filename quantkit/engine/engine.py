@@ -1,0 +1,195 @@
+"""Runs any ONNX model, with its quantized layers in the exact integer arithmetic of Arm Compute Library."""
+
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.batching import samples_are_independent
+from quantkit.engine.executable import Executable, Outputs
+from quantkit.engine.feeds import FeedChecker, TensorInfo
+from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
+from quantkit.engine.lowering.parameters import find_parameters
+from quantkit.engine.lowering.qoperators import spell_as_qdq
+from quantkit.engine.lowering.rules import lower
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.weights_only import pack_nibbles
+from quantkit.engine.ops.operator import Shape
+from quantkit.engine.plan import Plan
+from quantkit.engine.runners import SlicedRun, Workers
+from quantkit.errors import ModelError, OptionError, suggestion
+from quantkit.graph.edit import name_of, values_by_name
+from quantkit.graph.limits import check_tensor_size
+from quantkit.graph.load import ModelSource, load
+from quantkit.options.declare import resolve
+from quantkit.options.engine import EngineOptions
+
+Runner = Callable[[Mapping[str, Any]], Outputs]
+Shapes = Mapping[str, Shape | None]
+
+PLANS_KEPT = 16
+# What the tensors of one slice of a batch should fit in: a core's share of the cache, or a modest GPU buffer.
+_SLICE_BYTES = {"cpu": 2**19, "reference": 2**19, "gpu": 2**25}
+
+
+class Engine:
+    """A model ready to run, from several threads at once if need be.
+
+    `rounding` is "acl", "acl-24" or "onnx"; `device` is "cpu", "gpu" or "reference"; `memory` is "normal" or "low".
+    `outputs` names tensors of the file to return in place of the model's own outputs.
+    """
+
+    def __init__(
+        self,
+        path_or_model: ModelSource,
+        threads: int | None = None,
+        rounding: str = "acl",
+        device: str = "cpu",
+        memory: str = "normal",
+        *,
+        outputs: Sequence[str] | None = None,
+    ) -> None:
+        given = {"threads": threads, "rounding": rounding, "device": device, "memory": memory}
+        (self.options,) = resolve(given, EngineOptions)
+        self.adapter = _gpu_adapter() if self.options.device == "gpu" else None
+        self._model = model = load(path_or_model)
+        if outputs is not None:
+            _replace_outputs(model.graph, outputs)
+        self._outputs = [TensorInfo.of(value) for value in model.graph.outputs]
+        spell_as_qdq(model)
+        if self.options.memory == "low":
+            pack_nibbles(model.graph)
+        self._checker, self._parameters = FeedChecker(model.graph.inputs), find_parameters(model.graph)
+        self._source = Source(model, list(model.graph.outputs), self.options, {})
+        self._workers = Workers(self.options.threads or _available_cores())
+        self._runners: OrderedDict[Hashable, Runner] = OrderedDict()
+        self._planning = Lock()
+
+    def get_inputs(self) -> list[TensorInfo]:
+        """What `run` must be fed."""
+        return [TensorInfo.of(value) for value in self._model.graph.inputs]
+
+    def get_outputs(self) -> list[TensorInfo]:
+        """What `run` returns, in order."""
+        return list(self._outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """The named outputs, or all of them, as new arrays. `run_options` is there for onnxruntime's signature."""
+        names = self._checked_names(output_names)
+        feed = self._checker.arrays(input_feed)
+        key = tuple(getattr(array, "shape", None) for array in feed.values()), self._digest(feed)
+        runner = self._runners.get(key) or self._new_runner(key, feed)
+        results = runner(feed)
+        return [results[name] for name in names]
+
+    def inspect(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Inspection:
+        """How each layer runs on inputs of these shapes. A free batch is taken as 1, and other free sizes as 224."""
+        chosen = example_shapes(self.get_inputs(), shapes or {})
+        stand_ins = {name: np.broadcast_to(0, shape) for name, shape in chosen.items()}
+        with self._planning:
+            plan = _lowered(self._source, self._checker.shapes(stand_ins))
+            executable = Executable(plan, self._source, self._workers.threads)
+        return inspect_executable(executable, chosen, self.options, self.adapter)
+
+    def integer_share(self, input_feed: Mapping[str, Any]) -> float:
+        """The share, from 0 to 1, of the multiply-adds for this feed that run in the engine's integer kernels."""
+        feed = self._checker.arrays(input_feed)
+        with self._planning:
+            plan = _lowered(self._source_for(feed), self._checker.shapes(feed))
+        return integer_share(plan, self._source, feed)
+
+    def _checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
+        known = [info.name for info in self._outputs]
+        if isinstance(names, str | Mapping):
+            raise OptionError("The first argument of run is None or a list of output names, and the second the feed.")
+        for name in names or ():
+            if name not in known:
+                raise OptionError(f"The model has no output {name!r}.{suggestion(name, known) or f' It has {known}.'}")
+        return names or known
+
+    def _digest(self, feed: Mapping[str, Any]) -> tuple[bytes, ...]:
+        return tuple(hashlib.sha256(feed[name_of(value)].tobytes()).digest() for value in self._parameters)
+
+    def _new_runner(self, key: Hashable, feed: Mapping[str, Any]) -> Runner:
+        shapes = self._checker.shapes(feed)
+        for name, shape in shapes.items():
+            check_tensor_size(name, shape or ())
+        with self._planning:
+            if key not in self._runners:
+                self._runners[key] = self._runner(self._source_for(feed), shapes)
+            runner = self._runners[key]
+            if len(self._runners) > PLANS_KEPT:
+                self._runners.popitem(last=False)
+        return runner
+
+    def _source_for(self, feed: Mapping[str, Any]) -> Source:
+        if not self._parameters:
+            return self._source
+        given = {value: feed[name_of(value)].copy() for value in self._parameters}
+        return Source(self._model, self._source.outputs, self.options, given)
+
+    def _runner(self, source: Source, shapes: Shapes) -> Runner:
+        whole, threads = _lowered(source, shapes), self._workers.threads
+        batches = {shape[0] if shape else 0 for shape in shapes.values()}
+        batch = batches.pop() if len(batches) == 1 and not self._parameters else 0
+        single = _single_sample_plan(source, shapes) if batch > 1 else None
+        if single is None or not samples_are_independent(whole, single, batch):
+            return partial(self._workers.run, Executable(whole, source, threads))
+        # With fewer samples than threads, the threads share each layer instead.
+        inner_threads, lanes = (1, threads) if batch >= threads else (threads, 1)
+        by_size = {1: Executable(single, source, inner_threads)}
+        size = _slice_size(single, self.options.device, batch, lanes)
+        for count in {size, batch % size} - {0, 1}:
+            by_size[count] = Executable(lower(source, _with_batch(shapes, count)), source, inner_threads)
+        return SlicedRun(self._workers, lanes, batch, by_size)
+
+
+def _lowered(source: Source, shapes: Shapes) -> Plan:
+    """ONNX Runtime needs no shapes ahead of time, so a model that it runs alone is planned without them."""
+    return lower(source, shapes if source.has_integer_work else dict.fromkeys(shapes))
+
+
+def _with_batch(shapes: Shapes, batch: int) -> Shapes:
+    return {name: shape and (batch, *shape[1:]) for name, shape in shapes.items()}
+
+
+def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
+    try:
+        return _lowered(source, _with_batch(shapes, 1))
+    except ModelError:  # The model is written for its one batch size.
+        return None
+
+
+def _slice_size(single: Plan, device: str, batch: int, lanes: int) -> int:
+    """The largest number of samples that fits, evened out so that the lanes finish together."""
+    largest = max((sum(np.prod(t.shape) for t in (*s.inputs, *s.outputs)) for s in single.steps), default=1)
+    fitting = max(_SLICE_BYTES[device] // max(int(largest), 1), 1)
+    rounds = -(-batch // (fitting * lanes))
+    return -(-batch // (rounds * lanes))
+
+
+def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    values = values_by_name(graph)
+    for name in names:
+        if name not in values:
+            raise OptionError(f"The model has no tensor {name!r}.{suggestion(name, values)}")
+    graph.outputs.clear()
+    graph.outputs.extend(values[name] for name in names)
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _gpu_adapter() -> str:
+    from quantkit.engine.kernels.gpu.device import open_device
+
+    return open_device().description

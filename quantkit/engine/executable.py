@@ -1,0 +1,77 @@
+"""A plan made ready to run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from quantkit.engine.fusion import in_fused_order
+from quantkit.engine.layout import assign_layouts
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.plan import Alias, FloatNodes, HostCall, Layout, Plan, Task, Tensor
+from quantkit.engine.scheduling import with_float_nodes_grouped
+from quantkit.engine.stages import FloatStage, KernelStage, NumpyStage, Stage, in_layout
+from quantkit.numerics.affine import Array
+
+Outputs = dict[str, Any]
+
+
+class Executable:
+    """Holds nothing that a run changes, so several threads may run it at once, each with its own arena."""
+
+    def __init__(self, plan: Plan, source: Source, threads: int) -> None:
+        self._plan, self._source, self._threads = plan, source, threads
+        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(plan))
+        self.groups = self._grouped(tasks)
+        last_read = {tensor: turn for turn, group in enumerate(self.groups) for t in group for tensor in t.inputs}
+        last_read |= dict.fromkeys(self._outputs.values(), len(self.groups))
+        self.stages: list[Stage] = []
+        self._finished: dict[int, list[Tensor]] = defaultdict(list)
+        for turn, group in enumerate(self.groups):
+            written = dict.fromkeys(tensor for task in group for tensor in task.outputs)
+            inputs = list(dict.fromkeys(tensor for task in group for tensor in task.inputs if tensor not in written))
+            outputs = [tensor for tensor in written if last_read.get(tensor, turn) > turn]
+            group[:] = in_fused_order(group, outputs)
+            self.stages.append(self._stage(group, inputs, outputs))
+            self._finished[turn] = [tensor for tensor in (*inputs, *written) if last_read.get(tensor, turn) == turn]
+        self.arena_size = max((stage.arena_size for stage in self.stages), default=0)
+        tensors = list(self._outputs.values())
+        self._shared = {t for t in tensors if t in plan.inputs.values() or tensors.count(t) > 1}
+
+    def run(self, feed: Mapping[str, Any], arena: Array) -> Outputs:
+        """Arrays that share memory with nothing else."""
+        values = {tensor: feed[name] for name, tensor in self._plan.inputs.items()}
+        for turn, stage in enumerate(self.stages):
+            stage.run(values, arena)
+            if turn < len(self.stages) - 1:
+                for tensor in self._finished[turn]:
+                    values.pop(tensor, None)
+        results = {name: array.copy() for name, array in self._plan.constants.items()}
+        for name, tensor in self._outputs.items():
+            result = in_layout(values[tensor], tensor, Layout.ORIGINAL)
+            results[name] = result.copy() if tensor in self._shared else result
+        return results
+
+    def _grouped(self, tasks: list[Task]) -> list[list[Task]]:
+        """Runs of integer tasks. Every other task stands alone, as does each one on the reference device."""
+        alone = self._source.options.device == "reference"
+        runs = groupby(tasks, lambda task: task if alone or isinstance(task.work, FloatNodes | HostCall) else None)
+        groups = [list(run) for _, run in runs]
+        if self._source.options.device == "gpu":
+            from quantkit.engine.gpu_stage import split_at_device
+
+            return [part for group in groups for part in split_at_device(group)]
+        return groups
+
+    def _stage(self, tasks: list[Task], inputs: list[Tensor], outputs: list[Tensor]) -> Stage:
+        work, device = tasks[0].work, self._source.options.device
+        if isinstance(work, FloatNodes):
+            return FloatStage(tasks[0], work, self._source, self._threads)
+        if isinstance(work, HostCall) or device == "reference" or all(isinstance(t.work, Alias) for t in tasks):
+            return NumpyStage(tasks)
+        if device == "gpu":
+            from quantkit.engine.gpu_stage import GpuStage, runs_on_gpu
+
+            if runs_on_gpu(tasks[0]):
+                return GpuStage(tasks, inputs, outputs, self._source)
+        return KernelStage(tasks, inputs, outputs, self._threads)

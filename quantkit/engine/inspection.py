@@ -1,0 +1,176 @@
+"""What the engine does with each layer of a model, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from math import inf, prod
+from typing import Any
+
+from quantkit.engine.executable import Executable
+from quantkit.engine.feeds import TensorInfo
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.weights_only import PackedLayer
+from quantkit.engine.ops.acl_support import acl_refusal
+from quantkit.engine.ops.conv_transpose import ConvTranspose
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.operator import Shape
+from quantkit.engine.ops.output_stage import Requantize, ToFloat
+from quantkit.engine.plan import FloatNodes, HostCall, Kernel, Plan, Task
+from quantkit.errors import OptionError, suggestion
+from quantkit.graph.work import macs, measure_shapes
+from quantkit.numerics.affine import Array
+from quantkit.options.engine import EngineOptions
+
+_FREE_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution, depthwise convolution or fully connected layer that runs in integers.
+
+    Lists have one entry if all output channels agree, and otherwise one for each. `path` is "requantize",
+    "dequantize" (to float32, with `scale`) or "int32". `clamp` is in levels, or real with None for no bound.
+    """
+
+    name: str
+    kind: str
+    types: dict[str, str]
+    output_shape: list[int]
+    weight_shape: list[int]
+    macs: int
+    input_offset: int
+    weight_offset: list[int]
+    output_offset: int | None
+    path: str
+    rounding: str | None
+    multiplier: list[int] | None
+    shift: list[int] | None
+    scale: list[float] | None
+    clamp: list[float | None] | None
+    skips_im2col: bool
+    kernel: str
+    acl_accepts: bool
+    acl_refusal: str | None
+
+
+@dataclass(frozen=True)
+class OtherStep:
+    """Any other work of the engine's own, such as a table, a pool or a change of layout."""
+
+    name: str
+    operator: str
+    layout: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class FloatNode:
+    """A node that ONNX Runtime runs, in the session with this number."""
+
+    name: str
+    op_type: str
+    reason: str
+    session: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Each list is in the order of execution."""
+
+    input_shapes: dict[str, list[int]]
+    rounding: str
+    device: str
+    layers: list[Layer]
+    other_steps: list[OtherStep]
+    float_nodes: list[FloatNode]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `quantkit inspect --json` prints."""
+        return asdict(self)
+
+
+def example_shapes(inputs: Sequence[TensorInfo], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    """The given shapes, and for the other inputs the model's own with the free sizes filled in."""
+    names = [info.name for info in inputs]
+    for name, sizes in given.items():
+        if name not in names:
+            raise OptionError(f"The model has no input {name!r}.{suggestion(name, names) or f' It has {names}.'}")
+        if min(sizes, default=0) < 0:
+            raise OptionError(f"The shape {list(sizes)} has a negative size.")
+    shapes = {name: tuple(sizes) for name, sizes in given.items()}
+    for info in (info for info in inputs if info.name not in given):
+        if info.shape is None:
+            raise OptionError(f"The model does not state the shape of {info.name!r}. Give it with --shape.")
+        shapes[info.name] = tuple(n if isinstance(n, int) else _FREE_SIZE if i else 1 for i, n in enumerate(info.shape))
+    return shapes
+
+
+def inspect_executable(
+    executable: Executable, shapes: Mapping[str, Shape], options: EngineOptions, adapter: str | None
+) -> Inspection:
+    sizes = {name: list(shape) for name, shape in shapes.items()}
+    found = Inspection(sizes, options.rounding, adapter or options.device, [], [], [])
+    sessions = 0
+    for tasks, stage in zip(executable.groups, executable.stages, strict=True):
+        for task, kernel in zip(tasks, stage.kernels, strict=True):
+            work, layout = task.work, task.layouts[1].value
+            if isinstance(work, FloatNodes):
+                sessions += 1
+                nodes = work.reasons.items()
+                found.float_nodes.extend(FloatNode(n.name or "", n.op_type, reason, sessions) for n, reason in nodes)
+            elif isinstance(work, HostCall):
+                found.other_steps.append(OtherStep(task.name, work.description, layout, kernel))
+            elif isinstance(work, Kernel) and isinstance(work.operator, Convolution):
+                found.layers.append(_layer(task, work.operator, kernel))
+            elif isinstance(work, Kernel):
+                found.other_steps.append(OtherStep(task.name, type(work.operator).__name__, layout, kernel))
+    return found
+
+
+def integer_share(plan: Plan, source: Source, feed: Mapping[str, Array]) -> float:
+    """Only a run can tell the shapes of the float layers, so the model is run if there are any."""
+    layers = [node for node in source.nodes if node.op_type.startswith(("Conv", "Gemm", "MatMul"))]
+    floating = {node for step in plan.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons}
+    floating |= {step.action.node for step in plan.steps if isinstance(step.action, PackedLayer)}
+    if floating.isdisjoint(layers) or floating.issuperset(layers):
+        return float(bool(layers) and floating.isdisjoint(layers))
+    shapes = measure_shapes(source.model, feed)
+    work = {node: macs(node, shapes) for node in layers}
+    return sum(count for node, count in work.items() if node not in floating) / max(sum(work.values()), 1)
+
+
+def _per_channel(values: Any) -> list[Any]:
+    entries: list[Any] = values.tolist()
+    return entries[:1] if len(set(entries)) == 1 else entries
+
+
+def _output_stage(layer: Convolution) -> dict[str, Any]:
+    stage = layer.output_stage
+    fields: dict[str, Any] = dict.fromkeys(("output_offset", "rounding", "multiplier", "shift", "scale", "clamp"))
+    if isinstance(stage, Requantize):
+        fields |= {"multiplier": _per_channel(stage.multiplier), "shift": _per_channel(stage.shift)}
+        fields |= {"output_offset": stage.zero_point, "rounding": stage.rule, "clamp": [stage.low, stage.high]}
+        return fields | {"path": "requantize"}
+    if isinstance(stage, ToFloat):
+        clamp = [None if abs(bound) == inf else bound for bound in (stage.low, stage.high)]
+        return fields | {"path": "dequantize", "scale": _per_channel(stage.scale), "clamp": clamp}
+    return fields | {"path": "int32"}
+
+
+def _layer(task: Task, layer: Convolution, kernel: str) -> Layer:
+    transposed, refusal = isinstance(layer, ConvTranspose), acl_refusal(layer)
+    positions = prod(task.kernel_shapes[0 if transposed else 1][:3])
+    return Layer(
+        name=task.name,
+        kind="transposed convolution" if transposed else str(layer.kind),
+        types={"input": layer.types[0], "weights": layer.weights.dtype, "output": layer.types[1]},
+        output_shape=list(task.outputs[0].shape),
+        weight_shape=list(layer.weights.shape),
+        macs=positions * prod(layer.weights.shape),
+        input_offset=layer.input_offset,
+        weight_offset=_per_channel(layer.weight_offset),
+        skips_im2col=layer.skips_im2col,
+        kernel=kernel,
+        acl_accepts=refusal is None,
+        acl_refusal=refusal,
+        **_output_stage(layer),
+    )

@@ -1,0 +1,77 @@
+"""Functions of one 8-bit tensor and its channel. However many nodes spell one, it becomes a single table."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from quantkit.engine.ops.operator import Shape
+from quantkit.engine.ops.table import Table
+from quantkit.engine.plan import NEEDS_ORIGINAL, NEEDS_PACKED, TAKES_EITHER, Choices, Tensor
+from quantkit.numerics.affine import Array, LevelType
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """`function` of the `operands`' values, or the levels of `source` where there are no operands.
+
+    Values have the source's axes behind one more, for the 256 levels, so ONNX's constants broadcast against them.
+    `axis` is the one axis of the source along which they differ, if any.
+    """
+
+    source: Tensor
+    axis: int | None = None
+    function: Callable[..., Array] = np.asarray
+    operands: tuple["Curve", ...] = ()
+
+    def then(self, function: Callable[[Array], Array]) -> "Curve":
+        return Curve(self.source, self.axis, function, (self,))
+
+    def table(self) -> Table:
+        """The curve, whose values must be levels, at each of the source's levels."""
+        entries = self._evaluate().reshape(256, -1).T
+        return Table(entries[0] if (entries == entries[0]).all() else entries, cast(LevelType, self.source.dtype))
+
+    def _evaluate(self) -> Array:
+        """Without recursion, and keeping only the values still needed, as a chain may be thousands long."""
+        readers: Counter[Curve] = Counter()
+        pending = [self]
+        while pending:
+            for operand in pending.pop().operands:
+                readers[operand] += 1
+                if readers[operand] == 1:
+                    pending.append(operand)
+        levels = (np.arange(256) + np.iinfo(np.dtype(self.source.dtype)).min).astype(self.source.dtype)
+        values = {curve: levels.reshape(256, *(1,) * len(self.source.shape)) for curve in readers if not curve.operands}
+        pending = [self]
+        while pending:
+            curve = pending.pop()
+            if curve in values:
+                continue
+            if missing := [operand for operand in curve.operands if operand not in values]:
+                pending += [curve, *missing]
+                continue
+            with np.errstate(all="ignore"):
+                values[curve] = curve.function(*(values[operand] for operand in curve.operands))
+            for operand in curve.operands:
+                readers[operand] -= 1
+                if not readers[operand]:
+                    del values[operand]
+        return values[self]
+
+
+def varying_axes(constant: Shape, shape: Shape) -> set[int]:
+    """The axes of a tensor along which a constant that is broadcast to it differs."""
+    return {len(shape) - len(constant) + axis for axis, size in enumerate(constant) if size != 1}
+
+
+def can_be_channel(axes: set[int], rank: int) -> bool:
+    """Whether there is at most one axis, and one that a layout puts last in memory."""
+    return not axes or (rank > 1 and axes in ({1}, {rank - 1}))
+
+
+def channel_choices(axis: int | None) -> Choices:
+    """The layouts that put the axis last in memory."""
+    return TAKES_EITHER if axis is None else NEEDS_PACKED if axis == 1 else NEEDS_ORIGINAL

@@ -1,0 +1,155 @@
+"""Conv, ConvTranspose, Gemm and MatMul, and their ...Integer forms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.lowering.builder import Builder, Quantized
+from quantkit.engine.lowering.curves import Curve, varying_axes
+from quantkit.engine.lowering.layer_constants import bias_of, integer_weights, weights_of, zero_point_of
+from quantkit.engine.lowering.quantizers import add_table, operand
+from quantkit.engine.lowering.targets import clamp_of
+from quantkit.engine.lowering.windows import window_of
+from quantkit.engine.ops.activation import NO_CLAMP, Clamp
+from quantkit.engine.ops.conv_transpose import ConvTranspose
+from quantkit.engine.ops.convolution import Convolution, Kind, Output
+from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.window import Window
+from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Operation, Tensor
+from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input, sole_consumer
+from quantkit.numerics.affine import Affine, Array
+
+_POINT = Window((1, 1))
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """What a layer takes in of the nodes behind it. `value` is the last tensor that it computes."""
+
+    value: ir.Value
+    biases: tuple[ir.Value, ...]
+    output: Output
+    clamp: Clamp = NO_CLAMP
+
+
+def _ending(builder: Builder, node: ir.Node, channels: int, axis: int, rank: int) -> _Ending:
+    """An Add of one constant a channel is a bias. Without a quantizer the output is float32."""
+    value = node.outputs[0]
+    if node.op_type.endswith("Integer"):
+        return _Ending(value, (), "int32")
+    biases = [bias for bias in node.inputs[2:3] if bias is not None]
+    for bias in biases:
+        require(bias in builder.constants, "Its bias is computed at run time.")
+        shape = builder.constants.shape(bias)
+        require(prod(shape) == prod(shape[-1:]) in (1, channels), "Its bias is not one value for each channel.")
+    if (reader := sole_consumer(value)) is not None and is_op(reader, "Add"):
+        for term in (term for term in reader.inputs if term is not None and term in builder.constants):
+            shape = builder.constants.shape(term)
+            if len(shape) <= rank and prod(shape) in (1, channels) and varying_axes(shape, (0,) * rank) <= {axis}:
+                value, biases = reader.outputs[0], [*biases, term]
+    if (target := builder.source.targets.get(value)) is not None:
+        return _Ending(value, tuple(biases), target.affine, target.clamp)
+    if (reader := sole_consumer(value)) is not None and (clamp := clamp_of(reader, builder.constants)) is not None:
+        return _Ending(reader.outputs[0], tuple(biases), "float32", clamp)
+    return _Ending(value, tuple(biases), "float32")
+
+
+def _input(builder: Builder, node: ir.Node) -> Quantized:
+    held = operand(builder, node.inputs[0])
+    require(held.is_integer == node.op_type.endswith("Integer"), "Its input is not quantized.")
+    if not held.is_integer:
+        return held
+    zero_point = zero_point_of(builder.constants, optional_input(node, 2))
+    require(zero_point.size == 1, "Its input has several zero points.")
+    return Quantized(held.levels, Affine(1.0, int(zero_point.item()), held.affine.dtype))
+
+
+def _weight_shape(builder: Builder, node: ir.Node) -> Shape:
+    require(node.inputs[1] in builder.constants, "Its weights are computed from the samples.")
+    return builder.constants.shape(required_input(node, 1))
+
+
+def _configure(
+    builder: Builder,
+    node: ir.Node,
+    affine: Affine,
+    window: Window,
+    ending: _Ending,
+    make: Callable[..., Convolution] = Convolution,
+) -> Convolution:
+    def build() -> Convolution:
+        constants = builder.constants
+        weights = integer_weights(constants, node) if ending.output == "int32" else weights_of(constants, node)
+        bias = bias_of(constants, ending.biases, affine, weights, ending.output == "float32")
+        groups = attribute(node, "group", 1)
+        return make(affine, weights, bias, ending.output, window, groups, ending.clamp, builder.rounding)
+
+    return builder.source.remember((node, affine, window, ending), build)
+
+
+def _define(builder: Builder, ending: _Ending, result: Tensor) -> None:
+    if isinstance(ending.output, Affine):
+        builder.define(ending.value, Quantized(result, ending.output, ending.clamp))
+    else:
+        builder.tensors[ending.value] = result
+
+
+def conv(builder: Builder, node: ir.Node) -> None:
+    shape, (channels, *sizes) = builder.shape(node.inputs[0]), _weight_shape(builder, node)
+    window = window_of(node, tuple(sizes[1:]), shape)
+    ending = _ending(builder, node, channels, 1, len(shape))
+    if not _as_table(builder, node, window, ending):
+        held = _input(builder, node)
+        layer = _configure(builder, node, held.affine, window, ending)
+        _define(builder, ending, builder.add_image_operator(node, layer, held.levels))
+
+
+def _as_table(builder: Builder, node: ir.Node, window: Window, ending: _Ending) -> bool:
+    """A 1x1 depthwise layer is a function of each level and its channel, so it joins the tables around it."""
+    held, groups = builder.quantized.get(required_input(node)), attribute(node, "group", 1)
+    if held is None or window != _POINT or not isinstance(ending.output, Affine):
+        return False
+    curve = builder.curves.get(held.levels) or Curve(held.levels)
+    if not 1 < groups == held.levels.shape[1] == _weight_shape(builder, node)[0] or curve.axis not in (None, 1):
+        return False
+    layer = _configure(builder, node, held.affine, window, ending)
+    curve = Curve(curve.source, 1, partial(_at_each_level, layer), (curve,))
+    _define(builder, ending, add_table(builder, ending.value, curve, ending.output))
+    return True
+
+
+def _at_each_level(layer: Convolution, levels: Array) -> Array:
+    rows = np.broadcast_to(levels.reshape(1, 1, 256, -1), (1, 1, 256, layer.output_channels))
+    return layer.reference(rows).reshape(256, 1, -1, *(1,) * (levels.ndim - 3))
+
+
+def conv_transpose(builder: Builder, node: ir.Node) -> None:
+    explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
+    require(explicit, "Its pads follow from an output shape.")
+    held, (_, per_group, *kernel) = _input(builder, node), _weight_shape(builder, node)
+    shape = held.levels.shape
+    window = window_of(node, tuple(kernel), shape)
+    ending = _ending(builder, node, per_group * attribute(node, "group", 1), 1, len(shape))
+    make = partial(ConvTranspose, output_padding=(0, 0, *attribute(node, "output_padding", ()))[-2:])
+    layer = _configure(builder, node, held.affine, window, ending, make)
+    _define(builder, ending, builder.add_image_operator(node, layer, held.levels))
+
+
+def fully_connected(builder: Builder, node: ir.Node) -> None:
+    scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
+    require(not scaled and not attribute(node, "transA", 0), "It has alpha, beta or a transposed input.")
+    sizes = _weight_shape(builder, node)
+    require(len(sizes) == 2, "Its weights are no matrix.")
+    held, channels = _input(builder, node), sizes[1 - attribute(node, "transB", 0)]
+    *leading, depth = held.levels.shape
+    ending = _ending(builder, node, channels, len(leading), len(leading) + 1)
+    kind: Kind = "fully connected"
+    layer = _configure(builder, node, held.affine, _POINT, ending, partial(Convolution, kind=kind))
+    rows = prod(leading), 1, 1, depth
+    kernel = Kernel(layer, (rows, layer.output_shape(rows)))
+    action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
+    _define(builder, ending, builder.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))

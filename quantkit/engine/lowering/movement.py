@@ -1,0 +1,206 @@
+"""Nodes that only move levels. Most are views, which add up to one copy or none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from math import prod
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.lowering.builder import Builder
+from quantkit.engine.lowering.constants import reshape_target
+from quantkit.engine.lowering.padding import add_padding, pad_widths
+from quantkit.engine.lowering.quantizers import operand
+from quantkit.engine.ops.activation import NO_CLAMP
+from quantkit.engine.ops.movement import Concat
+from quantkit.engine.ops.operator import Shape, image_shape, require
+from quantkit.engine.plan import TAKES_EITHER, Kernel, Layouts, Operation, Tensor
+from quantkit.engine.rearrangement import Rearrangement
+from quantkit.engine.views import View
+from quantkit.errors import ModelError
+from quantkit.graph.edit import attribute, name_of
+from quantkit.numerics.affine import LevelType
+
+Change = Callable[[View], View | None]
+
+
+def rearranged(builder: Builder, name: str, x: Tensor, change: Change) -> Tensor:
+    """A view of `x`, or of what `x` is itself a view of."""
+    source, view = builder.views.get(x) or (x, View.of(x.shape))
+    changed = change(view)
+    if changed is None:
+        # Every shape can be cut out of one flat axis, so such a copy is the way to any of them.
+        source = rearranged(builder, name, x, lambda whole: whole.reshaped((prod(x.shape),)))
+        changed = change(View.of(source.shape))
+        assert changed is not None
+    action = Rearrangement(changed, cast(LevelType, x.dtype))
+    result = builder.add(name, action, [source], changed.shape, str(x.dtype))
+    builder.views[result] = source, changed
+    return result
+
+
+def reshaped(builder: Builder, name: str, x: Tensor, shape: Shape) -> Tensor:
+    require(shape and prod(shape) == prod(x.shape), "Its output is a scalar, or does not fit its input.")
+    return rearranged(builder, name, x, lambda view: view.reshaped(shape))
+
+
+def _move(builder: Builder, node: ir.Node, move: Callable[[str, Tensor], Tensor], output: int = 0) -> None:
+    held = operand(builder, node.inputs[0])
+    builder.define(node.outputs[output], replace(held, levels=move(name_of(node), held.levels)))
+
+
+def _reshape_to(builder: Builder, node: ir.Node, shape: Sequence[int]) -> None:
+    _move(builder, node, lambda name, x: reshaped(builder, name, x, tuple(shape)))
+
+
+def _view(builder: Builder, node: ir.Node, change: Change, output: int = 0) -> None:
+    _move(builder, node, lambda name, x: rearranged(builder, name, x, change), output)
+
+
+def _axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"It has no axis {axis}.")
+    return axis % rank
+
+
+def identity(builder: Builder, node: ir.Node) -> None:
+    _view(builder, node, lambda view: view)
+
+
+def reshape(builder: Builder, node: ir.Node) -> None:
+    shape, wanted = builder.shape(node.inputs[0]), np.array(builder.integers(node, 1))
+    _reshape_to(builder, node, reshape_target(shape, wanted, attribute(node, "allowzero", 0)))
+
+
+def flatten(builder: Builder, node: ir.Node) -> None:
+    shape, axis = builder.shape(node.inputs[0]), attribute(node, "axis", 1)
+    _reshape_to(builder, node, (prod(shape[:axis]), prod(shape[axis:])))
+
+
+def squeeze(builder: Builder, node: ir.Node) -> None:
+    shape, axes = builder.shape(node.inputs[0]), builder.integers(node, 1, "axes")
+    gone = {_axis(axis, len(shape)) for axis in axes} if axes else {i for i, size in enumerate(shape) if size == 1}
+    _reshape_to(builder, node, [size for axis, size in enumerate(shape) if axis not in gone])
+
+
+def unsqueeze(builder: Builder, node: ir.Node) -> None:
+    shape, axes = list(builder.shape(node.inputs[0])), builder.integers(node, 1, "axes") or ()
+    for axis in sorted(_axis(axis, len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    _reshape_to(builder, node, shape)
+
+
+def transpose(builder: Builder, node: ir.Node) -> None:
+    axes = list(range(len(builder.shape(node.inputs[0]))))
+    order = attribute(node, "perm") or axes[::-1]
+    require(sorted(order) == axes, "Its order of axes is not valid.")
+    _view(builder, node, lambda view: view.transposed(order))
+
+
+def slice_(builder: Builder, node: ir.Node) -> None:
+    shape = builder.shape(node.inputs[0])
+    starts, ends = builder.integers(node, 1, "starts") or (), builder.integers(node, 2, "ends") or ()
+    axes = builder.integers(node, 3, "axes") or range(len(starts))
+    steps = builder.integers(node, 4) or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps) and all(steps), "Its ranges are not valid.")
+
+    def change(view: View) -> View:
+        for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+            axis = _axis(axis, len(shape))
+            # Unlike Python, ONNX starts a backward slice at the first element at the earliest.
+            view = view.taken(axis, slice(max(start, -shape[axis]), end, step))
+        return view
+
+    _view(builder, node, change)
+
+
+def split(builder: Builder, node: ir.Node) -> None:
+    shape = builder.shape(node.inputs[0])
+    axis, count = _axis(attribute(node, "axis", 0), len(shape)), len(node.outputs)
+    share = -(-shape[axis] // count)
+    sizes = builder.integers(node, 1, "split") or (*[share] * (count - 1), shape[axis] - share * (count - 1))
+    require(len(sizes) == count and sum(sizes) == shape[axis] and min(sizes) > 0, "One of its parts is empty.")
+    for output, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
+        _view(builder, node, partial(View.taken, axis=axis, indices=slice(end - size, end)), output)
+
+
+def gather(builder: Builder, node: ir.Node) -> None:
+    shape, indices = builder.shape(node.inputs[0]), builder.known(node.inputs[1])
+    axis = _axis(attribute(node, "axis", 0), len(shape))
+    if indices is None or not indices.size or indices.min() < -shape[axis] or indices.max() >= shape[axis]:
+        raise ModelError("Its indices are computed at run time, or are not all within the axis.")
+
+    def move(name: str, x: Tensor) -> Tensor:
+        taken = rearranged(builder, name, x, lambda view: view.taken(axis, indices.ravel()))
+        return reshaped(builder, name, taken, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+
+    _move(builder, node, move)
+
+
+def _regroup(builder: Builder, node: ir.Node, parts: Shape, order: Sequence[int], shape: Shape) -> None:
+    def move(name: str, x: Tensor) -> Tensor:
+        moved = rearranged(builder, name, reshaped(builder, name, x, parts), lambda view: view.transposed(order))
+        return reshaped(builder, name, moved, shape)
+
+    _move(builder, node, move)
+
+
+def depth_to_space(builder: Builder, node: ir.Node) -> None:
+    (n, c, h, w), b = image_shape(builder.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
+    shape = n, c // b**2, h * b, w * b
+    if attribute(node, "mode", "DCR") == "DCR":
+        _regroup(builder, node, (n, b, b, shape[1], h, w), (0, 3, 4, 1, 5, 2), shape)
+    else:
+        _regroup(builder, node, (n, shape[1], b, b, h, w), (0, 1, 4, 2, 5, 3), shape)
+
+
+def space_to_depth(builder: Builder, node: ir.Node) -> None:
+    (n, c, h, w), b = image_shape(builder.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
+    order = (0, 3, 5, 1, 2, 4) if attribute(node, "mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    _regroup(builder, node, (n, c, h // b, b, w // b, b), order, (n, c * b**2, h // b, w // b))
+
+
+def pad(builder: Builder, node: ir.Node) -> None:
+    (widths, fill), mode = pad_widths(builder, node), attribute(node, "mode", "constant")
+
+    def repeat(view: View) -> View:
+        for axis, width in enumerate(widths):
+            view = view.taken(axis, np.pad(np.arange(view.shape[axis]), width, mode))
+        return view
+
+    if mode != "constant":
+        require(mode in ("edge", "reflect", "wrap"), f"It has the unknown mode {mode!r}.")
+        _view(builder, node, repeat)
+        return
+    held, target = operand(builder, node.inputs[0]), builder.source.targets.get(node.outputs[0])
+    level = held.affine.quantize(np.array(fill))
+    quantized_alike = target is not None and target.affine == held.affine
+    require(quantized_alike or held.affine.dequantize(level) == fill, "Its value is none of the input's levels.")
+    levels = add_padding(builder, name_of(node), held.levels, widths, level, None)
+    builder.define(node.outputs[0], replace(held, levels=levels, clamp=NO_CLAMP))
+
+
+def concat(builder: Builder, node: ir.Node) -> None:
+    parts = [operand(builder, value) for value in node.inputs]
+    affines, shapes = tuple(part.affine for part in parts), [part.levels.shape for part in parts]
+    rank = len(shapes[0])
+    axis = _axis(attribute(node, "axis"), rank)
+    require(rank <= 4, "It has more than four axes.")
+    require(len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) == 1, "Its inputs do not fit.")
+    target = builder.source.targets.get(node.outputs[0])
+    require(
+        target is not None or len(set(affines)) == 1, "Its inputs differ in scale, and its output is not quantized."
+    )
+    affine = target.affine if target is not None and not parts[0].is_integer else affines[0]
+
+    def build(layouts: Layouts) -> Kernel:
+        place = layouts[0].order(rank).index(axis)
+        return Kernel(Concat(affines, affine, 0 if place == 0 and rank > 1 else place + 4 - rank))
+
+    shape = *shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]
+    inputs = [part.levels for part in parts]
+    levels = builder.add(name_of(node), Operation(TAKES_EITHER, build), inputs, shape, affine.dtype)
+    clamp = parts[0].clamp if all((part.clamp, part.affine) == (parts[0].clamp, affine) for part in parts) else NO_CLAMP
+    builder.define(node.outputs[0], replace(parts[0], levels=levels, affine=affine, clamp=clamp))

@@ -1,0 +1,27 @@
+"""Model inputs that are weights, scales or zero points. A plan takes their contents as constants."""
+
+import onnx_ir as ir
+
+from quantkit.engine.lowering.constants import is_qdq
+from quantkit.graph.edit import is_op
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def find_parameters(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs that only configure integer layers."""
+    return [value for value in graph.inputs if _configures(value)]
+
+
+def _configures(value: ir.Value, quantized: bool = False, depth: int = 4) -> bool:
+    """Whether every use of the value ends in a parameter within a few nodes."""
+    uses = value.uses()
+    return bool(uses) and depth > 0 and all(_is_parameter(use.node, use.idx, quantized, depth) for use in uses)
+
+
+def _is_parameter(node: ir.Node, index: int, quantized: bool, depth: int) -> bool:
+    if is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear"):
+        return index > 0 or _configures(node.outputs[0], True, depth - 1)
+    if is_op(node, "Cast", "Mul"):
+        return not quantized and _configures(node.outputs[0], False, depth - 1)
+    return index > 0 and (is_op(node, "ConvInteger", "MatMulInteger") or (quantized and is_op(node, *_LAYERS)))

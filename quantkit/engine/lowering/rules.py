@@ -1,0 +1,87 @@
+"""The table of rules, and the walk over a model that applies them.
+
+A rule adds the steps of one node. If it cannot, it raises a ModelError that says why, and the node runs in float.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.lowering import elementwise, images, layers, movement, quantizers
+from quantkit.engine.lowering.builder import Builder
+from quantkit.engine.lowering.constants import is_qdq
+from quantkit.engine.lowering.floats import ELEMENTWISE_OPS, add_float_node, fold_from_shapes
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.weights_only import keep_weights_packed
+from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.plan import Plan, Tensor
+from quantkit.engine.scheduling import without_unused
+from quantkit.errors import ModelError
+from quantkit.graph.edit import name_of
+
+Rule = Callable[[Builder, ir.Node], None]
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE_OPS, elementwise.elementwise),
+    "AveragePool": images.average_pool,
+    "BatchNormalization": elementwise.batch_normalization,
+    "Cast": quantizers.cast,
+    "Concat": movement.concat,
+    "Conv": layers.conv,
+    "ConvInteger": layers.conv,
+    "ConvTranspose": layers.conv_transpose,
+    "DepthToSpace": movement.depth_to_space,
+    "DequantizeLinear": quantizers.dequantize_linear,
+    "Flatten": movement.flatten,
+    "Gather": movement.gather,
+    "Gemm": layers.fully_connected,
+    "GlobalAveragePool": images.average_pool,
+    "GlobalMaxPool": images.max_pool,
+    "Identity": movement.identity,
+    "MatMul": layers.fully_connected,
+    "MatMulInteger": layers.fully_connected,
+    "MaxPool": images.max_pool,
+    "Pad": movement.pad,
+    "QuantizeLinear": quantizers.quantize_linear,
+    "ReduceMean": images.reduce_mean,
+    "Reshape": movement.reshape,
+    "Resize": images.resize,
+    "Slice": movement.slice_,
+    "SpaceToDepth": movement.space_to_depth,
+    "Split": movement.split,
+    "Squeeze": movement.squeeze,
+    "Transpose": movement.transpose,
+    "Unsqueeze": movement.unsqueeze,
+    "Upsample": images.resize,
+}
+
+
+def lower(source: Source, shapes: Mapping[str, Shape | None]) -> Plan:
+    """The steps that compute the outputs from inputs of these shapes, with one step for each float node."""
+    builder = Builder(source)
+    inputs = {}
+    for value in source.model.graph.inputs:
+        if value not in source.constants:
+            name = name_of(value)
+            dtype = value.type.dtype.numpy().name if isinstance(value.type, ir.TensorType) else None
+            inputs[name] = Tensor(name, shapes[name], dtype)
+            builder.receive(value, inputs[name])
+    for node in source.nodes:
+        # A layer may have taken in the nodes behind it.
+        if node.outputs[0] not in builder.tensors and not fold_from_shapes(builder, node):
+            _lower_node(builder, node)
+    outputs = {name_of(value): builder.tensors[value] for value in source.outputs if value in builder.tensors}
+    constants = {name_of(v): np.asarray(builder.known(v)) for v in source.outputs if v not in builder.tensors}
+    return without_unused(Plan(inputs, builder.steps, outputs, constants))
+
+
+def _lower_node(builder: Builder, node: ir.Node) -> None:
+    standard = not node.domain or is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear")
+    try:
+        require(builder.source.has_integer_work, "The model has no quantized activations.")
+        require(standard and node.op_type in RULES, "The engine has no integer form of it.")
+        RULES[node.op_type](builder, node)
+    except ModelError as refusal:
+        if not keep_weights_packed(builder, node):
+            add_float_node(builder, node, str(refusal))

@@ -1,0 +1,64 @@
+"""A model as the engine holds it, with all that is the same for every input shape."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from quantkit.engine.lowering.constants import Constants, is_qdq
+from quantkit.engine.lowering.targets import find_targets
+from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
+from quantkit.graph.session import Session
+from quantkit.numerics.affine import Array
+from quantkit.options.engine import EngineOptions
+
+T = TypeVar("T")
+
+# ONNX Runtime would otherwise fuse QDQ nodes into integer kernels of its own, which saturate on some CPUs.
+_AS_FLOAT = {"session.disable_quant_qdq": "1"}
+
+
+class Source:
+    """The nodes that the outputs need, their constants, and the operators and sessions made of them so far."""
+
+    def __init__(
+        self, model: ir.Model, outputs: Sequence[ir.Value], options: EngineOptions, parameters: Mapping[ir.Value, Array]
+    ) -> None:
+        self.model, self.outputs, self.options = model, outputs, options
+        needed = nodes_needed(model.graph, outputs)
+        self.constants = Constants(needed, outputs, parameters)
+        self.nodes = [node for node in needed if node not in self.constants.nodes]
+        self.targets = find_targets(self.nodes, outputs, self.constants)
+        self.has_integer_work = any(
+            is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear") or is_op(node, *_INTEGER_LAYERS)
+            for node in self.nodes
+        )
+        self._made: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Plans for different shapes share packed weights, tables and sessions."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
+
+    def session(self, nodes: Sequence[ir.Node], outputs: Sequence[str], threads: int = 1) -> Session:
+        """The nodes with those that compute their constants. The feed must include `constants.feed`."""
+
+        def start() -> Session:
+            behind = self.constants.nodes_behind(value for node in nodes for value in values_read(node))
+            # Optimizing expands the weights to float, once.
+            optimize = self.options.memory == "normal"
+            if optimize and not self.has_integer_work and len(nodes) == len(self.nodes):
+                return Session(self.model, outputs, threads, config=_AS_FLOAT)
+            return Session.of_nodes([*behind, *nodes], outputs, threads)
+
+        return self.remember((tuple(nodes), tuple(outputs), threads), start)
+
+    def evaluate(self, node: ir.Node, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """One node's outputs by name, from ONNX Runtime."""
+        names = [name_of(value) for value in node.outputs if value.name]
+        return self.session([node], names).run({**self.constants.feed, **feed})
+
+
+_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger")

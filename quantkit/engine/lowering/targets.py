@@ -1,0 +1,94 @@
+"""Finds, for each float tensor, the quantizer that alone decides what becomes of it.
+
+Quantizing is monotonic and works on each element, so it commutes exactly with Relu, Clip, MaxPool and every op that
+only moves values. A convolution can therefore write the levels of a QuantizeLinear that stands far behind it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.lowering.constants import Constants, is_qdq
+from quantkit.engine.ops.activation import NO_CLAMP, Clamp
+from quantkit.graph.edit import attribute, is_op, optional_input, values_read
+from quantkit.numerics.affine import Affine, LevelType
+
+MOVING_OPS = (
+    *("DepthToSpace", "Flatten", "Gather", "Identity", "Reshape", "Slice"),
+    *("SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The tensor is clamped and then quantized, whatever else happens on the way."""
+
+    affine: Affine
+    clamp: Clamp = NO_CLAMP
+
+
+def affine_of(node: ir.Node, constants: Constants, dtype: str | None) -> Affine | None:
+    """The map of a QuantizeLinear or DequantizeLinear whose levels have this type, if it has one scale."""
+    scale, given = constants.array(node.inputs[1]), optional_input(node, 2)
+    zero_point = np.zeros(1) if given is None else constants.array(given)
+    if scale is None or zero_point is None or scale.size != 1 or zero_point.size != 1:
+        return None
+    plain = scale.dtype == np.float32 and attribute(node, "precision", 0) in (0, ir.DataType.FLOAT)
+    if not plain or dtype not in ("uint8", "int8") or not 1e-37 < scale.item() < 1e37:
+        return None
+    return Affine(scale.item(), int(zero_point.item()), cast(LevelType, dtype))
+
+
+def quantizer_of(node: ir.Node, constants: Constants) -> Affine | None:
+    """The map of a QuantizeLinear with one scale and 8-bit levels."""
+    zero_point = constants.array(optional_input(node, 2))
+    stated = ir.DataType(attribute(node, "output_dtype", 0) or ir.DataType.UINT8).numpy()
+    return affine_of(node, constants, (stated if zero_point is None else zero_point.dtype).name)
+
+
+def clamp_of(node: ir.Node, constants: Constants) -> Clamp | None:
+    """The bounds of a Relu, or of a Clip whose bounds are constant."""
+    if not is_op(node, "Clip"):
+        return Clamp(0.0) if is_op(node, "Relu") else None
+    bounds = [attribute(node, "min", -inf), attribute(node, "max", inf)]
+    for index, value in enumerate(node.inputs[1:3]):
+        if value is not None:
+            array = constants.array(value)
+            if array is None or array.size != 1:
+                return None
+            bounds[index] = float(array.item())
+    return Clamp(*bounds) if bounds[0] <= bounds[1] else None
+
+
+def find_targets(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], constants: Constants) -> dict[ir.Value, Target]:
+    """The target of each tensor whose readers all agree on one."""
+    asked: dict[ir.Value, Target | None] = dict.fromkeys(outputs)
+    for node in reversed(nodes):
+        if node in constants.nodes or is_op(node, "Shape"):
+            continue
+        target = _passed_back(node, {asked[value] for value in node.outputs if value in asked}, constants)
+        for index, value in enumerate(values_read(node)):
+            wish = target if index == 0 or is_op(node, "Concat") else None
+            asked[value] = wish if asked.get(value, wish) == wish else None
+    return {value: target for value, target in asked.items() if target is not None}
+
+
+def _passed_back(node: ir.Node, later: set[Target | None], constants: Constants) -> Target | None:
+    if is_qdq(node, "QuantizeLinear"):
+        affine = quantizer_of(node, constants)
+        return affine and Target(affine)
+    target = later.pop() if len(later) == 1 else None
+    if target is None:
+        return None
+    if (clamp := clamp_of(node, constants)) is not None:
+        low, high = (min(max(bound, target.clamp.low), target.clamp.high) for bound in (clamp.low, clamp.high))
+        return Target(target.affine, Clamp(low, high))
+    if is_op(node, "Pad"):
+        return Target(target.affine)
+    nearest = is_op(node, "Resize", "Upsample") and attribute(node, "mode", "nearest") == "nearest"
+    pools = is_op(node, "MaxPool", "GlobalMaxPool") and len(node.outputs) == 1
+    return target if nearest or pools or is_op(node, "Concat", *MOVING_OPS) else None

@@ -1,0 +1,75 @@
+"""How one set of input shapes runs: as a whole, or in slices of its batch."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from quantkit.engine.executable import Executable, Outputs
+from quantkit.engine.kernels.steps import allocate
+
+
+class Workers:
+    """The arenas and threads of one engine. There are as many arenas as runs have ever overlapped."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._arenas: deque[Any] = deque()
+        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "quantkit")
+
+    def run(self, executable: Executable, feed: Mapping[str, Any]) -> Outputs:
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            arena = None
+        if arena is None or arena.size < executable.arena_size:
+            arena = allocate(executable.arena_size)
+        results = executable.run(feed, arena)
+        self._arenas.append(arena)
+        return results
+
+    def share(self, work: Callable[[], None], threads: int) -> None:
+        """Call `work` on this thread and on others at once. It must leave nothing undone when it returns."""
+        helpers = [self._pool.submit(work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            started = [helper for helper in helpers if not helper.cancel()]
+        for helper in started:
+            helper.result()
+
+
+class SlicedRun:
+    """Each thread takes the next slice of samples through the whole model, so that its tensors stay in cache."""
+
+    def __init__(self, workers: Workers, lanes: int, batch: int, by_size: Mapping[int, Executable]) -> None:
+        self._workers, self._lanes, self._by_size, size = workers, lanes, by_size, max(by_size)
+        self._slices = [slice(first, min(first + size, batch)) for first in range(0, batch, size)]
+
+    def __call__(self, feed: Mapping[str, Any]) -> Outputs:
+        pending, batch = deque(self._slices), self._slices[-1].stop
+        results: Outputs = {}
+
+        def work() -> None:
+            try:
+                while rows := _next(pending):
+                    part = {name: array[rows] for name, array in feed.items()}
+                    for name, array in self._workers.run(self._by_size[rows.stop - rows.start], part).items():
+                        if name not in results:
+                            results.setdefault(name, np.empty((batch, *array.shape[1:]), array.dtype))
+                        results[name][rows] = array
+            finally:
+                # After an error or Ctrl-C, the other threads stop too.
+                pending.clear()
+
+        self._workers.share(work, min(self._lanes, len(self._slices)))
+        return results
+
+
+def _next(pending: deque[slice]) -> slice | None:
+    try:
+        return pending.popleft()
+    except IndexError:
+        return None

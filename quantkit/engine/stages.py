@@ -1,0 +1,122 @@
+"""The parts that a plan runs as: native programs, ONNX Runtime sessions and numpy calls.
+
+Stages hand each other numpy arrays, each in the layout that its writer chose.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from quantkit.engine.kernels import steps as native
+from quantkit.engine.kernels.program import Program
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.memory import is_levels, plan_memory
+from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
+from quantkit.errors import ModelError
+from quantkit.graph.edit import bodies
+from quantkit.numerics.affine import Array
+
+Values = dict[Tensor, Any]
+
+_WORTH_THREADS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "ConvInteger", "MatMulInteger", "Einsum", "LSTM", "GRU")
+
+
+class Stage(Protocol):
+    """`kernels` names what runs each task. The stage needs `arena_size` bytes, which are its own during `run`."""
+
+    kernels: Sequence[str]
+    arena_size: int
+
+    def run(self, values: Values, arena: Array) -> None:
+        """Read the inputs from `values`, and put the outputs there."""
+
+
+def in_layout(array: Any, tensor: Tensor, layout: Layout) -> Any:
+    """The array with the axes of the layout. Its elements are already in that order."""
+    return array if tensor.known_shape is None else array.reshape(layout.shape(tensor.known_shape))
+
+
+class KernelStage:
+    """Integer operators as one native call. Levels live in the arena, and other tensors in arrays of their own."""
+
+    def __init__(
+        self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int
+    ) -> None:
+        offsets = plan_memory(tasks, inputs, outputs)
+        self._wide_inputs = [tensor for tensor in inputs if not is_levels(tensor)]
+        self._wide_outputs = [tensor for task in tasks for tensor in task.outputs if not is_levels(tensor)]
+        memories = {tensor: index for index, tensor in enumerate([*self._wide_inputs, *self._wide_outputs], 1)}
+
+        def place(tensor: Tensor, shape: tuple[int, ...]) -> native.Tensor:
+            return native.Tensor(shape, str(tensor.dtype), offsets.get(tensor, 0), memories.get(tensor, 0))
+
+        steps = []
+        for task in tasks:
+            if isinstance(task.work, Kernel):
+                *read, written = map(place, (*task.inputs, *task.outputs), task.kernel_shapes)
+                steps.append(native.Step(task.work.operator, tuple(read), written))
+        self._written = [(tensor, place(tensor, tensor.shape)) for tensor in inputs if is_levels(tensor)]
+        self._read = [(tensor, place(tensor, tensor.shape)) for tensor in outputs if is_levels(tensor)]
+        self._program = Program(steps, threads)
+        names = iter(self._program.kernels)
+        self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
+        ends = [held.offset + held.nbytes for _, held in (*self._written, *self._read)]
+        self.arena_size = max([self._program.sizes[0], *ends])
+
+    def run(self, values: Values, arena: Array) -> None:
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._wide_outputs]
+        memories = [arena, *(values[tensor] for tensor in self._wide_inputs), *results]
+        for tensor, held in self._written:
+            held.write(memories, values[tensor].reshape(held.shape))
+        self._program.run(memories)
+        values.update(zip(self._wide_outputs, results, strict=True))
+        for tensor, held in self._read:
+            values[tensor] = held.read(memories)
+
+
+class NumpyStage:
+    """Host calls, and the plain reference of each operator."""
+
+    arena_size = 0
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._tasks = tasks
+        self.kernels = ["none" if isinstance(task.work, Alias) else "numpy" for task in tasks]
+
+    def run(self, values: Values, arena: Array) -> None:
+        for task in self._tasks:
+            inputs = [values[tensor] for tensor in task.inputs]
+            if isinstance(task.work, Kernel):
+                result = task.work.operator.reference(*map(np.reshape, inputs, task.kernel_shapes))
+            elif isinstance(task.work, HostCall):
+                result = task.work.function(in_layout(inputs[0], task.inputs[0], task.layouts[0]))
+            else:
+                result = inputs[0].copy()
+            values[task.outputs[0]] = np.ascontiguousarray(result)
+
+
+class FloatStage:
+    """One ONNX Runtime session."""
+
+    arena_size = 0
+    kernels: Sequence[str] = ("ONNX Runtime",)
+
+    def __init__(self, task: Task, nodes: FloatNodes, source: Source, threads: int) -> None:
+        self._task, self._names = task, list(nodes.reads)
+        self._constants = {**source.constants.feed, **nodes.constants}
+        heavy = any(node.op_type in _WORTH_THREADS or any(bodies(node)) for node in nodes.reasons)
+        self._session = source.session(list(nodes.reasons), [t.name for t in task.outputs], threads if heavy else 1)
+
+    def run(self, values: Values, arena: Array) -> None:
+        layout, feed = self._task.layouts[0], dict(self._constants)
+        for name, tensor in zip(self._names, self._task.inputs, strict=True):
+            feed[name] = in_layout(values[tensor], tensor, layout)
+        results = self._session.run(feed)
+        for tensor in self._task.outputs:
+            values[tensor] = result = results[tensor.name]
+            if tensor.known_shape is not None and result.shape != layout.shape(tensor.known_shape):
+                raise ModelError(
+                    f"ONNX gives tensor {tensor.name!r} the shape {list(tensor.shape)}, but ONNX Runtime computes "
+                    f"{list(result.shape)}. Export the node that makes it with explicit sizes."
+                )
