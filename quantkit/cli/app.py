@@ -7,6 +7,7 @@ import typer
 from quantkit.cli.calibrate import calibrate
 from quantkit.cli.compare import compare
 from quantkit.cli.console import say
+from quantkit.cli.quantize import quantize
 
 # Plain help: rich would take most of the start-up time, and would read brackets in the text as markup.
 app = typer.Typer(
@@ -36,4 +37,5 @@ def quantkit(
 
 
 app.command()(calibrate)
+app.command()(quantize)
 app.command()(compare)

@@ -1,0 +1,54 @@
+"""What kind of file to write, and how hard to work for its accuracy."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quantkit.errors import OptionError
+from quantkit.options.declare import option
+
+Effort = Literal["fast", "default", "max"]
+
+
+@dataclass(frozen=True)
+class QuantizationOptions:
+    """The encodings, the nodes that stay float, and the accuracy that the result must reach."""
+
+    target: Literal["portable", "acl"] = option(
+        "portable", "portable: ONNX Runtime on any CPU. acl: Arm Compute Library."
+    )
+    effort: Effort = option("default", "fast: one streaming pass. default: also fit each layer. max: fit for longer.")
+    per_channel: bool | None = option(
+        None, "One weight scale for each output channel, or one for each layer. Per channel unless asymmetric."
+    )
+    symmetric_weights: bool = option(True, "Centre weights on zero. Asymmetric weights have one scale for each layer.")
+    symmetric_activations: bool = option(False, "Centre activation ranges on zero.")
+    activations: Literal["uint8", "int8"] | None = option(None, "The type of activations. The target's unless given.")
+    exclude: tuple[str, ...] = option((), "Leave the node of this name in float. May be repeated.", metavar="NODE")
+    exclude_ops: tuple[str, ...] = option((), "Leave all nodes of this type in float. May be repeated.", metavar="OP")
+    min_sqnr: float | None = option(
+        None, "Leave the fewest layers in float that give every output this SQNR; fail if none do.", metavar="DB"
+    )
+    max_drop: float | None = option(
+        None,
+        "Leave the fewest layers in float that lose no more top-1 than this; fail if none do. Needs labels.",
+        metavar="POINTS",
+        minimum=0,
+    )
+    weights_only: bool = option(False, "Quantize only the weights. Needs no data, but is more accurate with some.")
+    weight_bits: Literal[8, 4] = option(8, "With --weights-only: 8 for int8 per channel, 4 for int4 in blocks.")
+
+    def __post_init__(self) -> None:
+        if self.per_channel and not self.symmetric_weights:
+            raise OptionError(
+                "Neither ONNX Runtime nor ACL has integer kernels for weights with a zero point for each channel. "
+                "Leave out --per-channel or --no-symmetric-weights."
+            )
+        if self.weight_bits != 8 and not self.weights_only:
+            raise OptionError("--weight-bits 4 needs --weights-only: no target multiplies int4 by int8.")
+        if self.weights_only and (self.activations or self.symmetric_activations):
+            raise OptionError("--weights-only leaves activations in float. Leave out the options for activations.")
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the result must reach a stated accuracy."""
+        return self.min_sqnr is not None or self.max_drop is not None

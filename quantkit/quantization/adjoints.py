@@ -1,0 +1,200 @@
+"""How each kind of node passes a gradient from its outputs back to its inputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.edit import attribute, constant, is_op, name_of, required_input
+from quantkit.graph.session import Session
+from quantkit.numerics.affine import Array
+from quantkit.quantization.layers import LAYER_OPS, Layer, why_not_a_layer
+from quantkit.quantization.placement import MOVING_OPS
+from quantkit.quantization.pointwise import UNARY_OPS, variables
+from quantkit.quantization.windows import Window
+
+# A channel that is switched off on these few samples may be on for others, so no slope is taken as quite zero.
+_LEAK = 0.05
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One forward pass: every tensor's value, and the source of randomness for what cannot be differentiated."""
+
+    tensors: Mapping[str, Array]
+    random: np.random.Generator
+
+    def __getitem__(self, value: ir.Value | None) -> Array:
+        assert value is not None
+        array = constant(value)
+        return self.tensors[name_of(value)] if array is None else array
+
+
+Gradients = list[tuple[ir.Value | None, Array]]
+# Takes the forward pass and the gradient of each output, and returns the gradients of inputs.
+Adjoint = Callable[[Trace, list[Array]], Gradients]
+
+
+def adjoint_of(node: ir.Node) -> Adjoint:
+    """The node's adjoint, which threads may share."""
+    if is_op(node, *LAYER_OPS) and why_not_a_layer(node):
+        return _unknown(node)
+    return _BUILDERS.get(node.op_type if node.domain == "" else "", _unknown)(node)
+
+
+def _layer(node: ir.Node) -> Adjoint:
+    layer = Layer(node)
+    by_tap = np.ascontiguousarray(np.moveaxis(layer.weights, 3, 0))
+
+    def multiply(gradient: Array, weights: Array) -> Array:
+        if layer.is_depthwise:
+            return np.asarray(gradient * weights.ravel())
+        by_group = gradient.reshape(-1, *weights.shape[:2]).swapaxes(0, 1)
+        return np.asarray(by_group @ weights).swapaxes(0, 1).reshape(*gradient.shape[:-1], -1)
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        x, gradient = layer.channel_first(trace[layer.input]), layer.channel_first(gradients[0])
+        window = layer.window(x.shape, gradient.shape)
+        # Channels go last, where they make long rows however small the image is.
+        gradient = np.ascontiguousarray(np.moveaxis(gradient, 1, -1))
+        total = np.zeros(np.moveaxis(x, 1, -1).shape, np.float32)
+        for tap, outputs, inputs in window.regions():
+            total[:, *inputs] += multiply(gradient[:, *outputs], by_tap[tap])
+        return [(layer.input, np.ascontiguousarray(np.moveaxis(total, -1, 1)).reshape(trace[layer.input].shape))]
+
+    return adjoint
+
+
+def _pool(node: ir.Node) -> Adjoint:
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        x, y = trace[node.inputs[0]], trace[node.outputs[0]]
+        total = np.zeros(x.shape, np.float32)
+        if y[0, 0].size == 1 and "Average" in node.op_type:
+            return [(node.inputs[0], total + gradients[0] / x[0, 0].size)]
+        regions = list(Window.of(node, x.shape[2:], y.shape[2:]).regions())
+        for _, outputs, inputs in regions:
+            share = x[..., *inputs] == y[..., *outputs] if "Max" in node.op_type else 1 / len(regions)
+            total[..., *inputs] += gradients[0][..., *outputs] * share
+        return [(node.inputs[0], total)]
+
+    return adjoint
+
+
+def _unary(node: ir.Node) -> Adjoint:
+    source, result = required_input(node), node.outputs[0]
+    session = Session.of_nodes([node], [name_of(result)])
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        x = trace[source]
+        step = np.float32(max(float(x.max()), -float(x.min()), 1e-20) / 2048)
+        slope = np.asarray(session.run({**trace.tensors, name_of(source): np.asarray(x + step)})[name_of(result)])
+        slope -= trace[result]
+        slope += _LEAK * slope.mean()
+        slope *= gradients[0]
+        slope /= step
+        return [(source, slope)]
+
+    return adjoint
+
+
+def _binary(node: ir.Node) -> Adjoint:
+    slopes: dict[str, Callable[[Array, Array, int], Array | float]] = {
+        "Add": lambda a, b, side: 1.0,
+        "Sub": lambda a, b, side: -1.0 if side else 1.0,
+        "Mul": lambda a, b, side: a if side else b,
+        "Div": lambda a, b, side: -a / (b * b) if side else 1 / b,
+        "PRelu": lambda a, b, side: np.minimum(a, 0) if side else np.where(a > 0, 1, b),
+    }
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        a, b = (trace[value] for value in node.inputs)
+        return [
+            (value, _sum_to(gradients[0] * slopes[node.op_type](a, b, side), trace[value].shape))
+            for side, value in enumerate(node.inputs)
+            if constant(value) is None
+        ]
+
+    return adjoint
+
+
+def _sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """Undo broadcasting."""
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != gradient.shape[axis])
+    return np.asarray(gradient.sum(axes)).reshape(shape) if axes else np.reshape(gradient, shape)
+
+
+def _concat(node: ir.Node) -> Adjoint:
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        axis = attribute(node, "axis")
+        ends = np.cumsum([trace[value].shape[axis] for value in node.inputs])
+        return list(zip(node.inputs, np.split(gradients[0], ends[:-1], axis), strict=True))
+
+    return adjoint
+
+
+def _softmax(node: ir.Node) -> Adjoint:
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        y, gradient = trace[node.outputs[0]], gradients[0]
+        exact = y * (gradient - (y * gradient).sum(attribute(node, "axis", -1), keepdims=True))
+        return [(node.inputs[0], exact + _LEAK * np.abs(exact).mean() * trace.random.standard_normal(y.shape, "f"))]
+
+    return adjoint
+
+
+def _resize(node: ir.Node) -> Adjoint:
+    """Interpolation is taken as a copy of the nearest value, which spreads a gradient almost alike."""
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        gradient = gradients[0]
+        for axis, size in enumerate(trace[node.inputs[0]].shape):
+            if size != gradient.shape[axis]:
+                gradient = np.add.reduceat(gradient, np.arange(size) * gradient.shape[axis] // size, axis)
+        return [(node.inputs[0], gradient)]
+
+    return adjoint
+
+
+def _move(node: ir.Node) -> Adjoint:
+    """Running the node on the numbers of the elements shows where each one went."""
+    source = required_input(node)
+    session = Session.of_nodes([node], list(map(name_of, node.outputs)))
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        x = trace[source]
+        numbers = np.arange(1, x.size + 1, dtype=x.dtype).reshape(x.shape)
+        moved = session.run({**trace.tensors, name_of(source): numbers}).values()
+        origins = np.concatenate([part.ravel() for part in moved]).clip(0, x.size).astype(np.int64)
+        total = np.bincount(origins, np.concatenate([gradient.ravel() for gradient in gradients]), x.size + 1)
+        return [(source, total[1:].astype(np.float32).reshape(x.shape))]
+
+    return adjoint
+
+
+def _unknown(node: ir.Node) -> Adjoint:
+    """Assume that an error keeps its size relative to the signal, and loses its pattern."""
+
+    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+        pairs = zip(gradients, node.outputs, strict=True)
+        energy = sum(np.square(gradient).sum() * trace[value].var() for gradient, value in pairs if gradient.any())
+        inputs = [(value, trace[value]) for value in variables(node) if name_of(value) in trace.tensors]
+        return [
+            (value, trace.random.standard_normal(x.shape, np.float32) * np.float32(np.sqrt(energy / x.var() / x.size)))
+            for value, x in inputs
+            if x.dtype.kind == "f" and x.size and x.var() > 0
+        ]
+
+    return adjoint
+
+
+_BUILDERS: dict[str, Callable[[ir.Node], Adjoint]] = {
+    **dict.fromkeys(MOVING_OPS, _move),
+    **dict.fromkeys(LAYER_OPS, _layer),
+    **dict.fromkeys(UNARY_OPS, _unary),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "MaxPool"), _pool),
+    **dict.fromkeys(("Add", "Div", "Mul", "PRelu", "Sub"), _binary),
+    "Concat": _concat,
+    "Resize": _resize,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,109 @@
+"""One view of every op that has weights: groups of matrices that multiply patches of the input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, optional_input, required_input
+from quantkit.numerics.affine import Array
+from quantkit.quantization.windows import Window
+
+LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def why_not_a_layer(node: ir.Node) -> str | None:
+    """What keeps a node of one of `LAYER_OPS` from having integer weights, if anything."""
+    weights, bias = constant(node.inputs[1]), optional_input(node, 2)
+    if weights is None or (bias is not None and constant(bias) is None):
+        return "its weights or bias are computed at run time"
+    if not is_float(node.inputs[1]):
+        return "it does not compute in float32"
+    if weights.size == 0 or not np.isfinite(weights).all():
+        return "its weights are empty or not finite"
+    if weights.ndim > 4 or (is_op(node, "MatMul") and weights.ndim != 2):
+        return f"no target has an integer kernel for weights of {weights.ndim} axes"
+    if is_op(node, "Gemm") and (attribute(node, "transA") or not attribute(node, "transB")):
+        return "its operands are transposed"
+    return None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A Conv, ConvTranspose, Gemm or MatMul in normal form, with constant weights."""
+
+    node: ir.Node
+
+    @property
+    def name(self) -> str:
+        """The node's name."""
+        return name_of(self.node)
+
+    @property
+    def input(self) -> ir.Value:
+        """The activations that are multiplied."""
+        return required_input(self.node)
+
+    @property
+    def output(self) -> ir.Value:
+        """The result, before any activation function."""
+        return self.node.outputs[0]
+
+    @cached_property
+    def groups(self) -> int:
+        """The number of independent matrices."""
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether channels are the last axis of the input and output, and not axis 1."""
+        return self.node.op_type == "MatMul"
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the stored weights that runs over output channels."""
+        return 1 if self.node.op_type in ("ConvTranspose", "MatMul") else 0
+
+    @cached_property
+    def stored(self) -> Array:
+        """The weights as ONNX lays them out."""
+        weights = constant(self.node.inputs[1])
+        assert weights is not None
+        return weights
+
+    @cached_property
+    def weights(self) -> Array:
+        """[groups, outputs of a group, inputs of a group, taps]."""
+        by_group = self.stored.reshape(self.groups, -1, self.stored.shape[1], math.prod(self.stored.shape[2:]))
+        return by_group.swapaxes(1, 2) if self.output_axis else by_group
+
+    @cached_property
+    def bias(self) -> Array | None:
+        """One value for each output channel. MatMul has none."""
+        return constant(optional_input(self.node, 2))
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each output channel has one input channel to itself."""
+        return self.node.op_type == "Conv" and self.groups > 1 and self.weights.shape[1:3] == (1, 1)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it has several groups, with several input channels in each."""
+        return self.groups > 1 and self.weights.shape[2] > 1
+
+    def as_stored(self, weights: Array) -> Array:
+        """Weights in the order of `weights`, laid out as ONNX wants them."""
+        by_group = weights.reshape(self.weights.shape)
+        return (by_group.swapaxes(1, 2) if self.output_axis else by_group).reshape(self.stored.shape)
+
+    def channel_first(self, tensor: Array) -> Array:
+        """An input or output as [rows, channels, *spatial]."""
+        return tensor.reshape(-1, tensor.shape[-1]) if self.channels_last else tensor
+
+    def window(self, input_shape: Sequence[int], output_shape: Sequence[int]) -> Window:
+        """The window between channel-first tensors of these shapes."""
+        return Window.of(self.node, input_shape[2:], output_shape[2:])

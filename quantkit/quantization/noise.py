@@ -1,0 +1,128 @@
+"""A smooth model of the output noise that rounding causes, as a function of the channel factors.
+
+Rounding to a step s adds noise of variance s^2 / 12, and a gain carries that to the outputs. A step is set by the
+largest value that shares it. The largest is taken as a high power mean, so that every value near it feels a pull.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.numerics.affine import Array
+from quantkit.quantization.channels import Channels
+from quantkit.quantization.knobs import knob
+from quantkit.quantization.layers import Layer
+from quantkit.quantization.reach import Reach
+from quantkit.quantization.weights import Encoding
+
+RANGE_POWER = 16
+_TINY = 1e-300
+
+
+@dataclass
+class Pulls:
+    """For each factor, the noise that a larger factor would raise, and the noise that it would lower."""
+
+    raised: Array
+    lowered: Array
+
+    def add(self, numbers: Array, raised: Array, lowered: Array) -> None:
+        """Count the shares of one source of noise."""
+        np.add.at(self.raised, numbers, raised.ravel())
+        np.add.at(self.lowered, numbers, lowered.ravel())
+
+
+class ActivationNoise:
+    """The noise of all activations, with their channels side by side in flat arrays."""
+
+    def __init__(self, channels: Channels, reaches: Mapping[ir.Value, Reach], symmetric: bool) -> None:
+        members = [[value for value in grid if value in reaches] for grid in channels.grids]
+        values = [value for grid in members for value in grid]
+        self.numbers = np.concatenate([channels.factor_numbers[value] for value in values])
+        sizes = [sum(len(reaches[value].gain) for value in grid) for grid in members]
+        self.grid_numbers = np.repeat(np.arange(len(sizes)), sizes)
+        self._starts = np.cumsum([0, *sizes[:-1]])
+        self._gain = np.concatenate([reaches[value].gain for value in values])
+        self.extent = np.concatenate([[reaches[value].below, reaches[value].above] for value in values], axis=1)
+        if symmetric:
+            self.extent[:] = self.extent.max(axis=0)
+
+    def ends(self, factors: Array) -> Array:
+        """[2, grids]: how far each grid must reach below and above zero."""
+        return np.asarray(np.maximum.reduceat(self.extent * factors[self.numbers], self._starts, axis=1))
+
+    def by_channel(self, factors: Array) -> Array:
+        """The output noise that each channel's rounding causes."""
+        step = self.ends(factors).sum(axis=0)[self.grid_numbers] / 255 / factors[self.numbers]
+        return np.asarray(self._gain * np.square(step) / 12)
+
+    def by_grid(self, factors: Array) -> Array:
+        """The output noise that each grid causes."""
+        return np.asarray(np.add.reduceat(self.by_channel(factors), self._starts))
+
+    def pull(self, factors: Array, pulls: Pulls) -> None:
+        """A larger factor makes its own channel's step finer, and every channel's coarser if it stretches the grid."""
+        ends, noise = self.ends(factors), self.by_channel(factors)
+        weight = (self.extent * factors[self.numbers] / (ends + _TINY)[:, self.grid_numbers]) ** RANGE_POWER
+        blame = ends / (ends.sum(axis=0) + _TINY) * np.add.reduceat(noise, self._starts)
+        blame /= np.add.reduceat(weight, self._starts, axis=1) + _TINY
+        pulls.add(self.numbers, (weight * blame[:, self.grid_numbers]).sum(axis=0), noise)
+
+
+class WeightNoise:
+    """The noise of one layer's weights, which are divided by its input's factors and multiplied by its output's."""
+
+    def __init__(
+        self, layer: Layer, encoding: Encoding, numbers: tuple[Array, Array], variance: Array, gain: Array, start: Array
+    ) -> None:
+        groups, outputs, inputs, taps = layer.weights.shape
+        self._per_channel = encoding.per_channel
+        self._inputs = np.broadcast_to(numbers[0], groups * inputs).reshape(groups, inputs)
+        self._outputs = np.broadcast_to(numbers[1], groups * outputs).reshape(groups, outputs)
+        self._variance = np.broadcast_to(variance, groups * inputs).reshape(groups, inputs) * taps
+        self._gain = np.broadcast_to(gain / (groups * outputs / len(gain)), groups * outputs).reshape(groups, outputs)
+        self._gain = self._gain / (12 * encoding.levels.limit**2) * knob("rho", 0.5)
+        # Powers are taken once, of the weights under the starting factors, where float32 can hold them.
+        self._start = start[self._inputs]
+        sizes = np.abs(layer.weights[..., 0])
+        for tap in range(1, taps):
+            np.maximum(sizes, np.abs(layer.weights[..., tap]), out=sizes)
+        sizes /= self._start[:, None].astype(np.float32)
+        self._largest = sizes.max(axis=2).astype(float) + 1e-30
+        sizes /= self._largest[..., None].astype(np.float32)
+        np.maximum(sizes, 1e-3, out=sizes)
+        for _ in range(3):
+            sizes *= sizes
+        self._eighth_powers = sizes
+        self._start_sums = sizes.sum(axis=2)
+
+    def _figures(self, factors: Array) -> tuple[Array, Array, Array, Array]:
+        stretch = (np.clip(self._start / factors[self._inputs], 1 / 16, 16) ** 8).astype(np.float32)
+        sums = (self._eighth_powers @ stretch[..., None])[..., 0].astype(float)
+        largest = self._largest * (sums / self._start_sums) ** (1 / 8) * factors[self._outputs]
+        energy = self._variance * np.square(factors[self._inputs])
+        step = (largest if self._per_channel else largest.max()) / factors[self._outputs]
+        noise = self._gain * np.square(step) * energy.sum(axis=1, keepdims=True)
+        return noise, stretch, sums, largest
+
+    def total(self, factors: Array) -> float:
+        """The output noise that the layer's rounding causes."""
+        return float(self._figures(factors)[0].sum())
+
+    def pull(self, factors: Array, pulls: Pulls) -> None:
+        """A larger input factor shrinks its weights, which helps if they set the step, but makes their errors count."""
+        noise, stretch, sums, largest = self._figures(factors)
+        blame = noise
+        if not self._per_channel:
+            weight = (largest / largest.max()) ** RANGE_POWER
+            blame = weight * (noise.sum() / weight.sum())
+            pulls.add(self._outputs.ravel(), blame, noise)
+        per_power = blame / sums
+        unit = per_power.max() + _TINY
+        lowered = ((per_power / unit + 1e-12).astype(np.float32)[:, None] @ self._eighth_powers)[:, 0]
+        lowered = lowered * (stretch.astype(float) * unit)
+        energy = self._variance * np.square(factors[self._inputs])
+        raised = energy / (energy.sum(axis=1, keepdims=True) + _TINY) * noise.sum(axis=1, keepdims=True)
+        pulls.add(self._inputs.ravel(), raised, lowered)

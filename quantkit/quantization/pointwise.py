@@ -1,0 +1,73 @@
+"""Activation functions: runs of elementwise nodes whose result depends on a single tensor."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantkit.graph.edit import constant, is_op, optional_input, scalar
+
+UNARY_OPS = (
+    *("Abs", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish"),
+    *("Neg", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqrt", "Tanh", "ThresholdedRelu"),
+)
+BINARY_OPS = ("Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub")
+
+
+def variables(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are not constants."""
+    return [value for value in node.inputs if value is not None and value.const_value is None]
+
+
+def pointwise_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The elementwise nodes whose inputs all stem, elementwise, from one tensor. SiLU's Mul is one; a residual is not."""
+    origins: dict[ir.Value, ir.Value] = {}
+    found = set()
+    for node in graph:
+        sources = {origins.get(value, value) for value in variables(node)}
+        if is_op(node, *UNARY_OPS, *BINARY_OPS) and len(sources) == 1:
+            origins[node.outputs[0]] = sources.pop()
+            found.add(node)
+    return found
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The bounds of a Relu, or of a Clip whose bounds are constants on either side of zero."""
+    if is_op(node, "Relu"):
+        return 0.0, float("inf")
+    if node is None or not is_op(node, "Clip"):
+        return None
+    given = optional_input(node, 1), optional_input(node, 2)
+    low, high = (sign * float("inf") if bound is None else scalar(bound) for sign, bound in zip((-1, 1), given, strict=True))
+    return (low, high) if low is not None and high is not None and low <= 0 < high else None
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Nodes, in order, through which alone `input` reaches the rest of the graph, as `output`."""
+
+    input: ir.Value
+    nodes: tuple[ir.Node, ...]
+    output: ir.Value
+
+    @property
+    def constants(self) -> list[tuple[int, ...]]:
+        """The shapes of its constants."""
+        arrays = (constant(value) for node in self.nodes for value in node.inputs)
+        return [array.shape for array in arrays if array is not None]
+
+
+def activation_after(value: ir.Value, allowed: set[ir.Node]) -> Activation | None:
+    """The longest activation of `value` that is made of allowed pointwise nodes."""
+    nodes: list[ir.Node] = []
+    known, waiting, longest = {value}, [value], None
+    while waiting and not any(open_value.is_graph_output() for open_value in waiting):
+        readers = [node for open_value in waiting for node in open_value.consumers() if node not in nodes]
+        ready = [node for node in readers if node in allowed and known.issuperset(variables(node))]
+        if not ready:
+            break
+        nodes.append(ready[0])
+        known.add(ready[0].outputs[0])
+        waiting = [v for v in waiting if any(node not in nodes for node in v.consumers())] + [ready[0].outputs[0]]
+        if len(waiting) == 1:
+            longest = Activation(value, tuple(nodes), waiting[0])
+    return longest
