@@ -1,0 +1,120 @@
+"""`quantkit inspect`."""
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quantkit.cli.binding import with_options
+from quantkit.cli.console import plain, say, say_json
+from quantkit.errors import OptionError
+from quantkit.options.declare import resolve
+from quantkit.options.engine import EngineOptions
+
+if TYPE_CHECKING:
+    from quantkit.engine.inspection import Inspection, Layer
+
+_COLUMNS = 80
+_NAMES_SHOWN = 4
+_SHAPE_HELP = "An input's shape, such as 1,3,480,640. Free sizes are otherwise 1 for the batch and 224 for the rest."
+
+
+@with_options(EngineOptions)
+def inspect(
+    model: Annotated[Path, typer.Argument(help="Any ONNX model.")],
+    shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help=_SHAPE_HELP)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON, with every channel's values.")] = False,
+    **options: Any,
+) -> None:
+    """Show how the engine runs each layer, whether Arm Compute Library would accept it, and what runs in float."""
+    from quantkit.engine.engine import Engine
+
+    (engine_options,) = resolve(options, EngineOptions)
+    engine = Engine(model, **vars(engine_options))
+    names = [info.name for info in engine.get_inputs()]
+    found = engine.inspect(dict(_named_shape(text, names) for text in shape or ()))
+    if as_json:
+        say_json(found.as_dict())
+        return
+    for layer in found.layers:
+        _say_layer(layer)
+    _say_float_nodes(found)
+    _say_summary(found)
+
+
+def _named_shape(text: str, names: Sequence[str]) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not name and len(names) != 1:
+        raise OptionError(f"The model has the inputs {list(names)}. Name one, as in --shape NAME={text}.")
+    try:
+        return name or names[0], [int(size) for size in sizes.strip("[]() ").replace("x", ",").split(",")]
+    except ValueError:
+        raise OptionError(f"--shape takes whole numbers, such as 1,3,224,224, not {sizes!r}.") from None
+
+
+def _line(text: str, indent: int = 0) -> None:
+    margin = " " * indent
+    say(textwrap.fill(plain(text), _COLUMNS, initial_indent=margin, subsequent_indent=margin + "  "))
+
+
+def _span(values: Sequence[float]) -> str:
+    """The least and the greatest of a value that differs by channel."""
+    ends = dict.fromkeys((min(values), max(values)))
+    return " to ".join(f"{end:.6g}" if isinstance(end, float) else str(end) for end in ends)
+
+
+def _by(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _say_layer(layer: "Layer") -> None:
+    types, window = layer.types, "" if layer.kind == "fully connected" else f"{_by(layer.weight_shape[2:])} "
+    _line(layer.name)
+    result = f"{types['output']} {_by(layer.output_shape)}"
+    _line(f"{window}{layer.kind}, {types['input']} * {types['weights']} -> {result}", 2)
+    output_offset = "" if layer.output_offset is None else f", output {layer.output_offset}"
+    _line(f"offsets     input {layer.input_offset}, weights {_span(layer.weight_offset)}{output_offset}", 2)
+    if layer.multiplier and layer.shift:
+        _line(f"requantize  multiplier {_span(layer.multiplier)}, shift {_span(layer.shift)}", 2)
+    else:
+        _line(f"dequantize  scale {_span(layer.scale)}" if layer.scale else "int32       the sums as they are", 2)
+    if layer.clamp:
+        low, high = ("none" if bound is None else f"{bound:g}" for bound in layer.clamp)
+        _line(f"clamp       {low} to {high}{f', after {layer.rounding} rounding' if layer.rounding else ''}", 2)
+    _line(f"kernel      {layer.kernel}", 2)
+    _line(f"ACL         {'accepts it' if layer.acl_accepts else f'refuses it: {layer.acl_refusal}'}", 2)
+    say()
+
+
+def _say_float_nodes(found: "Inspection") -> None:
+    names = defaultdict(list)
+    for node in found.float_nodes:
+        names[node.op_type, node.reason].append(node.name)
+    if names:
+        sessions = _count(found.float_nodes[-1].session, "ONNX Runtime session")
+        _line(f"In float: {_count(len(found.float_nodes), 'node')} in {sessions}")
+    for (op_type, reason), group in names.items():
+        _line(f"{len(group)} {op_type}: {reason}", 2)
+        more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
+        _line(", ".join(group[:_NAMES_SHOWN]) + more, 4)
+    if names:
+        say()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _say_summary(found: "Inspection") -> None:
+    shapes = ", ".join(f"{name} {_by(shape)}" for name, shape in found.input_shapes.items())
+    _line(f"Input: {shapes}. Rounding: {found.rounding}. Device: {found.device}.")
+    accepted = sum(layer.acl_accepts for layer in found.layers)
+    _line(f"In integers: {_count(len(found.layers), 'layer')}, of which ACL accepts {accepted}.")
+    others = Counter(step.operator + " (fused)" * (step.kernel == "fused") for step in found.other_steps)
+    if others:
+        _line(f"Other steps: {', '.join(f'{count} {operator}' for operator, count in others.items())}.")
+    if not found.float_nodes:
+        _line("Nothing runs in ONNX Runtime.")
