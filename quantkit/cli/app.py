@@ -7,7 +7,9 @@ import typer
 from quantkit.cli.calibrate import calibrate
 from quantkit.cli.compare import compare
 from quantkit.cli.console import say
+from quantkit.cli.inspect import inspect
 from quantkit.cli.quantize import quantize
+from quantkit.cli.run import run
 
 # Plain help: rich would take most of the start-up time, and would read brackets in the text as markup.
 app = typer.Typer(
@@ -38,4 +40,6 @@ def quantkit(
 
 app.command()(calibrate)
 app.command()(quantize)
+app.command()(inspect)
+app.command()(run)
 app.command()(compare)
