@@ -38,8 +38,5 @@ def quantkit(
     """Int8 post-training quantization of ONNX CNNs."""
 
 
-app.command()(calibrate)
-app.command()(quantize)
-app.command()(inspect)
-app.command()(run)
-app.command()(compare)
+for command in (quantize, calibrate, compare, inspect, run):
+    app.command(no_args_is_help=True)(command)
