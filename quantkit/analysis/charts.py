@@ -44,6 +44,9 @@ class _Frame:
         width, height = round(right - left, 1), max(round(bottom - top, 1), 1)
         return element("rect", class_=style, x=left, y=top, width=width, height=height)
 
+    def dot(self, x: float, y: float, radius: float) -> str:
+        return element("circle", class_="dot", cx=self.x(x), cy=self.y(y), r=radius)
+
     def line(self, points: Iterable[tuple[float, float]], style: str) -> str:
         return element("polyline", class_=style, points=" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points))
 
@@ -73,19 +76,22 @@ def _label(words: str, x: float, y: float, anchor: str, style: str = "tick") -> 
 
 
 def error_by_depth(layers: Sequence[LayerError], marked: int) -> str:
-    """A bar for each layer's own error and a line for the built-up error. The first `marked` layers are numbered."""
-    figures = np.clip([(layer.own_sqnr_db, layer.accumulated_sqnr_db) for layer in layers], _LOWEST_DB, _HIGHEST_DB)
+    """Bars for own errors, dots for their effects, a line for built-up error. The first `marked` show their rank."""
+    known = (db for x in layers for db in (x.own_sqnr_db, x.output_sqnr_db, x.accumulated_sqnr_db) if db is not None)
+    figures = np.clip(list(known), _LOWEST_DB, _HIGHEST_DB)
     best, worst = 10 * math.floor(figures.max() / 10 + 1), 5 * math.floor(figures.min() / 5 - 0.6)
     frame = _Frame(1040, 320, (-0.5, len(layers) - 0.5), (best, worst))
     y_ticks = {tick: f"{tick:g}" for tick in _ticks(worst, best, 7)}
     parts = [frame.axes(_ticks(0, len(layers) - 1, 12, 1), y_ticks, "Depth", "SQNR in dB: higher up is worse")]
+    radius = 3.5 if len(layers) < 100 else 2
     for rank, layer in enumerate(layers):
         tip = f"{layer.name} ({ops_text(layer)}): own {db_text(layer.own_sqnr_db)}, "
         tip += f"built up {db_text(layer.accumulated_sqnr_db)}"
         column = frame.box((layer.depth - 0.5, layer.depth + 0.5), frame.ys, "column")
         style = "worst" if rank < marked else "bar"
         bar = frame.box((layer.depth - 0.38, layer.depth + 0.38), (best, layer.own_sqnr_db), style)
-        parts.append(element("g", element("title", text(tip)), column, bar))
+        dot = "" if layer.output_sqnr_db is None else frame.dot(layer.depth, layer.output_sqnr_db, radius)
+        parts.append(element("g", element("title", text(tip)), column, bar, dot))
     parts.append(frame.line(sorted((layer.depth, layer.accumulated_sqnr_db) for layer in layers), "line"))
     for rank, layer in enumerate(layers[:marked], 1):
         parts.append(_label(str(rank), frame.x(layer.depth), frame.y(layer.own_sqnr_db) - 5, "middle", "rank"))
@@ -97,7 +103,7 @@ def histogram(tensor: QuantizedTensor) -> str:
     edges, heights = tensor.edges, np.log10(np.maximum(tensor.counts, 0.1))
     margin = (edges[-1] - edges[0]) / 50
     frame = _Frame(500, 210, (edges[0] - margin, edges[-1] + margin), (-0.5, max(heights.max(), 0) + 0.4))
-    y_ticks = {tick: f"1e{tick:g}" if tick > 2 else f"{10**tick:g}" for tick in _ticks(0, frame.ys[1], 4, 1)}
+    y_ticks = {tick: f"{10 ** (tick % 3):g}{' kMGT'[int(tick) // 3]}".strip() for tick in _ticks(0, frame.ys[1], 4, 1)}
     parts = [frame.box((tensor.low, tensor.high), frame.ys, "range")]
     parts.append(frame.axes(_ticks(*frame.xs, 7), y_ticks, "Value", "Count"))
     for left, right, height in zip(edges[:-1], edges[1:], heights, strict=True):

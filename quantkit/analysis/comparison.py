@@ -36,10 +36,10 @@ _RANGE_CHECK_SAMPLES = 4
 
 
 @overload
-def compare(float_model: ModelSource, quantized: ModelSource, data: Any, **options: Any) -> Comparison: ...  # type: ignore[overload-overlap]
+def compare(float_model: ModelSource, quantized: ModelSource, data: Any, **options: Any) -> Comparison: ...
 @overload
 def compare(float_model: ModelSource, quantized: Several, data: Any, **options: Any) -> list[Comparison]: ...
-def compare(  # type: ignore[misc]
+def compare(
     float_model: ModelSource,
     quantized: ModelSource | Several,
     data: Any,
@@ -66,7 +66,7 @@ def compare(  # type: ignore[misc]
     if report is not None:
         check_output(report, inputs)
 
-    runnable, outputs = _runnable(reference.model), numeric_outputs(reference)
+    runnable, outputs = _runnable(reference.model), numeric_outputs(reference.model)
     samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _RANGE_CHECK_SAMPLES))
     if settings.max_drop is not None and samples.few[0].labels is None:
         raise OptionError("--max-drop needs labels. Give --labels, or use --min-sqnr, which needs none.")
@@ -162,13 +162,8 @@ class _Study:
         batches = self.samples.few[: self.settings.layer_samples]
         if not batches:
             return (), 0, ""
-
-        def on_batch(done: int) -> None:
-            if self.progress:
-                self.progress("Measuring layers", done, len(batches))
-
         try:
-            layers = layer_errors(self.normalized, model, self.runtime, batches, on_batch)
+            layers = layer_errors(self.normalized, model, self.runtime, batches, self.progress)
         except ModelError as error:
             return (), 0, f"The layers could not be measured one by one. {error}"
         return layers, sum(batch.count for batch in batches), ""

@@ -1,4 +1,4 @@
-"""Notices data that a quantized model was not calibrated for, such as 0..255 pixels where it expects normalized ones."""
+"""Notices data that a quantized model was not calibrated for, such as 0..255 pixels for normalized ones."""
 
 from collections.abc import Sequence
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.levels import level_tensors
@@ -30,7 +29,7 @@ class Counterpart:
 
     def rescaled(self, real: Array) -> Array:
         """Float values as the file's quantizer meets them."""
-        return real if self.factors is None else real * self._by_channel(real)
+        return real if self.factors is None else real * _by_channel(self.factors, real)
 
     def encode(self, real: Array) -> Array:
         """What the file would hold for these float values."""
@@ -39,10 +38,11 @@ class Counterpart:
     def decode(self, stored: Array) -> Array:
         """The float values that the file's tensor stands for."""
         real = self.affine.dequantize(stored) if self.affine else stored
-        return real if self.factors is None else real / self._by_channel(real)
+        return real if self.factors is None else real / _by_channel(self.factors, real)
 
-    def _by_channel(self, tensor: Array) -> Array:
-        return np.reshape(self.factors, (-1,) + (1,) * (tensor.ndim - 2))
+
+def _by_channel(factors: Array, tensor: Array) -> Array:
+    return factors.reshape((-1,) + (1,) * (tensor.ndim - 2))
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,20 +29,20 @@ class NamedModel:
         if files := source_files(self.model):
             return sum(path.stat().st_size for path in set(files))
         if fits_one_file(self.model):
-            return to_proto(self.model).ByteSize()
+            return int(to_proto(self.model).ByteSize())
         tensors = (value.const_value for graph in all_graphs(self.model.graph) for value in graph.initializers.values())
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def numeric_outputs(reference: NamedModel) -> list[str]:
+def numeric_outputs(model: ir.Model) -> list[str]:
     """The outputs that have an error to measure. Text, sequences and maps have none."""
     names = [
         name_of(value)
-        for value in reference.model.graph.outputs
+        for value in model.graph.outputs
         if value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING)
     ]
     if not names:
-        raise ModelError(f"{reference.name} has no output that is a tensor of numbers, so there is nothing to compare.")
+        raise ModelError("The float model has no output that is a tensor of numbers, so there is nothing to compare.")
     return list(dict.fromkeys(names))
 
 
@@ -57,6 +57,6 @@ def check_comparable(reference: NamedModel, candidate: NamedModel) -> None:
     if wanted != found:
         raise ModelError(f"{candidate.name} takes {', '.join(found)}, not {', '.join(wanted)}. {way_out}")
     outputs = [name_of(value) for value in candidate.model.graph.outputs]
-    for name in numeric_outputs(reference):
+    for name in numeric_outputs(reference.model):
         if name not in outputs:
             raise ModelError(f"{candidate.name} has no output {name!r}.{suggestion(name, outputs)} {way_out}")

@@ -7,7 +7,7 @@ from quantkit.analysis import charts
 from quantkit.analysis.markup import element, text
 from quantkit.analysis.results import Comparison, LayerError
 from quantkit.analysis.tables import Table, layer_table, model_table, ops_text, output_table
-from quantkit.analysis.verdict import RUNTIME_NAMES, Verdict, db_text, size_text
+from quantkit.analysis.verdict import RUNTIME_NAMES, Verdict, costliest, db_text, size_text
 from quantkit.files import PathLike, atomic_write
 
 _CLOSE_UPS = 5
@@ -31,7 +31,7 @@ def write_report(results: Sequence[Comparison], path: PathLike, inputs: Iterable
 def _article(result: Comparison) -> str:
     parts = [_verdict(result)]
     if result.layers:
-        parts += [_by_depth(result), _close_ups(result.layers[:_CLOSE_UPS]), _all_layers(result.layers)]
+        parts += [_by_depth(result), _close_ups(result.layers), _all_layers(result.layers)]
     return element("article", *parts, _section("Outputs", _table(output_table(result))))
 
 
@@ -59,7 +59,9 @@ def _table(table: Table) -> str:
 
 def _verdict(result: Comparison) -> str:
     verdict = Verdict.of(result)
-    answers = {"Still right?": verdict.accuracy, "Faster?": verdict.speed, "Worst layer?": verdict.layer}
+    answers = {"Still right?": text(verdict.accuracy), "Faster?": text(verdict.speed)}
+    for question, blame in zip(("Worst layer?", "Costliest layer?"), verdict.layers, strict=False):
+        answers[question] = text(f"{blame.sentence} ") + element("code", text(blame.option))
     alerts = (element("p", text(words), class_="alert") for words in (*result.failures, *result.warnings))
     return element(
         "header",
@@ -67,7 +69,7 @@ def _verdict(result: Comparison) -> str:
         _note(f"{result.model} against {result.float_model}, in {RUNTIME_NAMES[result.runtime]}"),
         *alerts,
         element("div", *_tiles(result), class_="tiles"),
-        element("dl", *(element("dt", text(q)) + element("dd", text(a)) for q, a in answers.items() if a)),
+        element("dl", *(element("dt", text(q)) + element("dd", a) for q, a in answers.items())),
         *map(_note, result.notes),
         class_=verdict.grade if result.passed else "poor",
     )
@@ -89,22 +91,27 @@ def _by_depth(result: Comparison) -> str:
     return _section(
         "Error by depth",
         _note(
-            f"A bar is the error that a layer adds when its inputs are exact. The line is all the error in its result. "
-            f"Both come from {result.layer_samples} samples. Point at a bar for the layer's name."
+            "A bar is the error that a layer adds when its inputs are exact, and a dot what that alone does to the "
+            f"outputs. The line is all the error in the layer's result. Measured on {result.layer_samples} samples. "
+            "Point at a bar for the layer's name."
         ),
-        _legend(bar="own error", worst="own error of the worst layers, by rank", line="built-up error"),
+        _legend(
+            bar="own error", worst="own error of the worst layers, by rank", dot="at the output", line="built-up error"
+        ),
         element("div", charts.error_by_depth(result.layers, _CLOSE_UPS), class_="scroll wide"),
     )
 
 
 def _close_ups(layers: Sequence[LayerError]) -> str:
+    other = costliest(layers)
+    shown = [(rank, layer) for rank, layer in enumerate(layers, 1) if rank <= _CLOSE_UPS or layer is other]
     return _section(
         "The worst layers",
         _note(
             "Values far narrower than their range waste levels; values past it are clipped, which does no harm where "
             "an activation is flat. Weights in the file differ from the float ones where channels were equalized."
         ),
-        *(_close_up(rank, layer) for rank, layer in enumerate(layers, 1)),
+        *(_close_up(rank, layer) for rank, layer in shown),
     )
 
 
@@ -121,6 +128,7 @@ def _close_up(rank: int, layer: LayerError) -> str:
         legend = _legend(bar="float model", stored="quantized file")
         figures.append(_figure("Weight range by channel", charts.weights_by_channel(layer.weights), legend))
     errors = f"own error {db_text(layer.own_sqnr_db)}, built up {db_text(layer.accumulated_sqnr_db)}"
+    errors += "" if layer.output_sqnr_db is None else f", at the output {db_text(layer.output_sqnr_db)}"
     return element(
         "div",
         element("h3", element("span", str(rank)), text(layer.name)),

@@ -75,8 +75,9 @@ class WeightRanges:
 class LayerError:
     """A node with what is fused to it, such as its activation. `depth` counts layers in the order of execution.
 
-    `own_sqnr_db` is the error that it adds to exact inputs, and `accumulated_sqnr_db` all the error in `tensor`, its
-    result. `option` is the text that leaves it in float, for a shell, and `name` is that option's value in Python.
+    `own_sqnr_db` is the error that it adds to exact inputs, `output_sqnr_db` what that error alone does to the worst
+    output, and `accumulated_sqnr_db` all the error in `tensor`, its result. `option` is the text that leaves it in
+    float, for a shell, and `name` is that option's value in Python.
     """
 
     name: str
@@ -84,6 +85,7 @@ class LayerError:
     tensor: str
     depth: int
     own_sqnr_db: float
+    output_sqnr_db: float | None
     accumulated_sqnr_db: float
     clipped_percent: float
     range_used_percent: float | None

@@ -33,6 +33,7 @@ def layer_table(layers: Sequence[LayerError]) -> Table:
             str(layer.depth),
             ops_text(layer),
             db_text(layer.own_sqnr_db),
+            "" if layer.output_sqnr_db is None else db_text(layer.output_sqnr_db),
             db_text(layer.accumulated_sqnr_db),
             f"{layer.clipped_percent:.2f}%",
             "" if layer.range_used_percent is None else f"{layer.range_used_percent:.0f}%",
@@ -40,8 +41,17 @@ def layer_table(layers: Sequence[LayerError]) -> Table:
         )
         for layer in layers
     ]
-    header = ("Depth", "Ops", "Own error", "Built up", "Clipped", "Range used", "Option that leaves it in float")
-    return Table(header, rows, "><>>>><")
+    header = (
+        "Depth",
+        "Ops",
+        "Own error",
+        "At output",
+        "Built up",
+        "Clipped",
+        "Range used",
+        "Option that leaves it in float",
+    )
+    return Table(header, rows, "><>>>>><")
 
 
 def model_table(results: Sequence[Comparison]) -> Table:

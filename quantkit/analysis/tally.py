@@ -23,11 +23,20 @@ class Tally:
         self.own, self.accumulated = ErrorEnergy(), ErrorEnergy()
         self._channel_sums: list[Array] = []
 
-    def add(self, batch: Batch, truth: Mapping[str, Array], stored: Array, isolated: tuple[Array, Array]) -> None:
-        """Count one batch: the float model's tensors, the file's result, and the layer's results in isolation."""
-        expected, actual = batch.real(truth[self.result.name]), batch.real(self.result.decode(stored))
+    def add(
+        self,
+        batch: Batch,
+        truth: Mapping[str, Array],
+        stored: Mapping[str, Array],
+        isolated: Mapping[str, tuple[Array, Array]],
+    ) -> None:
+        """Count one batch: the float model's tensors, the file's, and the layers' results in isolation."""
+        expected, actual = (
+            batch.real(truth[self.result.name]),
+            batch.real(self.result.decode(stored[self.result.stored])),
+        )
         self.accumulated.add(expected, actual)
-        self.own.add(*map(batch.real, isolated))
+        self.own.add(*map(batch.real, isolated[self.result.name]))
         for view in self.views:
             view.add(batch.real(truth[view.counterpart.name]))
         if expected.ndim >= 2 and expected.size:
@@ -36,7 +45,7 @@ class Tally:
 
     @property
     def own_sqnr_db(self) -> float:
-        """Against the true signal, too: a layer whose input was erased has no signal of its own, but is not at fault."""
+        """Against the true signal, too: a layer whose input was erased has none of its own, but is not at fault."""
         if math.isinf(self.own.largest_error):
             return self.own.sqnr_db
         return decibels(float(max(self.accumulated.signal, self.own.signal)), float(self.own.noise))
@@ -45,7 +54,7 @@ class Tally:
         """The factor by which each channel best matches the file's, and the share of the error that these explain."""
         if len({sums.shape for sums in self._channel_sums}) != 1 or not self.accumulated.noise:
             return None
-        signal, product = np.sum(self._channel_sums, axis=0, dtype=np.float64)
+        signal, product = np.array(self._channel_sums, np.float64).sum(axis=0)
         is_live = (signal > 0) & (product > 0) & np.isfinite(signal + product)
         gains = np.divide(product, signal, out=np.ones_like(signal), where=is_live)
         return gains.astype(np.float32), float(

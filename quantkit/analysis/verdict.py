@@ -1,8 +1,9 @@
 """A comparison in words: is it still right, is it faster, and which layer is at fault."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quantkit.analysis.results import Accuracy, Comparison, LayerError
 
@@ -17,17 +18,26 @@ _HEADLINES: dict[Grade, str] = {
 # Each grade's least SQNR in dB, and the most top-1 that it may surely have lost, in points.
 _LIMITS: dict[Grade, tuple[float, float]] = {"good": (20, 1), "fair": (10, 5)}
 _SAME_SPEED = 1.05
+_CLEARLY_WORSE_DB = 3
+_MUCH_CLIPPED_PERCENT, _LITTLE_USED_PERCENT = 0.1, 25
+
+
+class Blame(NamedTuple):
+    """A sentence about a layer, and the option that ends it."""
+
+    sentence: str
+    option: str
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A headline, and one answer to each question. `layer` is empty without per-layer errors."""
+    """A headline, and one answer to each question."""
 
     grade: Grade
     headline: str
     accuracy: str
     speed: str
-    layer: str
+    layers: tuple[Blame, ...]
 
     @classmethod
     def of(cls, result: Comparison) -> "Verdict":
@@ -36,8 +46,7 @@ class Verdict:
         lost = top1.drop_low if top1 else 0
         met = (grade for grade, (sqnr, drop) in _LIMITS.items() if result.sqnr_db >= sqnr and lost <= drop)
         grade: Grade = next(met, "poor")
-        layer = _layer(result.layers[0]) if result.layers and math.inf > result.layers[0].own_sqnr_db else ""
-        return cls(grade, _HEADLINES[grade], _accuracy(result), _speed(result), layer)
+        return cls(grade, _HEADLINES[grade], _accuracy(result), _speed(result), _layers(result.layers))
 
 
 def db_text(sqnr_db: float) -> str:
@@ -85,9 +94,25 @@ def _speed(result: Comparison) -> str:
     )
 
 
-def _layer(worst: LayerError) -> str:
-    clipping = f", and clips {worst.clipped_percent:.1f}% of its values" if worst.clipped_percent >= 0.1 else ""
-    return (
-        f"{worst.name} adds the most error, with an SQNR of {db_text(worst.own_sqnr_db)} on its own{clipping}. "
-        f"To leave it in float, quantize with {worst.option}"
-    )
+def costliest(layers: Sequence[LayerError]) -> LayerError | None:
+    """The layer whose error does the most to the outputs, if that is clearly not the one that adds the most."""
+    effects = {layer.output_sqnr_db: layer for layer in layers if layer.output_sqnr_db is not None}
+    first = layers[0].output_sqnr_db
+    return effects[min(effects)] if first is not None and min(effects) < first - _CLEARLY_WORSE_DB else None
+
+
+def _layers(layers: Sequence[LayerError]) -> tuple[Blame, ...]:
+    if not layers or layers[0].own_sqnr_db == math.inf:
+        return ()
+    answers = [_blame(layers[0], f"adds the most error, {db_text(layers[0].own_sqnr_db)} on its own")]
+    if (other := costliest(layers)) and other.output_sqnr_db is not None:
+        answers.append(_blame(other, f"does the most harm at the output, {db_text(other.output_sqnr_db)} there"))
+    return tuple(answers)
+
+
+def _blame(layer: LayerError, charge: str) -> Blame:
+    if layer.clipped_percent >= _MUCH_CLIPPED_PERCENT:
+        charge += f", and clips {layer.clipped_percent:.1f}% of its values"
+    elif layer.range_used_percent is not None and layer.range_used_percent < _LITTLE_USED_PERCENT:
+        charge += f", and uses only {layer.range_used_percent:.0f}% of its range"
+    return Blame(f"{layer.name} {charge}. To leave it in float, quantize with", layer.option)

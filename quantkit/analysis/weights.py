@@ -73,21 +73,24 @@ def _output_axis(node: ir.Node) -> int:
 
 
 def _dequantized(node: ir.Node, index: int, axis: int) -> Array | None:
-    """The real values of the levels at input `index`, whose scale is for the tensor, each channel or each block."""
-    levels, scale, zero = (constant(optional_input(node, index + step)) for step in range(3))
-    # Some tools store float weights, and quantize them in the graph.
+    """The real values of the levels at input `index`. Some tools store floats, and quantize those in the graph."""
     quantizer = producer(node.inputs[index], "QuantizeLinear")
-    levels = constant(quantizer.inputs[0]) if quantizer else levels
-    if levels is None or scale is None:
+    stored = constant(quantizer.inputs[0] if quantizer else node.inputs[index])
+    scale, zero = (constant(optional_input(node, index + step)) for step in (1, 2))
+    if stored is None or scale is None:
         return None
-
-    def spread(figures: Array) -> Array:
-        if block := attribute(node, "block_size"):
-            return figures.astype(np.float32).take(np.arange(levels.shape[axis]) // block, axis)
-        return np.moveaxis(figures.astype(np.float32).reshape(-1, *[1] * (levels.ndim - 1)), 0, axis)
-
-    offset = 0 if zero is None else spread(zero)
+    block, levels = attribute(node, "block_size"), stored.astype(np.float32)
+    step = _spread(scale, stored.shape, axis, block)
+    offset = 0 if zero is None else _spread(zero, stored.shape, axis, block)
     if quantizer:
         limits = np.iinfo(np.int8 if zero is not None and zero.dtype == np.int8 else np.uint8)
-        levels = np.clip(np.rint(levels / spread(scale)) + offset, limits.min, limits.max)
-    return np.asarray((levels.astype(np.float32) - offset) * spread(scale))
+        levels = np.clip(np.rint(levels / step) + offset, limits.min, limits.max)
+    return np.asarray((levels - offset) * step)
+
+
+def _spread(figures: Array, shape: tuple[int, ...], axis: int, block: int | None) -> Array:
+    """Figures for the whole tensor, each channel or each block, made to broadcast over `shape`."""
+    figures = figures.astype(np.float32)
+    if block:
+        return np.asarray(figures.take(np.arange(shape[axis]) // block, axis))
+    return np.moveaxis(figures.reshape(-1, *[1] * (len(shape) - 1)), 0, axis) if figures.size > 1 else figures

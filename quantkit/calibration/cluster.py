@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import distributed
+from distributed.comm.core import CommClosedError
 
 from quantkit.calibration.workers import Workers
 from quantkit.errors import DataError, DeviceError
@@ -66,5 +67,5 @@ def connect(address: str, read_shards: bool) -> Iterator[Workers]:
             yield _Cluster(client, read_shards)
     except distributed.KilledWorker as error:
         raise DeviceError("Several workers died on the same samples. They may need more memory.") from error
-    except (CancelledError, distributed.comm.CommClosedError) as error:
+    except (CancelledError, CommClosedError) as error:
         raise DeviceError(f"The connection to the scheduler at {address} was lost. Run the command again.") from error

@@ -2,7 +2,6 @@
 
 import copyreg
 import io
-import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import onnx_ir as ir
 
-from quantkit.calibration.workers import Workers
+from quantkit.calibration.workers import Workers, thread_count
 from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
@@ -25,7 +24,6 @@ R = TypeVar("R")
 
 _CHUNK_BATCHES = 16
 _CHUNK_BYTES = 1 << 24
-_MAX_THREADS = 8
 _MAX_SHARDS = 128
 _CHUNKS_IN_FLIGHT = 16
 
@@ -100,8 +98,7 @@ def _chunks(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
 
 
 def _on_threads(job: Job[R], batches: Iterable[Batch]) -> Generator[_Total[R]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MAX_THREADS)
+    threads = thread_count()
     with ThreadPoolExecutor(threads) as pool:
         task = partial(_summarize, job, job.start())
         yield from _in_order(Workers(pool, read_shards=False), (task,), _chunks(batches), threads + 2)

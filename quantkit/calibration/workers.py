@@ -9,6 +9,14 @@ from typing import Any
 
 from quantkit.errors import DeviceError, OptionError
 
+_MAX_THREADS = 8
+
+
+def thread_count() -> int:
+    """One a core that this process may use, up to a limit, since each holds a sample's tensors."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_THREADS)
+
 
 @dataclass(frozen=True)
 class Workers:

@@ -56,7 +56,7 @@ def _show(results: "list[Comparison]", worst: int) -> None:
     for position, result in enumerate(results):
         verdict = Verdict.of(result)
         say("\n" * bool(position) + plain(f"{result.model}: {verdict.headline}."))
-        for line in filter(None, (verdict.accuracy, verdict.speed, verdict.layer, *result.notes)):
+        for line in (verdict.accuracy, verdict.speed, *map(" ".join, verdict.layers), *result.notes):
             say(f"  {plain(line)}")
         say()
         say_table(*output_table(result))

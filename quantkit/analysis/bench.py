@@ -1,0 +1,98 @@
+"""The runs behind the per-layer errors. They have sessions of their own, and so cannot touch the headline figures."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+
+from quantkit.analysis.effect import Injection
+from quantkit.analysis.isolation import Isolation, with_outputs
+from quantkit.analysis.matching import Checkpoint, Counterpart
+from quantkit.analysis.outputs import OutputTotals
+from quantkit.analysis.runtimes import Runtime
+from quantkit.analysis.tally import Tally
+from quantkit.calibration.workers import thread_count
+from quantkit.data.dataset import Batch
+from quantkit.data.progress import Progress
+from quantkit.graph.edit import values_by_name
+from quantkit.graph.session import Session
+from quantkit.numerics.affine import Array
+
+# An effect on the outputs costs a run of the float model for each layer and batch.
+_EFFECT_RUNS, _EFFECT_BATCHES = 320, 4
+
+
+class Bench:
+    """Both models, opened whole and cut into layers."""
+
+    def __init__(
+        self,
+        normalized: ir.Model,
+        quantized: ir.Model,
+        runtime: Runtime,
+        checkpoints: list[Checkpoint],
+        batches: Sequence[Batch],
+        progress: Progress | None,
+    ) -> None:
+        self._normalized, self._batches, self._progress = normalized, batches, progress
+        tensors = [tensor.name for point in checkpoints for tensor in (*point.before_activation, point.result)]
+        self._exact = Session(normalized, tensors).run
+        self._rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
+        example = self._exact(batches[0].feed)
+        self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
+        self._isolation = Isolation(normalized, quantized, runtime, [p.result for p in self.checkpoints], example)
+
+    def measure(self, factors: Mapping[str, Array]) -> dict[str, Tally]:
+        """One pass over the batches, with these channel factors beside the recorded ones."""
+        points = [
+            replace(p, result=replace(p.result, factors=factors.get(p.result.name, p.result.factors)))
+            for p in self.checkpoints
+        ]
+        floats = values_by_name(self._normalized.graph)
+        tallies = {point.result.name: Tally(point, floats) for point in points}
+        with ThreadPoolExecutor(thread_count()) as pool:
+            for batch in self._announced("Measuring layers", self._batches):
+                stored, truth = pool.submit(self._rounded, batch.feed), self._exact(batch.feed)
+                isolated = self._isolation.run(batch.feed, truth, [point.result for point in points])
+                add = partial(Tally.add, batch=batch, truth=truth, stored=stored.result(), isolated=isolated)
+                list(pool.map(add, tallies.values()))
+        return tallies
+
+    def effects(self, tallies: Mapping[str, Tally], outputs: Sequence[str]) -> dict[str, float]:
+        """The worst output's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
+        names = sorted(tallies, key=lambda name: tallies[name].own_sqnr_db)[:_EFFECT_RUNS]
+        batches = self._batches[: min(_EFFECT_RUNS // len(names), _EFFECT_BATCHES)]
+        injection, totals = Injection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
+        with ThreadPoolExecutor(thread_count()) as pool:
+            for batch in self._announced("Tracing errors to the outputs", batches):
+                isolated = self._isolation.run(
+                    batch.feed, self._exact(batch.feed), [t.result for t in tallies.values()]
+                )
+                errors = ({name: isolated[name][1] - isolated[name][0]} for name in names)
+                list(pool.map(partial(injection.count, batch, injection.run(batch, {})), errors, totals.values()))
+        return {name: min(output.sqnr_db for output in total.errors()) for name, total in totals.items()}
+
+    def _announced(self, stage: str, batches: Sequence[Batch]) -> Iterator[Batch]:
+        for done, batch in enumerate(batches, 1):
+            yield batch
+            if self._progress:
+                self._progress(stage, done, len(batches))
+
+
+def _alike_in_shape(
+    checkpoints: list[Checkpoint], truth: Mapping[str, Array], stored: Mapping[str, Array]
+) -> list[Checkpoint]:
+    """A tensor that shares only its name, and not its shape, with the float model's is another tensor."""
+
+    def fits(tensor: Counterpart) -> bool:
+        real = truth[tensor.name]
+        is_float = getattr(real, "dtype", None) == "float32"
+        return is_float and (tensor.factors is None or tensor.factors.shape == real.shape[1:2])
+
+    return [
+        replace(point, before_activation=tuple(filter(fits, point.before_activation)))
+        for point in checkpoints
+        if fits(point.result) and truth[point.result.name].shape == stored[point.result.stored].shape
+    ]
