@@ -64,6 +64,9 @@ class Value:
     def __ge__(self, other: "Operand") -> "Value":
         return self._compare(">=", other)
 
+    def differs(self, other: "Operand") -> "Value":
+        return self._compare("!=", other)
+
     def like(self, other: "Operand") -> "Value":
         """A number or a scalar, with this value's type and lanes."""
         if not isinstance(other, Value):
@@ -174,6 +177,11 @@ class Builder:
 
     def store(self, address: Value, value: Value) -> None:
         self.ir.store(value.raw, self.pointer(address, value.raw.type), align=1)
+
+    def prefetch(self, address: Value) -> None:
+        """Ask for a line in the L2 cache. Any address will do, as this cannot fault."""
+        for_reading, into_l2, data = (self.constant(flag, I32) for flag in (0, 2, 1))
+        self.call("llvm.prefetch.p0", VOID, Value(self, self.pointer(address, I8)), for_reading, into_l2, data)
 
     def stack(self, size: int) -> Value:
         """The address of `size` bytes that last until the kernel returns."""

@@ -50,7 +50,7 @@ CPUS = (
     Cpu("avx512-vbmi", "x86", "x86-64-v4", (*_AVX512, "avx512vbmi"), 64, _VNNI, (8, 8, 7, 6)),
     Cpu("avx512-vnni", "x86", "x86-64-v4", _AVX512, 64, _VNNI, (8, 8, 7, 6)),
     Cpu("avx-vnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni"), 32, _VNNI, (8, 6)),
-    Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), (8, 5)),
+    Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), (8, 6)),
     Cpu("neon-dot", "arm", "generic", ("neon", "dotprod"), 16, (dots.SDOT, dots.INT16_PAIRS), (8, 8, 7, 6)),
     Cpu("portable", "any", "generic", (), 16, (dots.INT16_PAIRS,), (4, 4)),
 )

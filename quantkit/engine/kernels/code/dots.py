@@ -15,7 +15,7 @@ class Dot:
     apply: Callable[[Value, Value, Value], Value] = field(repr=False)
     cycles: float = 0.5  # Roughly, for one vector.
     input_offset: int = 0  # What the instruction adds to each input, which the bias has to take back.
-    saturates_pairs: bool = False
+    sums_in_int16: bool = False
 
     @property
     def item_size(self) -> int:
@@ -39,9 +39,18 @@ def _vpmaddwd(total: Value, x: Value, w: Value) -> Value:
     return total + _x86("avx2.pmadd.wd", total, x.view(I16), w.view(I16))
 
 
-def _vpmaddubsw(total: Value, x: Value, w: Value) -> Value:
-    pairs = _x86("avx2.pmadd.ub.sw", total.view(I16), x.view(I8), w.view(I8))
+def pair_sums(x: Value, w: Value) -> Value:
+    """The first half of AVX2's dot product of bytes: int16 sums of two products, saturated."""
+    return _x86("avx2.pmadd.ub.sw", x.view(I16), x.view(I8), w.view(I8))
+
+
+def add_pairs(total: Value, pairs: Value) -> Value:
+    """The second half: neighbouring int16 values added to an int32 total."""
     return _vpmaddwd(total, pairs, pairs.like(1))
+
+
+def _vpmaddubsw(total: Value, x: Value, w: Value) -> Value:
+    return add_pairs(total, pair_sums(x, w))
 
 
 def _sdot(total: Value, x: Value, w: Value) -> Value:
@@ -56,7 +65,7 @@ def _portable(total: Value, x: Value, w: Value) -> Value:
 
 VPDPBUSD = Dot("vpdpbusd", 4, _vpdpbusd)
 VPDPWSSD = Dot("vpdpwssd", 2, _vpdpwssd)
-VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=1, saturates_pairs=True)
+VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=0.75, sums_in_int16=True)
 VPMADDWD = Dot("vpmaddwd", 2, _vpmaddwd, cycles=0.55)
 SDOT = Dot("sdot", 4, _sdot, input_offset=-128)
 INT16_PAIRS = Dot("int16 pairs", 2, _portable, cycles=1)

@@ -49,9 +49,15 @@ def interleave_planes(
 ) -> None:
     """target[pixel * planes + plane] = source[plane * pitch + pixel], for up to four planes."""
     with b.loop(count, 16) as done:
-        joined = b.join([b.load(source + pitch * min(plane, planes - 1) + done, I8, 16) for plane in range(4)])
-        pixels = joined.pick(np.arange(16 * planes).reshape(planes, 16).T.ravel())
-        store_first(cpu, target + done * planes, pixels, (count - done) * planes)
+        loaded = [b.load(source + pitch * plane + done, I8, 16) for plane in range(planes)]
+        for part in range(planes):
+            pixels, owners = np.divmod(16 * part + np.arange(16), planes)
+            result = loaded[0].like(0)
+            for plane, values in enumerate(loaded):
+                result |= values.pick(np.where(owners == plane, pixels, 16), values.like(0))
+            left = (count - done) * planes - 16 * part
+            with b.when(left > 0):
+                store_first(cpu, target + done * planes + 16 * part, result, left)
 
 
 def gather_bytes(

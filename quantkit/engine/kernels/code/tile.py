@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from quantkit.engine.kernels.code.builder import I32, Builder, Value, Variable
+from quantkit.engine.kernels.code.builder import I16, I32, Builder, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.code.dots import Dot, add_pairs, pair_sums
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
 
 PANEL_HEADER = 64
+CHAIN = 3
+UNCHAINED = 1 - 2**15  # No chain starts from this, as starts are 255 apart.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ def multiply(
     panels: Value,
     panel_count: Value,
     panel_size: Value,
+    prefetch_step: Value,
     bounds: Value,
 ) -> None:
     """target[target_rows[row]] = finish(bias + sum of dot(source[source_rows[row] + step_offsets[step]], weights)).
@@ -48,31 +51,73 @@ def multiply(
     with b.loop(panel_count) as index:
         header = panels + index * panel_size
         origin, destination, channels = source + b.offset(header, 0), target + b.offset(header, 1), b.offset(header, 2)
-        bias = header + PANEL_HEADER
-        weights = bias + (1 + PARAMETER_COUNTS[tile.form]) * row_size
+        bias, ahead = header + PANEL_HEADER, Variable(header + panel_size)
         with b.loop(rows, tile.rows) as first:
             # A last, short tile computes its final row again in place of the missing ones.
             own = [(first + row).at_most(rows - 1) for row in range(tile.rows)]
-            inputs = [origin + b.offset(source_rows, row) for row in own]
-            sums = [[Variable(start) for start in _vectors(cpu, tile, bias)] for _ in own]
-            with b.loop(steps) as step:
-                offset = b.offset(step_offsets, step)
-                _accumulate(cpu, tile, sums, [row + offset for row in inputs], weights + step * row_size)
+            sums = _Sums(cpu, tile, bias, [origin + b.offset(source_rows, row) for row in own], ahead, prefetch_step)
+            sums.add_steps(step_offsets, steps, bias + (1 + PARAMETER_COUNTS[tile.form]) * row_size)
             targets = [destination + b.offset(target_rows, row) for row in own]
-            totals = [[total.value for total in row] for row in sums]
+            totals = [[total.value for total in row] for row in sums.totals]
             finisher.store(totals, finisher.parameters(bias + row_size, tile.vectors), targets, channels)
 
 
-def _accumulate(cpu: Cpu, tile: Tile, sums: list[list[Variable]], inputs: list[Value], weights: Value) -> None:
-    loaded = _vectors(cpu, tile, weights)
-    for row, address in zip(sums, inputs, strict=True):
-        if tile.depthwise:
-            values = _vectors(cpu, tile, address)
-        else:
-            values = [address.b.load(address, I32).splat(cpu.lanes)] * tile.vectors
-        for total, x, w in zip(row, values, loaded, strict=True):
-            total.value = tile.dot.apply(total.value, x, w)
+class _Sums:
+    """The accumulators of one tile, and the loops that fill them."""
 
+    def __init__(self, cpu: Cpu, tile: Tile, bias: Value, inputs: list[Value], ahead: Variable, stride: Value) -> None:
+        self.b, self.cpu, self.tile, self.inputs = bias.b, cpu, tile, inputs
+        self.ahead, self.stride, self.row_size = ahead, stride, tile.vectors * cpu.width
+        self.totals = [[Variable(start) for start in self._vectors(bias)] for _ in inputs]
 
-def _vectors(cpu: Cpu, tile: Tile, address: Value) -> list[Value]:
-    return [address.b.load(address + v * cpu.width, I32, cpu.lanes) for v in range(tile.vectors)]
+    def add_steps(self, offsets: Value, steps: Value, weights: Value) -> None:
+        """All steps of a panel. An instruction that sums in int16 takes as many as it can in chains."""
+        b = self.b
+        if not self.tile.dot.sums_in_int16:
+            self._add_singly(offsets, steps, weights)
+            return
+        chains, record_size = steps / CHAIN, (1 + CHAIN) * self.row_size
+        with b.when(chains > 0), b.loop(chains) as chain:
+            own, record = offsets + chain * (4 * CHAIN), weights + chain * record_size
+            with b.either(b.load(record, I16).differs(UNCHAINED)) as (chained, apart):
+                with chained:
+                    self._add_chain(own, record)
+                with apart:
+                    self._add_singly(own, b.constant(CHAIN), record + self.row_size)
+        with b.when(chains * CHAIN < steps):
+            self._add_singly(offsets + chains * (4 * CHAIN), steps - chains * CHAIN, weights + chains * record_size)
+
+    def _add_singly(self, offsets: Value, steps: Value, weights: Value) -> None:
+        with self.b.loop(steps) as step:
+            offset, loaded = self.b.offset(offsets, step), self._vectors(weights + step * self.row_size)
+            self._prefetch(1)
+            for row, address in zip(self.totals, self.inputs, strict=True):
+                for total, x, w in zip(row, self._values(address + offset), loaded, strict=True):
+                    total.value = self.tile.dot.apply(total.value, x, w)
+
+    def _add_chain(self, offsets: Value, record: Value) -> None:
+        """Steps summed in int16 and widened once, from starting values in the record that keep them from wrapping."""
+        starts, *loaded = (self._vectors(record + row * self.row_size) for row in range(1 + CHAIN))
+        own = [self.b.offset(offsets, step) for step in range(CHAIN)]
+        self._prefetch(CHAIN)
+        for row, address in zip(self.totals, self.inputs, strict=True):
+            pairs = [start.view(I16) for start in starts]
+            for offset, weights in zip(own, loaded, strict=True):
+                values = self._values(address + offset)
+                pairs = [partial + pair_sums(x, w) for partial, x, w in zip(pairs, values, weights, strict=True)]
+            for total, partial in zip(row, pairs, strict=True):
+                total.value = add_pairs(total.value, partial)
+
+    def _prefetch(self, steps: int) -> None:
+        """Weights come from beyond the L2 cache, so the next panel is fetched while this one is in use."""
+        if not self.tile.depthwise and self.tile.rows > 1:
+            self.b.prefetch(self.ahead.value)
+            self.ahead.value += self.stride * steps
+
+    def _values(self, address: Value) -> list[Value]:
+        if self.tile.depthwise:
+            return self._vectors(address)
+        return [self.b.load(address, I32).splat(self.cpu.lanes)] * self.tile.vectors
+
+    def _vectors(self, address: Value) -> list[Value]:
+        return [self.b.load(address + v * self.cpu.width, I32, self.cpu.lanes) for v in range(self.tile.vectors)]

@@ -52,7 +52,7 @@ def windowed_tasks(
     first_line = min(int(product.taps[:, 0].min()) for product in products)
     last_line = max(int(product.taps[:, 0].max()) for product in products)
     size = BAND_BYTES // (scheme.strides[0] * lines.pitch + period * width * target_pitch)
-    size = max(size, 1 if scheme.slots > 1 else -(-BAND_PIXELS // width))
+    size = max(size, -(-BAND_PIXELS // (width * period * scheme.spacing)))
     periods = -(-height // period)
     parts, shares = _divided(scheme, y, machine, batch * -(-periods // size))
     bands = split(periods, -(-parts // batch))

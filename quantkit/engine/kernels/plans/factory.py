@@ -1,7 +1,7 @@
 """The choice of algorithm for a convolution, from its shape, its weights and the CPU."""
 
 from collections.abc import Callable, Hashable, Sequence
-from math import prod
+from math import hypot, prod
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -22,7 +22,7 @@ Packed = TypeVar("Packed")
 # Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
 _INPUT_TRANSFORM_CYCLES = 2.5
 _OUTPUT_TRANSFORM_CYCLES = 3.5
-_FETCH_CYCLES = 0.08
+_FETCH_CYCLES = 0.17
 
 _packed: WeakKeyDictionary[Convolution, dict[Hashable, Any]] = WeakKeyDictionary()
 
@@ -56,13 +56,18 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
     vectors, (_, height, width, _) = -(-outputs // cpu.lanes), output_shape
     direct, wide = fastest_dot(cpu, layer.weights.centred().reshape(-1, 1)), cpu.dots[-1]
     multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
-    cycles: dict[int | None, float] = {None: multiplies + prod(layer.weights.shape) * direct.item_size * _FETCH_CYCLES}
+    cycles: dict[int | None, float] = {None: _overlapped(multiplies, prod(layer.weights.shape) * direct.item_size)}
     for side in (side for side in (2, 4) if is_exact(layer, side)):
         positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
         transforms = -(-inputs // (2 * cpu.lanes)) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
         computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
-        cycles[side] = computing + positions * inputs * outputs * 2 * _FETCH_CYCLES
+        cycles[side] = _overlapped(computing, positions * inputs * outputs * 2)
     return min(cycles, key=cycles.__getitem__)
+
+
+def _overlapped(computing: float, weight_bytes: int) -> float:
+    """Weights are fetched during the multiplies, which hides most, but not all, of the shorter of the two."""
+    return hypot(computing, weight_bytes * _FETCH_CYCLES)
 
 
 def _once(packer: Callable[..., Packed], layer: Convolution, *settings: Hashable) -> Packed:

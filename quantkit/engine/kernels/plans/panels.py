@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
-from quantkit.engine.kernels.code.tile import PANEL_HEADER, Tile, multiply
+from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, UNCHAINED, Tile, multiply
 from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call, round_up
 from quantkit.engine.kernels.plans.output import Finish
 from quantkit.engine.kernels.steps import allocate
@@ -44,12 +44,12 @@ class Panels:
         rows: int,
     ) -> Call:
         """A call that applies the chosen panels to the first `rows` rows."""
-        last = chosen[-1]
+        last, height = chosen[-1], tile_rows(self.tile.rows, rows)
         source.holding(source_rows.reach(rows) + step_offsets.reach(self.steps) + int(self.source_reach[last]))
         return call(
             multiply,
             self.cpu,
-            replace(self.tile, rows=tile_rows(self.tile.rows, rows)),
+            replace(self.tile, rows=height),
             source=source,
             source_rows=source_rows.span,
             target=target.holding(target_rows.reach(rows) + int(self.target_reach[last])),
@@ -60,6 +60,7 @@ class Panels:
             panels=self.data.at(chosen.start * self.size).holding(len(chosen) * self.size),
             panel_count=len(chosen),
             panel_size=self.size,
+            prefetch_step=-(-self.size // (self.steps * -(-rows // height))),
             bounds=self.bounds,
         )
 
@@ -68,7 +69,7 @@ def tile_rows(most: int, rows: int) -> int:
     """The tile height. Each is a kernel to compile, so there are few: a lower one only where it saves real work."""
     if rows == 1:
         return 1
-    return most - 1 if round_up(rows, most - 1) < 0.95 * round_up(rows, most) else most
+    return min(range(most, max(most - 3, 3), -1), key=lambda height: round_up(rows, height) * 1.03 ** (most - height))
 
 
 def panel_vectors(cpu: Cpu, channels: int) -> int:
@@ -81,7 +82,7 @@ def fastest_dot(cpu: Cpu, weights: Array) -> Dot:
     """The first instruction that is exact for centred weights [..., run], whose runs it takes from their start."""
     low, high = int(weights.min()), int(weights.max())
     for dot in cpu.dots[:-1]:
-        if low >= -128 and high <= 127 and (not dot.saturates_pairs or max(-low, high) <= 64 or _pairs_fit(weights)):
+        if low >= -128 and high <= 127 and (not dot.sums_in_int16 or max(-low, high) <= 64 or _pairs_fit(weights)):
             return dot
     return cpu.dots[-1]
 
@@ -113,7 +114,10 @@ def pack(
         first_channels = (np.arange(groups)[:, None] * channels + firsts).ravel()
         counts = np.tile(np.minimum(span, channels - firsts), groups)
         header = np.stack([origins[:, firsts].ravel(), first_channels * item_size, counts], 1)
-        data = laid_out(header, [_by_panel(part[:, start:stop], stop - start, span) for part in (*columns, weights)])
+        parts = [_by_panel(part[:, start:stop], stop - start, span) for part in (*columns, weights)]
+        if dot.sums_in_int16 and steps >= CHAIN:
+            parts[0], parts[-1] = _chained(parts[0], parts[-1])
+        data = laid_out(header, parts)
         tile = Tile(dot, cpu.tile_rows[span // cpu.lanes - 1], span // cpu.lanes, finish.form, depthwise)
         packed.append(described(cpu, tile, steps, data, first_channels, finish.bounds))
     return packed
@@ -142,6 +146,30 @@ def _by_panel(values: Array, channels: int, width: int) -> Array:
     if missing := channels - values.shape[1]:
         values = np.concatenate([values, np.zeros((len(values), missing, values.shape[2]), values.dtype)], 1)
     return values.reshape(-1, width, values.shape[2]).swapaxes(1, 2)
+
+
+def _chained(bias: Array, weights: Array) -> tuple[Array, Array]:
+    """Panels [panel, row, channel] with a row of starting values before each chain, which the bias takes back.
+
+    An int16 lane sums to between 255 times its negative weights and 255 times its positive ones. That fits if their
+    sizes add up to 257 or less, provided that the least sum lands on the least int16.
+    """
+    panels, steps, width = weights.shape
+    whole = steps - steps % CHAIN
+    chains = np.ascontiguousarray(weights[:, :whole]).reshape(panels, -1, CHAIN, width)
+    levels = chains.view(np.int8)
+    sizes, totals = (_lane_sums(values) for values in (np.abs(levels).view(np.uint8), levels))
+    fits = sizes.max(2, keepdims=True) <= 257
+    starts = np.where(fits, ((sizes - totals) // 2 * 255) ^ np.int16(-(2**15)), UNCHAINED)
+    taken = (starts * fits).sum(1, np.int32, keepdims=True)
+    records = np.concatenate([starts.view(np.int32)[:, :, None], chains], 2).reshape(panels, -1, width)
+    return bias - taken[..., ::2] - taken[..., 1::2], np.concatenate([records, weights[:, whole:]], 1)
+
+
+def _lane_sums(values: Array) -> Array:
+    """Bytes [panel, chain, step, byte] summed over the steps and over neighbouring bytes."""
+    by_byte = values.sum(2, np.int16)
+    return np.asarray(by_byte[..., ::2] + by_byte[..., 1::2])
 
 
 def _pairs_fit(weights: Array) -> bool:
