@@ -29,8 +29,18 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+def _show_help(context: typer.Context, asked: bool) -> None:
+    if asked:
+        say(context.get_help())
+        raise typer.Exit
+
+
+# With its own help option here, typer would load pydantic on the way to a command's help, which doubles its time.
+@app.callback(add_help_option=False)
 def quantkit(
+    help: Annotated[
+        bool, typer.Option("-h", "--help", callback=_show_help, is_eager=True, help="Show this message and exit.")
+    ] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
@@ -39,4 +49,4 @@ def quantkit(
 
 
 for command in (quantize, calibrate, compare, inspect, run):
-    app.command(no_args_is_help=True)(command)
+    app.command(no_args_is_help=True, short_help=command.__doc__)(command)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from quantkit.cli.startup import load_libraries
 from quantkit.options.declare import RECIPE, Declaration, declarations, flag
 from quantkit.options.values import alternatives
 
@@ -28,6 +29,7 @@ def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Comm
     def decorate(command: Command) -> Command:
         @wraps(command)
         def bound(**arguments: Any) -> None:
+            load_libraries()
             given = {name: arguments.pop(name) for name in declared}
             command(**arguments, **{name: _joined(value) for name, value in given.items() if value not in (None, [])})
 

@@ -107,9 +107,11 @@ def test_version(cli):
     assert cli("--version").stdout == f"quantkit {version('quantkit')}\n"
 
 
-def test_help_loads_no_heavy_library(cli_process):
-    finished = cli_process("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+@pytest.mark.parametrize("command", [(), ("quantize",)])
+def test_help_loads_no_heavy_library(cli_process, command):
+    finished = cli_process(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert finished.code == 0
+    assert finished.stdout.startswith(" ".join(["Usage: quantkit", *command]))
     assert "typer" in loaded
-    assert not loaded & {"numpy", "onnx", "onnxruntime", "numba", "PIL", "rich", "scipy"}
+    assert not loaded & {"numpy", "onnx", "onnxruntime", "numba", "PIL", "rich", "scipy", "pydantic"}
