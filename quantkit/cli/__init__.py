@@ -17,9 +17,19 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="quantkit")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except (QuantkitError, OSError, MemoryError) as error:
+    except Exception as error:
+        if _was_interrupted(error):
+            sys.exit(INTERRUPTED)
+        if not isinstance(error, QuantkitError | OSError | MemoryError):
+            raise
         warn(f"Error: {_describe(error)}")
         sys.exit(1)
+
+
+def _was_interrupted(error: BaseException) -> bool:
+    """An extension module turns Ctrl-C during its import into an ImportError."""
+    cause = error.__cause__ or error.__context__
+    return isinstance(error, KeyboardInterrupt) or (cause is not None and _was_interrupted(cause))
 
 
 def _describe(error: Exception) -> str:

@@ -71,6 +71,14 @@ def test_a_failure_is_one_message_on_stderr(cli, register, error, code, message)
     assert (finished.code, finished.stdout, finished.stderr) == (code, "", message)
 
 
+def test_ctrl_c_within_an_import_is_still_ctrl_c(cli, register):
+    @register
+    def probe():
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    assert cli("probe").code == 130
+
+
 def test_progress_and_notes_leave_stdout_to_strict_json(cli, register):
     @register
     def probe():
