@@ -46,7 +46,9 @@ def _random_values(graph: ir.Graph) -> set[ir.Value]:
     return random
 
 
-def _first_fault(original: ir.Model, rewritten: ir.Model, sample: Mapping[str, Array], tolerance: float) -> str | None:
+def _first_fault(
+    original: ir.Model, rewritten: ir.Model, sample: Mapping[str, Array], tolerance: float
+) -> ir.Node | None:
     """Cut the model at each tensor that kept its name, and feed each piece what the original had there."""
     pieces, known = rewritten.clone(), values_by_name(original.graph)
     cuts = [value for node in pieces.graph for value in node.outputs if value.name in known]
@@ -62,10 +64,29 @@ def _first_fault(original: ir.Model, rewritten: ir.Model, sample: Mapping[str, A
         feed[name_of(stand_in)] = expected[name_of(value)].astype((value.dtype or ir.DataType.FLOAT).numpy())
     actual, random = Session(pieces, names, optimize=False).run(feed), _random_values(pieces.graph)
     for name, value in zip(names, cuts, strict=True):
-        node = value.producer()
-        if node is not None and value not in random and not _agree(expected[name], actual[name], tolerance):
-            return f"tensor {name!r}, the output of {describe(node)}"
+        if value in random or _agree(expected[name], actual[name], tolerance):
+            continue
+        before, after = known[name].producer(), value.producer()
+        assert after is not None
+        if before is None or _signature(before) != _signature(after):
+            return after
+        # The op is the original's, so it only magnifies a rounding, unless its operands were changed.
+        operands = zip(_operands(original, before, sample), _operands(pieces, after, feed), strict=True)
+        if not all(_agree(wanted, found, tolerance) for wanted, found in operands):
+            return after
     return None
+
+
+def _signature(node: ir.Node) -> tuple[object, ...]:
+    plain = [attr for _, attr in sorted(node.attributes.items()) if attr.type != ir.AttributeType.GRAPH]
+    absent = [value is None for value in node.inputs]
+    return node.domain, node.op_type, absent, [ir.serde.serialize_attribute(attr) for attr in plain]
+
+
+def _operands(model: ir.Model, node: ir.Node, feed: Mapping[str, Array]) -> list[Array]:
+    names = [name_of(value) for value in node.inputs if value is not None]
+    arrays = Session(model, names, optimize=False).run(feed)
+    return [arrays[name] for name in names]
 
 
 def check_equivalent(
@@ -78,10 +99,14 @@ def check_equivalent(
     """
     tolerance = _FLOAT16_TOLERANCE if uses_float16(original) else _FLOAT32_TOLERANCE
     actual = Session(rewritten, optimize=False).run(sample)
-    if all(_agree(expected[name], actual[name], tolerance) for name in expected):
+    # A class or an empty list of boxes can be the same by luck.
+    telling = all(
+        isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size for array in expected.values()
+    )
+    if telling and all(_agree(expected[name], actual[name], tolerance) for name in expected):
         return
     if (fault := _first_fault(original, rewritten, sample, tolerance)) is not None:
         raise ModelError(
-            f"Rewriting the model changed {fault}. If a rule of yours rewrites that node, correct it; "
-            "otherwise report this fault in quantkit."
+            f"Rewriting the model changed tensor {fault.outputs[0].name!r}, the output of {describe(fault)}. "
+            "If a rule of yours rewrites that node, correct it; otherwise report this fault in quantkit."
         )

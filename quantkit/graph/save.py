@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -59,22 +60,27 @@ def save(model: ir.Model, path: str | os.PathLike[str], inputs: Iterable[str | o
     """Write the model, but never over `inputs` or its own source. Over 2 GB, the weights go in a file beside it."""
     path, protected = Path(path), [*map(Path, inputs), *source_files(model)]
     with atomic_write(path, inputs=protected) as file:
-        proto = to_proto(model) if fits_one_file(model) else _message(model, _write_weights(model, path, protected))
-        file.write(proto.SerializeToString(deterministic=True))
+        if fits_one_file(model):
+            file.write(to_proto(model).SerializeToString(deterministic=True))
+            return
+        weights = {value: value.const_value for value in model.graph.initializers.values() if is_large(value)}
+        tensors = {value: tensor for value, tensor in weights.items() if tensor is not None}
+        location = _data_file_name(path, tensors.values())
+        with atomic_write(path.with_name(location), inputs=protected) as data:
+            external = {value: {"location": location} | _append(data, tensor) for value, tensor in tensors.items()}
+            file.write(_message(model, external).SerializeToString(deterministic=True))
+            file.flush()  # A full disk must show before the data file appears.
 
 
-def _write_weights(model: ir.Model, path: Path, protected: list[Path]) -> dict[ir.Value, dict[str, object]]:
+def _data_file_name(path: Path, tensors: Iterable[ir.TensorProtocol]) -> str:
     """Two files cannot be replaced at once, so the name follows the contents and an earlier model keeps its weights."""
-    weights = [value for value in model.graph.initializers.values() if is_large(value)]
-    tensors = {value: value.const_value for value in weights if value.const_value is not None}
     digest = hashlib.sha256()
-    for tensor in tensors.values():
+    for tensor in tensors:
         digest.update(tensor.tobytes())
-    location = f"{path.name}.{digest.hexdigest()[:12]}.data"
-    entries: dict[ir.Value, dict[str, object]] = {}
-    with atomic_write(path.with_name(location), inputs=protected) as file:
-        for value, tensor in tensors.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            entries[value] = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
-            file.write(tensor.tobytes())
-    return entries
+    return f"{path.name}.{digest.hexdigest()[:12]}.data"
+
+
+def _append(data: BinaryIO, tensor: ir.TensorProtocol) -> dict[str, object]:
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    offset = data.tell()
+    return {"offset": offset, "length": data.write(tensor.tobytes())}

@@ -19,6 +19,7 @@ from quantkit.numerics.affine import Array
 
 _FATAL_ONLY = 4
 _NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)
+_UNFUSED = {"session.disable_quant_qdq": "1"}
 _Levels = ort.GraphOptimizationLevel
 
 
@@ -88,9 +89,9 @@ def _find(values: Mapping[str, ir.Value], names: Sequence[str]) -> list[ir.Value
     return [values[name] for name in names]
 
 
-def _options(threads: int, optimize: bool, config: Mapping[str, str] | None) -> Any:
+def _options(threads: int, optimize: bool, config: Mapping[str, str] | None, arena: bool = True) -> Any:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
     options.graph_optimization_level = _Levels.ORT_ENABLE_ALL if optimize else _Levels.ORT_DISABLE_ALL
     # Threads that spin after a run would take the cores from the numpy or engine work that follows it.
     for key, entry in {"session.force_spinning_stop": "1", **(config or {})}.items():
@@ -102,7 +103,8 @@ class Session:
     """A loaded model in ONNX Runtime. Several threads may call `run` at once.
 
     `outputs` may name any tensors, and only the nodes that they need are run. Without `optimize` the session starts
-    sooner and runs each node as written. `config` holds ONNX Runtime's own session entries.
+    sooner and runs each node as written. `config` holds ONNX Runtime's own session entries. With `arena` runs are
+    faster, but any array that one returns keeps the memory of the whole run alive.
     """
 
     def __init__(
@@ -113,15 +115,25 @@ class Session:
         *,
         optimize: bool = True,
         config: Mapping[str, str] | None = None,
+        arena: bool = True,
     ) -> None:
         values = list(model.graph.outputs) if outputs is None else _find(values_by_name(model.graph), list(outputs))
-        self._prepare(_Program.of_model(model, values), _options(threads, optimize, config))
+        self._prepare(_Program.of_model(model, values), _options(threads, optimize, config, arena))
 
     @classmethod
-    def of_nodes(cls, nodes: Sequence[ir.Node], outputs: Sequence[str], threads: int = 1) -> "Session":
+    def of_nodes(
+        cls,
+        nodes: Sequence[ir.Node],
+        outputs: Sequence[str],
+        threads: int = 1,
+        *,
+        optimize: bool = True,
+        config: Mapping[str, str] = _UNFUSED,
+        arena: bool = True,
+    ) -> "Session":
         """A few nodes of one graph on their own. What they read from other nodes becomes an input of free shape.
 
-        QDQ nodes run as written: the integer kernels that they would fuse into saturate on some CPUs.
+        By default QDQ nodes run as written: the integer kernels that they would fuse into saturate on some CPUs.
         """
         graph = nodes[0].graph
         assert graph is not None
@@ -133,7 +145,7 @@ class Session:
                 if value.type is not None:
                     ir.serde.serialize_type_into(declared.type, value.type)
         session = cls.__new__(cls)
-        session._prepare(program, _options(threads, True, {"session.disable_quant_qdq": "1"}))
+        session._prepare(program, _options(threads, optimize, config, arena))
         return session
 
     def _prepare(self, program: _Program, options: Any) -> None:

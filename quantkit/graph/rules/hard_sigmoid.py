@@ -18,8 +18,13 @@ def hard_sigmoid(node: ir.Node, build: Builder) -> Replacement:
     bounds = clip_bounds(clip)
     if bounds is None or bounds[0] != 0 or not close(bounds[1] * gain, 1):
         return None
-    # The nearest x that gives the usual offset, so that arithmetic before the activation stays apart from it.
-    for x, slope, offset in linear_sources(required_input(clip)):
-        if slope > 0 and close(offset * gain, 0.5):
-            return build.op("HardSigmoid", x, alpha=1 / 6 if close(slope * gain, 1 / 6) else slope * gain, beta=0.5)
-    return None
+    sources = linear_sources(required_input(clip))
+    slopes = {x: slope * gain for x, slope, offset in sources if slope > 0 and close(offset * gain, 0.5)}
+    # Arithmetic before the usual hard sigmoid stays apart from it, to fold into the layer before.
+    for x, alpha in slopes.items():
+        if close(alpha, 1 / 6):
+            return build.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+    if not slopes:
+        return None
+    x, alpha = slopes.popitem()
+    return build.op("HardSigmoid", x, alpha=alpha, beta=0.5)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from quantkit.errors import ModelError
+from quantkit.graph.load import load
+from quantkit.graph.session import Session
+from tests.graph.support import arrays, parse
+
+X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
+
+
+def test_any_tensor_can_be_an_output_and_only_what_it_needs_is_run():
+    model = parse("(float[N,32] x) => (float[N,32] y) { m = MatMul(x, w) y = com.example.Unknown(m) }", w=(32, 32))
+    weights = arrays(model)["w"]
+    results = Session(load(model), ["m", "x", "w"]).run({"x": X, "extra": X})
+    np.testing.assert_allclose(results["m"], X @ weights, atol=1e-5)
+    np.testing.assert_array_equal(results["x"], X)
+    np.testing.assert_array_equal(results["w"], weights)
+
+
+def test_faults_are_model_errors():
+    model = load(parse("(float[N,32] x) => (float[N,32] y) { hidden = Relu(x) y = com.example.Unknown(hidden) }"))
+    with pytest.raises(ModelError, match=r"cannot load.*Unknown"):
+        Session(model)
+    with pytest.raises(ModelError, match="Did you mean 'hidden'"):
+        Session(model, ["hiden"])
+    with pytest.raises(ModelError, match="needs the input 'x'"):
+        Session(model, ["hidden"]).run({})
+    with pytest.raises(ModelError, match="cannot run"):
+        Session(model, ["hidden"]).run({"x": X.T})
+
+
+def test_a_few_nodes_run_with_free_shapes_and_with_what_their_bodies_read():
+    text = """(float[1,32] x, bool flag) => (float[1,32] y) {
+        r = Relu(x)
+        y = If(flag) <then_branch = a () => (float[?,?] p) { p = MatMul(r, w) },
+                      else_branch = b () => (float[?,?] q) { q = Neg(r) }>
+    }"""
+    model = parse(text, w=(32, 32))
+    session = Session.of_nodes([load(model).graph[1]], ["y"])
+    assert session.inputs == ["flag", "r"]
+    np.testing.assert_allclose(session.run({"r": X, "flag": np.array(True)})["y"], X @ arrays(model)["w"], atol=1e-5)
+
+
+def test_a_few_nodes_run_after_an_op_whose_type_is_unknown():
+    model = load(parse("(float[2,32] x) => (float[2,32] y) { u = com.example.Unknown(x) y = Neg(u) }"))
+    np.testing.assert_array_equal(Session.of_nodes([model.graph[1]], ["y"]).run({"u": X})["y"], -X)
