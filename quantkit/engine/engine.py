@@ -35,7 +35,7 @@ Shapes = Mapping[str, Shape | None]
 
 PLANS_KEPT = 16
 # What the tensors of one slice of a batch should fit in: a core's share of the cache, or a modest GPU buffer.
-_SLICE_BYTES = {"cpu": 2**19, "reference": 2**19, "gpu": 2**25}
+_CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
 
 
 class Engine:
@@ -57,7 +57,14 @@ class Engine:
     ) -> None:
         given = {"threads": threads, "rounding": rounding, "device": device, "memory": memory}
         (self.options,) = resolve(given, EngineOptions)
-        self.adapter = _gpu_adapter() if self.options.device == "gpu" else None
+        self.adapter: str | None = None
+        self._slice_bytes = _CPU_SLICE_BYTES
+        if self.options.device == "gpu":
+            from quantkit.engine.kernels.gpu.device import open_device
+
+            self.adapter = open_device().description
+            # Padding the channels to blocks of four may make a tensor four times as large.
+            self._slice_bytes = min(_GPU_SLICE_BYTES, open_device().largest_buffer // 4)
         self._model = model = load(path_or_model)
         if outputs is not None:
             _replace_outputs(model.graph, outputs)
@@ -144,11 +151,13 @@ class Engine:
         if single is None or not samples_are_independent(whole, single, batch):
             return partial(self._workers.run, Executable(whole, source, threads))
         # With fewer samples than threads, the threads share each layer instead.
-        inner_threads, lanes = (1, threads) if batch >= threads else (threads, 1)
-        by_size = {1: Executable(single, source, inner_threads)}
-        size = _slice_size(single, self.options.device, batch, lanes)
-        for count in {size, batch % size} - {0, 1}:
-            by_size[count] = Executable(lower(source, _with_batch(shapes, count)), source, inner_threads)
+        inner_threads, lanes = (1, threads) if batch >= threads and not self.adapter else (threads, 1)
+        size = _slice_size(single, self._slice_bytes, batch, lanes)
+        if size == batch:
+            return partial(self._workers.run, Executable(whole, source, threads))
+        counts = {size, batch % size} - {0}
+        plans = {count: single if count == 1 else lower(source, _with_batch(shapes, count)) for count in counts}
+        by_size = {count: Executable(plan, source, inner_threads) for count, plan in plans.items()}
         return SlicedRun(self._workers, lanes, batch, by_size)
 
 
@@ -168,10 +177,10 @@ def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
         return None
 
 
-def _slice_size(single: Plan, device: str, batch: int, lanes: int) -> int:
+def _slice_size(single: Plan, limit: int, batch: int, lanes: int) -> int:
     """The largest number of samples that fits, evened out so that the lanes finish together."""
-    largest = max((sum(np.prod(t.shape) for t in (*s.inputs, *s.outputs)) for s in single.steps), default=1)
-    fitting = max(_SLICE_BYTES[device] // max(int(largest), 1), 1)
+    largest = max((sum(t.nbytes for t in (*s.inputs, *s.outputs)) for s in single.steps), default=1)
+    fitting = max(limit // max(int(largest), 1), 1)
     rounds = -(-batch // (fitting * lanes))
     return -(-batch // (rounds * lanes))
 
@@ -187,9 +196,3 @@ def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
 
 def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _gpu_adapter() -> str:
-    from quantkit.engine.kernels.gpu.device import open_device
-
-    return open_device().description

@@ -72,6 +72,6 @@ class Executable:
         if device == "gpu":
             from quantkit.engine.gpu_stage import GpuStage, runs_on_gpu
 
-            if runs_on_gpu(tasks[0]):
-                return GpuStage(tasks, inputs, outputs, self._source)
+            if any(map(runs_on_gpu, tasks)):
+                return GpuStage(tasks, inputs, outputs, self._threads)
         return KernelStage(tasks, inputs, outputs, self._threads)

@@ -44,7 +44,7 @@ def owners(tasks: Sequence[Task]) -> dict[Tensor, Tensor]:
 
 def plan_memory(tasks: Sequence[Task], inputs: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor, int]:
     """The offset of each 8-bit tensor. `inputs` are written before the first task, and `kept` read after the last."""
-    owner, arena = owners(tasks), _Arena()
+    owner, arena = {tensor: tensor for tensor in inputs} | owners(tasks), _Arena()
     last_read = {owner[tensor]: index for index, task in enumerate(tasks) for tensor in task.inputs}
     last_read |= {owner[tensor]: len(tasks) for tensor in kept}
     places = {tensor: arena.take(prod(tensor.shape)) for tensor in inputs if is_levels(tensor)}

@@ -6,6 +6,7 @@ from enum import Enum
 from math import prod
 from typing import Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.ops.operator import Operator, Shape
@@ -50,6 +51,10 @@ class Tensor:
     def shape(self) -> Shape:
         assert self.known_shape is not None, f"{self.name} has no known shape"
         return self.known_shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def has_two_layouts(self) -> bool:

@@ -65,14 +65,22 @@ class KernelStage:
         self.arena_size = max([self._program.sizes[0], *ends])
 
     def run(self, values: Values, arena: Array) -> None:
+        self._compute(values, arena)
+        for tensor, held in self._read:
+            values[tensor] = held.read([arena])
+
+    def run_into_arena(self, values: Values, arena: Array) -> list[Array]:
+        """The stored bytes of each 8-bit output, which are valid until the arena's next use."""
+        self._compute(values, arena)
+        return [arena[held.offset : held.offset + held.nbytes] for _, held in self._read]
+
+    def _compute(self, values: Values, arena: Array) -> None:
         results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._wide_outputs]
         memories = [arena, *(values[tensor] for tensor in self._wide_inputs), *results]
         for tensor, held in self._written:
             held.write(memories, values[tensor].reshape(held.shape))
         self._program.run(memories)
         values.update(zip(self._wide_outputs, results, strict=True))
-        for tensor, held in self._read:
-            values[tensor] = held.read(memories)
 
 
 class NumpyStage:

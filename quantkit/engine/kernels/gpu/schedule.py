@@ -1,0 +1,78 @@
+"""Operators as dispatches."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.engine.kernels.gpu import bytewise
+from quantkit.engine.kernels.gpu.convolution import Followers, convolution, takes_followers
+from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
+from quantkit.engine.kernels.gpu.pooling import pool
+from quantkit.engine.ops.arithmetic import Add, Binary, Mul
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.operator import Operator
+from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.resize import Resize
+from quantkit.engine.ops.table import Table
+
+_PLANNERS: dict[type, Callable[[Any, Sequence[Image], Image], list[Dispatch]]] = {
+    Add: bytewise.look_up,
+    AveragePool: pool,
+    Concat: bytewise.concat,
+    GatherChannels: bytewise.gather_channels,
+    MaxPool: pool,
+    Mul: bytewise.look_up,
+    Pad: bytewise.pad,
+    Resize: bytewise.resize_nearest,
+    Table: bytewise.look_up,
+    Transpose: bytewise.transpose,
+}
+
+
+@dataclass(frozen=True)
+class GpuStep:
+    """One operator. A convolution with a float32 output writes its int32 sums."""
+
+    operator: Operator
+    inputs: tuple[Image, ...]
+    output: Image
+
+
+def has_shader(operator: Operator) -> bool:
+    """What rounds in float32 more than once stays on the CPU, since a GPU may round it differently."""
+    interpolates = isinstance(operator, Resize) and operator.mode != "nearest"
+    return isinstance(operator, Convolution) or (type(operator) in _PLANNERS and not interpolates)
+
+
+def schedule(steps: Sequence[GpuStep], kept: Collection[Slot]) -> list[list[Dispatch]]:
+    """The dispatches of each step. A step that is fused into the convolution before it has none."""
+    readers = Counter([*(x.slot for step in steps for x in step.inputs), *kept])
+    planned: list[list[Dispatch]] = []
+    while len(planned) < len(steps):
+        step, *later = steps[len(planned) : len(planned) + 3]
+        if isinstance(step.operator, Convolution):
+            followers, fused = _followers(step.output, later if takes_followers(step.operator) else [], readers)
+            output = Image([step, *later][fused].output.slot, step.output.shape)
+            planned += [convolution(step.operator, step.inputs[0], output, followers), *[[]] * fused]
+        else:
+            planned.append(_PLANNERS[type(step.operator)](step.operator, step.inputs, step.output))
+    return planned
+
+
+def _followers(result: Image, later: Sequence[GpuStep], readers: Counter[Slot]) -> tuple[Followers, int]:
+    """What the convolution's shader can do of the steps behind it, and how many steps that is."""
+    followers, count = Followers(), 0
+    for step in later:
+        alike = all(x.shape == result.shape for x in step.inputs)
+        if result not in step.inputs or readers[result.slot] > 1 or not alike:
+            break
+        if isinstance(step.operator, Binary):
+            other_first = step.inputs[1] == result
+            other = step.inputs[0 if other_first else 1]
+            return replace(followers, binary=step.operator, other=other, other_first=other_first), count + 1
+        if not isinstance(step.operator, Table) or count:
+            break
+        followers, count, result = Followers(step.operator), 1, step.output
+    return followers, count
