@@ -57,6 +57,5 @@ class Tally:
         signal, product = np.array(self._channel_sums, np.float64).sum(axis=0)
         is_live = (signal > 0) & (product > 0) & np.isfinite(signal + product)
         gains = np.divide(product, signal, out=np.ones_like(signal), where=is_live)
-        return gains.astype(np.float32), float(
-            ((gains - 1) ** 2 * signal)[is_live].sum() / float(self.accumulated.noise)
-        )
+        explained = np.sum((gains[is_live] - 1) ** 2 * signal[is_live])
+        return gains.astype(np.float32), float(explained / float(self.accumulated.noise))

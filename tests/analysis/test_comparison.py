@@ -1,0 +1,139 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import quantkit
+from quantkit.analysis.verdict import Verdict
+from quantkit.errors import ModelError, OptionError
+from tests.analysis.networks import DATA, chain, float_model, qdq_model
+
+FLOAT, QUANTIZED = float_model(chain()), qdq_model(chain())
+
+
+def model_of(signature, body):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {signature} {{ {body} }}')
+
+
+def rounded(name, step):
+    """Nodes that give `r`: the tensor in int8 steps."""
+    return f"""s = Constant<value_float = {step}>() z = Constant<value = int8 {{0}}>()
+               q = QuantizeLinear({name}, s, z) r = DequantizeLinear(q, s, z)"""
+
+
+@pytest.fixture(scope="module")
+def digits(sample, tmp_path_factory):
+    """The sample with its input in four levels, which costs some accuracy."""
+    model = onnx.load(sample.model)
+    step = float(np.ptp(np.load(sample.evaluation))) / 2
+    for node in model.graph.node:
+        node.input[:] = ["r" if name == "image" else name for name in node.input]
+    model.graph.node.extend(model_of("(float image) => (float r)", rounded("image", step)).graph.node)
+    path = tmp_path_factory.mktemp("digits") / "coarse.onnx"
+    onnx.save(model, path)
+    return path
+
+
+def test_headline_figures_are_those_of_plain_onnxruntime(sample, digits):
+    images, labels = np.load(sample.evaluation), np.loadtxt(sample.labels, int)
+    expected, actual = (onnxruntime.InferenceSession(p).run(None, {"image": images})[0] for p in (sample.model, digits))
+    result = quantkit.compare(sample.model, digits, sample.evaluation, labels=sample.labels)
+    (output,), classes = result.outputs, result.classification
+    assert result.sqnr_db == pytest.approx(10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2)), 1e-4)
+    assert output.cosine == pytest.approx(np.vdot(expected, actual) / np.linalg.norm(expected) / np.linalg.norm(actual))
+    assert output.largest_error == pytest.approx(np.abs(actual - expected).max(), 1e-4)
+    assert 100 > classes.agreement_percent == pytest.approx(100 * np.mean(expected.argmax(1) == actual.argmax(1)))
+    assert classes.top1.float_percent == pytest.approx(100 * np.mean(expected.argmax(1) == labels))
+    assert classes.top1.quantized_percent == pytest.approx(100 * np.mean(actual.argmax(1) == labels))
+    assert classes.top5.quantized_percent == pytest.approx(100 * np.mean(labels == (-actual).argsort()[:, :5].T) * 5)
+    assert (result.samples, result.size_bytes, result.int8_percent) == (len(images), digits.stat().st_size, 0)
+
+
+def test_layers_and_iterators_do_not_change_the_headline():
+    plain = quantkit.compare(FLOAT, QUANTIZED, DATA, layer_samples=0)
+    streamed = quantkit.compare(FLOAT, QUANTIZED, iter(DATA), layer_samples=3)
+    assert (streamed.outputs, streamed.samples, streamed.layer_samples) == (plain.outputs, len(DATA), 3)
+    assert streamed.layers and not plain.layers and plain.classification is None
+
+
+def test_the_engine_is_the_runtime_that_is_measured():
+    result = quantkit.compare(FLOAT, QUANTIZED, DATA, runtime="engine", rounding="acl-24", layer_samples=0)
+    expected = onnxruntime.InferenceSession(FLOAT.SerializeToString()).run(None, {"x": DATA})[0]
+    actual = quantkit.Engine(QUANTIZED, rounding="acl-24").run(None, {"x": DATA})[0]
+    assert result.sqnr_db == pytest.approx(10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2)), 1e-5)
+    assert result.int8_percent == 100
+
+
+def test_the_worst_of_several_outputs_and_a_fixed_batch():
+    signature = "(float[5, 1, 1, 1] x) => (float[5, 1, 1, 1] same, float[5, 1, 1, 1] y)"
+    exact = model_of(signature, "same = Neg(x) y = Abs(x)")
+    x = np.float32([1, 1, 1, 1, 1, 1.25]).reshape(6, 1, 1, 1)
+    result = quantkit.compare(exact, model_of(signature, f"{rounded('x', 1.0)} same = Neg(x) y = Abs(r)"), x)
+    assert [output.sqnr_db for output in result.outputs] == pytest.approx([np.inf, 10 * np.log10(6.5625 * 16)])
+    assert result.sqnr_db == result.outputs[1].sqnr_db
+    assert result.to_dict()["outputs"][0]["sqnr_db"] == 999
+
+
+def test_outputs_whose_length_depends_on_the_values():
+    signature = "(float[1, 4] x) => (float[K] kept)"
+    tail = "t = Constant<value_float = 0.9>() big = Greater({0}, t) f = Squeeze(big) kept = Compress({0}, f)"
+    exact, coarse = (
+        model_of(signature, tail.format("x")),
+        model_of(signature, f"{rounded('x', 1.0)} {tail.format('r')}"),
+    )
+    result = quantkit.compare(exact, coarse, np.float32([[3, 0, 0, 0.8]]))
+    assert result.sqnr_db == pytest.approx(10 * np.log10(9))
+    assert "differs in shape" in result.warnings[-1] and [layer.name for layer in result.layers] == ["x"]
+
+
+@pytest.mark.parametrize(("gain", "words"), [(60, "is far outside"), (1 / 255, "only a sliver"), (1.3, None)])
+def test_data_that_does_not_suit_the_calibrated_range(gain, words):
+    warnings = quantkit.compare(FLOAT, QUANTIZED, DATA * gain, layer_samples=0).warnings
+    assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_the_verdict_says_plainly_when_int8_is_slower():
+    result = quantkit.compare(FLOAT, QUANTIZED, DATA, layer_samples=0)
+    assert "slower than float here, at 0.50x" in Verdict.of(replace(result, latency_ms=2, float_latency_ms=1)).speed
+    assert "2.00x as fast" in Verdict.of(replace(result, latency_ms=1, float_latency_ms=2)).speed
+
+
+@pytest.mark.parametrize(
+    ("models", "options", "error", "message"),
+    [
+        ((QUANTIZED, FLOAT), {}, ModelError, "float model first"),
+        ((FLOAT, qdq_model(chain([None]))), {}, ModelError, "no output 'conv4.out'"),
+        ((FLOAT, model_of("(float[1] a) => (float[1] b)", "b = Neg(a)")), {}, ModelError, "takes 'a'"),
+        ((FLOAT, []), {}, OptionError, "at least one"),
+        ((FLOAT, QUANTIZED), {"max_drop": 1}, OptionError, "needs labels"),
+        ((FLOAT, QUANTIZED), {"labels": [0] * len(DATA)}, OptionError, "needs a classifier"),
+        ((FLOAT, QUANTIZED), {"rounding": "onnx"}, OptionError, "--runtime engine"),
+    ],
+)
+def test_what_cannot_be_compared(models, options, error, message):
+    with pytest.raises(error, match=message):
+        quantkit.compare(*models, DATA, **options)
+
+
+@pytest.mark.parametrize(
+    ("threshold", "code"),
+    [(("--min-sqnr", 3), 0), (("--min-sqnr", 60), 1), (("--max-drop", 50), 0), (("--max-drop", 0), 1)],
+)
+def test_a_threshold_sets_the_exit_code_and_stdout_stays_json(threshold, code, sample, digits, cli):
+    data = ("--data", sample.evaluation, "--labels", sample.labels, "--layer-samples", 1)
+    done = cli("compare", sample.model, digits, *data, "--json", *threshold)
+    assert (done.code, json.loads(done.stdout)["passed"]) == (code, not code)
+    assert (threshold[0] in done.stderr) == bool(code)
+
+
+def test_several_models(sample, digits, cli):
+    arguments = ("compare", sample.model, digits, sample.model, "--data", sample.evaluation, "--samples", 8)
+    models = json.loads(cli(*arguments, "--json").stdout)["models"]
+    assert [(model["model"], model["sqnr_db"] > 100) for model in models] == [(str(digits), 0), (str(sample.model), 1)]
+    done = cli(*arguments)
+    assert done.stdout.count(str(digits)) == 2 and "no quantized tensors" in done.stderr
+    named = quantkit.compare(FLOAT, {"plain": QUANTIZED}, DATA, layer_samples=0)
+    assert [result.model for result in named] == ["plain"]

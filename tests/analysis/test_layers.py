@@ -1,0 +1,117 @@
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import quantkit
+from quantkit.graph.rescaling import METADATA_KEY, encode_factors
+from tests.analysis.networks import DATA, chain, equalized, float_model, operator_model, qdq_model, spoiled
+
+LAYERS = chain()
+FLOAT = float_model(LAYERS)
+FACTORS = {0: 2.0 ** np.tile([-1, 0.5, 1, 0], 2), 1: 2.0 ** np.tile([1, -1], 4)}
+
+
+def layers_of(quantized, reference=FLOAT, **options):
+    return quantkit.compare(reference, quantized, DATA, **options).layers
+
+
+def by_depth(layers):
+    return sorted(layers, key=lambda layer: layer.depth)
+
+
+def sqnr_db(expected, actual):
+    return 10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2))
+
+
+@pytest.mark.parametrize("form", [qdq_model, operator_model])
+def test_every_layer_is_found_and_none_is_accused(form):
+    layers = layers_of(form(LAYERS))
+    assert [layer.own_sqnr_db for layer in layers] == sorted(layer.own_sqnr_db for layer in layers)
+    assert [layer.name for layer in by_depth(layers)] == ["x", *(layer.name for layer in LAYERS)]
+    assert by_depth(layers)[1].ops == ("Conv", "Relu")
+    assert all(35 < layer.own_sqnr_db < 55 and layer.clipped_percent == 0 for layer in layers)
+    for layer in by_depth(layers)[1:]:
+        np.testing.assert_allclose(layer.weights.file_high, layer.weights.float_high, atol=0.01)
+
+
+def test_the_figures_of_a_clipping_layer_are_numpys():
+    result = quantkit.compare(FLOAT, spoiled(qdq_model(LAYERS), "conv0.act.scale", 0.25), DATA)
+    exact = np.maximum(LAYERS[0].linear(DATA), 0)
+    top, worst = exact.max() / 4, result.layers[0]
+    assert worst.own_sqnr_db == pytest.approx(sqnr_db(exact, np.minimum(exact, top)), abs=0.05)
+    assert worst.clipped_percent == pytest.approx(100 * np.mean(exact > top), abs=0.3)
+    assert worst.quantized_tensors[0].high == pytest.approx(top)
+    assert worst.quantized_tensors[0].counts.sum() == exact.size
+    assert worst.output_sqnr_db == pytest.approx(result.sqnr_db, abs=1)
+    assert by_depth(result.layers)[-1].accumulated_sqnr_db == pytest.approx(result.sqnr_db, abs=0.01)
+    assert by_depth(result.layers)[2].own_sqnr_db > 35 > by_depth(result.layers)[2].accumulated_sqnr_db
+
+
+@pytest.mark.parametrize("form", [qdq_model, operator_model])
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [("conv1.w", 1.2), ("conv3.w", 0.1), ("conv4.w", 30), ("conv1.act", 12), ("conv2.out", 0.3), ("conv0.act", 1e4)],
+)
+def test_a_spoiled_scale_comes_first(form, name, factor):
+    assert layers_of(spoiled(form(LAYERS), f"{name}.scale", factor))[0].name == name.split(".")[0]
+
+
+def test_a_spoiled_scale_comes_first_in_the_engine():
+    assert layers_of(spoiled(qdq_model(LAYERS), "conv2.w.scale", 2), runtime="engine")[0].name == "conv2"
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "acl"}, {"weights_only": True}])
+def test_a_spoiled_scale_comes_first_in_quantkits_own_file(sample, options):
+    model = quantkit.quantize(sample.model, sample.calibration, effort="fast", **options).model
+    assert quantkit.compare(sample.model, model, sample.evaluation, samples=16).layers[0].own_sqnr_db > 20
+    conv = [node for node in model.graph.node if node.op_type == "Conv"][1]
+    (weights,) = (node for node in model.graph.node if conv.input[1] in node.output)
+    result = quantkit.compare(sample.model, spoiled(model, weights.input[1], 1.5), sample.evaluation, samples=16)
+    assert result.layers[0].name == conv.name
+
+
+def test_clipping_that_the_activation_hides_is_no_error():
+    layers = chain(("HardSwish", None), gain=5)
+    assert np.mean(layers[0].linear(DATA) < -3) > 0.2
+    first = by_depth(layers_of(qdq_model(layers), float_model(layers)))[1]
+    assert (first.ops, len(first.quantized_tensors), first.clipped_percent) == (("Conv", "HardSwish"), 2, 0)
+    assert first.own_sqnr_db > 35
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_equalization_is_undone_but_hides_nothing(is_recorded):
+    model = qdq_model(equalized(LAYERS, FACTORS))
+    if is_recorded:
+        record = encode_factors({LAYERS[index].result: factors for index, factors in FACTORS.items()})
+        onnx.helper.set_model_props(model, {METADATA_KEY: record})
+    assert all(min(layer.own_sqnr_db, layer.accumulated_sqnr_db) > 25 for layer in layers_of(model))
+    assert layers_of(spoiled(model, "conv3.w.scale", 1.3))[0].name == "conv3"
+
+
+def test_two_spoiled_layers_in_a_row_are_not_taken_for_equalization():
+    model = spoiled(spoiled(qdq_model(LAYERS), "conv1.w.scale", 0.5), "conv2.w.scale", 0.5)
+    assert {layer.name for layer in layers_of(model) if layer.own_sqnr_db < 12} == {"conv1", "conv2"}
+
+
+def test_the_effect_at_the_output_is_told_apart_from_the_own_error():
+    layers = chain((None, None, None))
+    layers[1].weights[:] = np.diag([1] + [1e-3] * 7)
+    layers[2].weights[:] = np.diag([1e-3] + [1] * 7)
+    layers[1].bias[:] = layers[2].bias[:] = 0
+    squeezed = by_depth(layers_of(qdq_model(layers), float_model(layers)))[2]
+    assert squeezed.own_sqnr_db > 30 and squeezed.output_sqnr_db < 3
+
+
+@pytest.mark.parametrize("name", ["a b", "it's $(x); `y`", "a,b", "-dash", "层/1"])
+def test_the_option_reaches_quantize_through_a_shell(name, cli, tmp_path):
+    layers = chain(("Relu", None), names=[name, "last"])
+    onnx.save(float_model(layers), tmp_path / "float.onnx")
+    np.save(tmp_path / "data.npy", DATA)
+    option = shlex.split(by_depth(layers_of(qdq_model(layers), float_model(layers)))[1].option)
+    arguments = ("--data", tmp_path / "data.npy", "--effort", "fast", "-o", tmp_path / "out.onnx")
+    assert cli("quantize", tmp_path / "float.onnx", *arguments, *option).code == 0
+    graph = onnx.load(tmp_path / "out.onnx").graph
+    (node,) = (node for node in graph.node if node.name == name)
+    assert node.input[1] in {tensor.name for tensor in graph.initializer}
