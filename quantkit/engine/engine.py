@@ -15,6 +15,7 @@ from quantkit.engine.batching import samples_are_independent
 from quantkit.engine.executable import Executable, Outputs
 from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
+from quantkit.engine.kernels.code.cpus import select_cpu
 from quantkit.engine.lowering.parameters import find_parameters
 from quantkit.engine.lowering.qoperators import spell_as_qdq
 from quantkit.engine.lowering.rules import lower
@@ -42,7 +43,7 @@ class Engine:
     """A model ready to run, from several threads at once if need be.
 
     `rounding` is "acl", "acl-24" or "onnx"; `device` is "cpu", "gpu" or "reference"; `memory` is "normal" or "low".
-    `outputs` names tensors of the file to return in place of the model's own outputs.
+    `cpu` forces an instruction set, and `outputs` names tensors of the file to return in place of its outputs.
     """
 
     def __init__(
@@ -53,10 +54,12 @@ class Engine:
         device: str = "cpu",
         memory: str = "normal",
         *,
+        cpu: str | None = None,
         outputs: Sequence[str] | None = None,
     ) -> None:
-        given = {"threads": threads, "rounding": rounding, "device": device, "memory": memory}
+        given = {"threads": threads, "rounding": rounding, "device": device, "memory": memory, "cpu": cpu}
         (self.options,) = resolve(given, EngineOptions)
+        select_cpu(self.options.cpu)
         self.adapter: str | None = None
         self._slice_bytes = _CPU_SLICE_BYTES
         if self.options.device == "gpu":

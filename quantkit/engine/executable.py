@@ -64,7 +64,7 @@ class Executable:
         return groups
 
     def _stage(self, tasks: list[Task], inputs: list[Tensor], outputs: list[Tensor]) -> Stage:
-        work, device = tasks[0].work, self._source.options.device
+        work, device, cpu = tasks[0].work, self._source.options.device, self._source.options.cpu
         if isinstance(work, FloatNodes):
             return FloatStage(tasks[0], work, self._source, self._threads)
         if isinstance(work, HostCall) or device == "reference" or all(isinstance(t.work, Alias) for t in tasks):
@@ -73,5 +73,5 @@ class Executable:
             from quantkit.engine.gpu_stage import GpuStage, runs_on_gpu
 
             if any(map(runs_on_gpu, tasks)):
-                return GpuStage(tasks, inputs, outputs, self._threads)
-        return KernelStage(tasks, inputs, outputs, self._threads)
+                return GpuStage(tasks, inputs, outputs, self._threads, cpu)
+        return KernelStage(tasks, inputs, outputs, self._threads, cpu)

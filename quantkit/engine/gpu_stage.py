@@ -50,7 +50,7 @@ class GpuStage:
     """One trip to the device. Its buffers are made on the first run."""
 
     def __init__(
-        self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int
+        self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int, cpu: str | None
     ) -> None:
         quantizing = [task for task in tasks if _is(task, Quantize)]
         others = [task for task in tasks if not _is(task, Quantize)]
@@ -59,7 +59,7 @@ class GpuStage:
         computed = {task.outputs[0] for task in others}
         self._sent = {tensor: slot for tensor, slot in slots.items() if tensor not in computed}
         self._fetched = {tensor: slots[owner[tensor]] for tensor in outputs}
-        self._host = KernelStage(quantizing, inputs, list(self._sent), threads)
+        self._host = KernelStage(quantizing, inputs, list(self._sent), threads, cpu)
         self.arena_size = self._host.arena_size
         steps = {}
         for task in others:

@@ -41,7 +41,7 @@ class KernelStage:
     """Integer operators as one native call. Levels live in the arena, and other tensors in arrays of their own."""
 
     def __init__(
-        self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int
+        self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int, cpu: str | None
     ) -> None:
         offsets = plan_memory(tasks, inputs, outputs)
         self._wide_inputs = [tensor for tensor in inputs if not is_levels(tensor)]
@@ -58,7 +58,7 @@ class KernelStage:
                 steps.append(native.Step(task.work.operator, tuple(read), written))
         self._written = [(tensor, place(tensor, tensor.shape)) for tensor in inputs if is_levels(tensor)]
         self._read = [(tensor, place(tensor, tensor.shape)) for tensor in outputs if is_levels(tensor)]
-        self._program = Program(steps, threads)
+        self._program = Program(steps, threads, cpu)
         names = iter(self._program.kernels)
         self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
         ends = [held.offset + held.nbytes for _, held in (*self._written, *self._read)]

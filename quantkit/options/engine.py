@@ -18,4 +18,5 @@ class EngineOptions:
         "acl", "Whose rounding the engine follows: ACL 52 and later, ACL 24, or ONNX."
     )
     device: Device = option("cpu", "Where the engine runs integer layers. 'reference' is plain numpy, and slow.")
+    cpu: str | None = option(None, "The instruction set for the CPU kernels, such as avx2. The best one unless given.")
     memory: Memory = option("normal", "'low' keeps the weights of a weights-only model packed while it runs.")

@@ -118,7 +118,7 @@ class Constants:
 
     def _evaluate(self, values: list[ir.Value]) -> None:
         if values:
-            session = Session.of_nodes(self.nodes_behind(values), [name_of(v) for v in values])
+            session = Session.of_nodes(self.nodes_behind(values), [name_of(v) for v in values], optimize=False)
             results = session.run(self.feed)
             self._arrays |= {value: results[name_of(value)] for value in values}
 

@@ -15,7 +15,9 @@ from quantkit.options.engine import EngineOptions
 T = TypeVar("T")
 
 # ONNX Runtime would otherwise fuse QDQ nodes into integer kernels of its own, which saturate on some CPUs.
-_AS_FLOAT = {"session.disable_quant_qdq": "1"}
+# It would also merge quantizers that follow each other, which changes the result.
+_AS_FLOAT = {"session.disable_quant_qdq": "1", "session.disable_double_qdq_remover": "1"}
+_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger")
 
 
 class Source:
@@ -51,7 +53,9 @@ class Source:
             optimize = self.options.memory == "normal"
             if optimize and not self.has_integer_work and len(nodes) == len(self.nodes):
                 return Session(self.model, outputs, threads, config=_AS_FLOAT)
-            return Session.of_nodes([*behind, *nodes], outputs, threads)
+            return Session.of_nodes(
+                [*behind, *nodes], outputs, threads, optimize=optimize, config=_AS_FLOAT, arena=optimize
+            )
 
         return self.remember((tuple(nodes), tuple(outputs), threads), start)
 
@@ -59,6 +63,3 @@ class Source:
         """One node's outputs by name, from ONNX Runtime."""
         names = [name_of(value) for value in node.outputs if value.name]
         return self.session([node], names).run({**self.constants.feed, **feed})
-
-
-_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger")

@@ -85,7 +85,7 @@ def _source(shader: Shader, parameters: tuple[str, ...]) -> str:
 
 
 def _unrolled(code: str, constants: Mapping[str, int]) -> str:
-    """`#unroll i COUNT ... #end` repeats its lines with a constant i, so that arrays indexed by it stay in registers."""
+    """`#unroll i COUNT ... #end` repeats its lines with i constant, so that arrays stay in registers."""
 
     def repeated(match: re.Match[str]) -> str:
         name, count, body = match.groups()
