@@ -1,7 +1,7 @@
 """Finds the true class of each sample: in a list or an array, beside the samples, or in class folders."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def find_labels(source: Source, options: DataOptions, classes: ClassIndex) -> La
         labels, note = _from_folders([source.name(index).split("/")[0] for index in range(len(source))], classes)
     counted_from_zero = classes.first_label is None and not classes.names
     if labels is not None and counted_from_zero and len(labels) >= classes.count and labels.min() > 0:
-        note += " None is 0: if they count from one, give --first-label 1."
+        note += " No label is 0: if they count from one, give --first-label 1."
     return labels, note
 
 
@@ -80,6 +80,8 @@ def _only_array(path: Path) -> StoredArray:
 def _values(given: Any) -> Array:
     if isinstance(given, StoredArray):
         return given.read()
+    if isinstance(given, Mapping | set):
+        raise DataError(f"The labels are a {type(given).__name__}. Give a list in the order of the samples.")
     try:
         return np.asarray(given if hasattr(given, "__array__") or np.isscalar(given) else list(given))
     except (TypeError, ValueError) as error:

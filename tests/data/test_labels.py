@@ -149,6 +149,11 @@ def test_an_iterator_needs_one_label_for_each_sample(labels_of, labels):
         labels_of(iter(SAMPLES), labels=labels)
 
 
+def test_the_keys_of_a_dict_are_not_taken_as_labels(labels_of):
+    with pytest.raises(DataError, match="are a dict"):
+        labels_of(SAMPLES, labels={0: 2, 1: 0, 2: 1})
+
+
 def test_labels_follow_their_samples_under_a_cap(labels_of):
     assert labels_of(np.zeros((8, 2)), classes=8, labels=range(8), samples=3) == [0, 1, 4]
 
