@@ -26,6 +26,19 @@ def fits_one_file(model: ir.Model) -> bool:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None) <= MAX_INLINE_BYTES
 
 
+def saved_bytes(model: ir.Model) -> int:
+    """The size of what `save` writes, to within a few bytes a tensor, found without copying the weights."""
+    weights = _weights(model)
+    return _message(model, {value: {} for value in weights}).ByteSize() + sum(
+        tensor.nbytes for tensor in weights.values()
+    )
+
+
+def _weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    large = filter(is_large, model.graph.initializers.values())
+    return {value: value.const_value for value in large if value.const_value is not None}
+
+
 def _message(model: ir.Model, external: Mapping[ir.Value, Mapping[str, object]]) -> onnx.ModelProto:
     graph = model.graph
     domains = {"", *(node.domain for node in all_nodes(graph))}
@@ -63,8 +76,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], inputs: Iterable[str | o
         if fits_one_file(model):
             file.write(to_proto(model).SerializeToString(deterministic=True))
             return
-        weights = {value: value.const_value for value in model.graph.initializers.values() if is_large(value)}
-        tensors = {value: tensor for value, tensor in weights.items() if tensor is not None}
+        tensors = _weights(model)
         location = _data_file_name(path, tensors.values())
         with atomic_write(path.with_name(location), inputs=protected) as data:
             external = {value: {"location": location} | _append(data, tensor) for value, tensor in tensors.items()}

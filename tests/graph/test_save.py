@@ -6,7 +6,7 @@ from quantkit.errors import ModelError, OptionError
 from quantkit.graph import save as saving
 from quantkit.graph.load import load
 from quantkit.graph.normalize import normalize
-from quantkit.graph.save import save, to_proto
+from quantkit.graph.save import save, saved_bytes, to_proto
 from tests.graph.support import parse, random_feed, run
 
 TEXT = "(float[1,8,7,7] x) => (float[1,8,3,3] y) { c = Conv(x, w) y = Conv(c, v) }"
@@ -22,6 +22,7 @@ def test_a_saved_model_has_the_oldest_ir_version_for_its_opset(model, tmp_path):
     save(load(model), tmp_path / "m.onnx")
     assert onnx.load(tmp_path / "m.onnx") == to_proto(load(model))
     assert onnx.load(tmp_path / "m.onnx").ir_version == 8
+    assert saved_bytes(load(model)) == pytest.approx((tmp_path / "m.onnx").stat().st_size, abs=10)
 
 
 def test_a_model_too_large_for_one_file_gets_external_data(model, tmp_path, monkeypatch):
