@@ -5,6 +5,7 @@ from functools import cache
 from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from quantkit.engine.kernels.code import dots
 from quantkit.engine.kernels.code.dots import Dot
@@ -59,11 +60,12 @@ CPUS = (
 @cache
 def available_cpus() -> tuple[Cpu, ...]:
     """The instruction sets that this machine can run, fastest first."""
-    try:
+    present = set()
+    if llvm.get_process_triple().startswith("x86_64"):
         present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
-    except RuntimeError:
-        # LLVM lists no features on Apple silicon, all of which has the dot product.
-        present = {"neon", "dotprod"} if llvm.get_process_triple().startswith("arm64-apple") else set()
+    # LLVM does not report Arm's dot product, but numpy asks the operating system.
+    elif "ASIMDDP" in _numpy_features():
+        present = {"neon", "dotprod"}
     return tuple(cpu for cpu in CPUS if present.issuperset(cpu.features))
 
 
@@ -73,3 +75,8 @@ def select_cpu(name: str | None = None) -> Cpu:
     if name is not None and name not in usable:
         raise OptionError(f"This machine can run {', '.join(usable)}, but not {name!r}.{suggestion(name, usable)}")
     return usable[name] if name else available_cpus()[0]
+
+
+def _numpy_features() -> list[str]:
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    return [*extensions.get("baseline", ()), *extensions.get("found", ())]

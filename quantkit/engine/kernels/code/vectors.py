@@ -65,21 +65,28 @@ def load_first(address: Value, lanes: int, count: Value) -> Value:
 def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:
     """Store no more than the first `count` bytes of a vector; `count` is positive."""
     b, data = address.b, value.view(I8)
-    if cpu.has_masks:
-        size = max(16, 1 << (data.lanes - 1).bit_length())
-        padded, mask = data.pick(np.arange(size) % data.lanes), first_lanes(count.at_most(data.lanes), size)
-        b.call(f"llvm.masked.store.v{size}i8.p0", VOID, padded, Value(b, b.pointer(address, I8)), mask)
-        return
     with b.either(count >= data.lanes) as (whole, partial):
         with whole:
             b.store(address, data)
         with partial:
-            spilled = b.stack(data.lanes)
-            b.store(spilled, data)
-            for size in (1 << bit for bit in reversed(range((data.lanes - 1).bit_length()))):
-                with b.when((count & size) > 0):
-                    done = count & (-2 * size)
-                    b.store(address + done, b.load(spilled + done, I8, size))
+            (_store_masked if cpu.has_masks else _store_in_pieces)(address, data, count)
+
+
+def _store_masked(address: Value, data: Value, count: Value) -> None:
+    b, size = address.b, max(16, 1 << (data.lanes - 1).bit_length())
+    padded, pointer = data.pick(np.arange(size) % data.lanes), Value(b, b.pointer(address, I8))
+    b.call(f"llvm.masked.store.v{size}i8.p0", VOID, padded, pointer, first_lanes(count, size))
+
+
+def _store_in_pieces(address: Value, data: Value, count: Value) -> None:
+    """One store for each bit of the count."""
+    b = address.b
+    spilled = b.stack(data.lanes)
+    b.store(spilled, data)
+    for size in (1 << bit for bit in reversed(range((data.lanes - 1).bit_length()))):
+        with b.when((count & size) > 0):
+            done = count & (-2 * size)
+            b.store(address + done, b.load(spilled + done, I8, size))
 
 
 def lookup_entries(cpu: Cpu, entries: Array) -> Array:

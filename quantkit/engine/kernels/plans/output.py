@@ -13,7 +13,7 @@ from quantkit.engine.ops.output_stage import OutputStage, Requantize, ToFloat
 from quantkit.numerics.affine import Array
 from quantkit.numerics.rounding import round_once, round_twice
 
-_MOST_CHANNELS_TO_TRY = 64
+_MOST_CHANNELS_TO_TRY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,38 +46,46 @@ def finish_of(stage: OutputStage) -> Finish:
     return Finish(stage.rule, tuple(x.astype(np.int32) for x in (multiplier, left, right, half)), bounds)
 
 
-def fastest_finish(layer: Convolution, cpu: Cpu) -> Finish:
-    """A layer's stage, by fused multiply-adds in float32 if they round every possible accumulator as ACL does."""
+def finishes(layer: Convolution, cpu: Cpu) -> list[tuple[Finish, Array]]:
+    """The forms of a layer's stage, fastest first, each with a mask of the channels that it is exact for.
+
+    Fused multiply-adds in float32 take half the instructions of ACL's fixed point, and mostly round alike.
+    """
     stage, plain = layer.output_stage, finish_of(layer.output_stage)
-    if not isinstance(stage, Requantize) or stage.rule == "float" or not cpu.has_fma or stage.shift.min() < 1:
-        return plain
+    always = plain, np.ones(layer.output_channels, bool)
+    if not isinstance(stage, Requantize) or stage.rule == "float" or not cpu.has_fma:
+        return [always]
     if stage.rule == "single":
         shortcut = Finish("single by fma", (stage.scale,), plain.bounds)
     else:
         # The slightest excess over the power of two sends halves away from zero.
-        factors = stage.multiplier / 2**31, np.ldexp(1 + 2**-23, -stage.shift)
+        factors = stage.multiplier / 2**31, np.ldexp(1 + 2**-23, -stage.shift.clip(0))
         shortcut = Finish("double by fma", tuple(x.astype(np.float32) for x in factors), plain.bounds)
-    return shortcut if _agrees(stage, shortcut, *layer.accumulator_range) else plain
+    return [(shortcut, _agreeing(stage, shortcut, *layer.accumulator_range)), always]
 
 
-def _agrees(stage: Requantize, shortcut: Finish, least: Array, greatest: Array) -> bool:
-    """docs/arithmetic.md proves most channels; the rest are tried on both sides of every step of the output."""
-    if (np.maximum(-least, greatest) * stage.scale).max() >= 2**21:
-        return False
+def _agreeing(stage: Requantize, shortcut: Finish, least: Array, greatest: Array) -> Array:
+    """docs/arithmetic.md proves most channels by their multiplier alone; a few more are worth trying."""
+    possible = (stage.shift >= 1) & (np.maximum(-least, greatest) * stage.scale < 2**21) & (stage.multiplier > 0)
     odd_part = stage.multiplier // np.maximum(stage.multiplier & -stage.multiplier, 1)
     if stage.rule == "single":
-        proven = (odd_part > 2**9) & (stage.shift <= 14)
+        agreeing = possible & (odd_part > 2**9) & (stage.shift <= 14)
     else:
-        proven = (odd_part > np.exp2(stage.shift.clip(0, 32) + 10.0)) & (stage.shift <= 12)
-    doubtful = np.flatnonzero(~proven & (stage.multiplier > 0))
-    if not 0 < len(doubtful) <= _MOST_CHANNELS_TO_TRY:
-        return len(doubtful) == 0
-    steps = np.floor((np.arange(-256, 257)[:, None] - 0.5) / stage.scale[doubtful].astype(np.float64))
-    sums = np.clip(steps + np.arange(-2, 4)[:, None, None], least[doubtful], greatest[doubtful]).astype(np.int64)
+        agreeing = possible & (odd_part > np.exp2(stage.shift + 10.0)) & (stage.shift <= 12)
+    doubtful = np.flatnonzero(possible & ~agreeing)[:_MOST_CHANNELS_TO_TRY]
+    if len(doubtful):
+        agreeing[doubtful] = _tried(stage, shortcut, doubtful, least[doubtful], greatest[doubtful])
+    return np.asarray(agreeing)
+
+
+def _tried(stage: Requantize, shortcut: Finish, channels: Array, least: Array, greatest: Array) -> Array:
+    """Both forms rise with the accumulator, so they are equal if they are on both sides of every step."""
+    steps = np.floor((np.arange(-256, 257)[:, None] - 0.5) / stage.scale[channels].astype(np.float64))
+    sums = np.clip(steps + np.arange(-2, 4)[:, None, None], least, greatest).astype(np.int64)
     rule = round_once if stage.rule == "single" else round_twice
-    exact = rule(sums, stage.multiplier[doubtful], stage.shift[doubtful])
+    exact = rule(sums, stage.multiplier[channels], stage.shift[channels])
     # float64 holds the product of two float32 values exactly, as the fused instruction does.
-    real, factors = sums.astype(np.float32).astype(np.float64), [x[doubtful] for x in shortcut.parameters]
+    real, factors = sums.astype(np.float32).astype(np.float64), [x[channels] for x in shortcut.parameters]
     if stage.rule == "double":
         real = ((real * factors[0] + ROUNDER).astype(np.float32) - np.float32(ROUNDER)).astype(np.float64)
-    return np.array_equal(exact.clip(-255, 255), np.rint(real * factors[-1]).clip(-255, 255))
+    return np.asarray((exact.clip(-255, 255) == np.rint(real * factors[-1]).clip(-255, 255)).all((0, 1)))

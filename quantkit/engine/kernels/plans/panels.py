@@ -96,30 +96,34 @@ def in_steps(weights: Array, dot: Dot) -> Array:
 
 
 def pack(
-    cpu: Cpu, dot: Dot, weights: Array, bias: Array, finish: Finish, origins: Array, depthwise: bool = False
+    cpu: Cpu,
+    dot: Dot,
+    weights: Array,
+    bias: Array,
+    finishes: Sequence[tuple[Finish, Array]],
+    origins: Array,
+    depthwise: bool = False,
 ) -> list[Panels]:
-    """Weights [group, channel, step] in panels of full width, then in narrower ones for each group's remainder.
+    """Weights [group, channel, step] as panels, sorted by their width and by the fastest finish that suits them.
 
     `origins` [group, channel] is where the input of a panel that starts at that channel lies, in bytes.
     """
     groups, channels, steps = weights.shape
-    columns = [values.view(np.int32).reshape(groups, channels, 1) for values in (bias, *finish.parameters)]
-    width = panel_vectors(cpu, channels) * cpu.lanes
-    needed = round_up(channels, cpu.lanes)
-    whole, item_size, packed = needed - needed % width, output_size(finish.form), []
-    for start, stop, span in ((0, whole, width), (whole, needed, needed - whole)):
-        if start == stop:
-            continue
-        firsts = np.arange(start, stop, span)
-        first_channels = (np.arange(groups)[:, None] * channels + firsts).ravel()
-        counts = np.tile(np.minimum(span, channels - firsts), groups)
-        header = np.stack([origins[:, firsts].ravel(), first_channels * item_size, counts], 1)
-        parts = [_by_panel(part[:, start:stop], stop - start, span) for part in (*columns, weights)]
-        if dot.sums_in_int16 and steps >= CHAIN:
-            parts[0], parts[-1] = _chained(parts[0], parts[-1])
-        data = laid_out(header, parts)
-        tile = Tile(dot, cpu.tile_rows[span // cpu.lanes - 1], span // cpu.lanes, finish.form, depthwise)
-        packed.append(described(cpu, tile, steps, data, first_channels, finish.bounds))
+    packed, indices = [], np.arange(groups * channels).reshape(groups, channels)
+    for firsts, width in _panel_starts(cpu, channels):
+        # A last, short panel repeats its last channel in the lanes that are never stored.
+        members = indices[:, np.minimum(firsts[:, None] + np.arange(width), channels - 1)].reshape(-1, width)
+        forms = np.argmax([exact[members].all(1) for _, exact in finishes], 0)
+        for form in np.unique(forms):
+            own, finish = members[forms == form], finishes[form][0]
+            first = own[:, 0]
+            header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
+            parts = [values.view(np.int32)[own][:, None] for values in (bias, *finish.parameters)]
+            parts.append(weights.reshape(-1, steps)[own].swapaxes(1, 2))
+            if dot.sums_in_int16 and steps >= CHAIN:
+                parts[0], parts[-1] = _chained(parts[0], parts[-1])
+            tile = Tile(dot, cpu.tile_rows[width // cpu.lanes - 1], width // cpu.lanes, finish.form, depthwise)
+            packed.append(described(cpu, tile, steps, laid_out(header, parts), first, finish.bounds))
     return packed
 
 
@@ -141,11 +145,11 @@ def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Arr
     return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
 
 
-def _by_panel(values: Array, channels: int, width: int) -> Array:
-    """[group, channel, row], padded with zeros to `channels`, as [panel, row, channel]."""
-    if missing := channels - values.shape[1]:
-        values = np.concatenate([values, np.zeros((len(values), missing, values.shape[2]), values.dtype)], 1)
-    return values.reshape(-1, width, values.shape[2]).swapaxes(1, 2)
+def _panel_starts(cpu: Cpu, channels: int) -> list[tuple[Array, int]]:
+    """(first channels, width) of a group's full panels, and of a narrower one for what remains."""
+    width, needed = panel_vectors(cpu, channels) * cpu.lanes, round_up(channels, cpu.lanes)
+    whole = needed - needed % width
+    return [(np.arange(0, whole, width), width), *([(np.array([whole]), needed - whole)] if whole < needed else [])]
 
 
 def _chained(bias: Array, weights: Array) -> tuple[Array, Array]:

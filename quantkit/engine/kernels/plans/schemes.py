@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
-from quantkit.engine.kernels.plans.output import fastest_finish, stored
+from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, fastest_dot, in_steps, pack
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Array
@@ -76,7 +76,7 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     With an odd stride, every other output row starts one slot into a line and has its weights shifted to match.
     """
     window, weights = layer.window, layer.weights.centred()[:, 0].swapaxes(1, 2)
-    stride, finish = window.strides[0], fastest_finish(layer, cpu)
+    stride, forms = window.strides[0], finishes(layer, cpu)
     period = 1 + stride % 2
     # Shifting makes each weight the neighbour of both the one above and the one below.
     dot = fastest_dot(cpu, np.stack([weights, np.roll(weights, 1, -1)], -1))
@@ -89,7 +89,7 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
         slotted = np.zeros((len(weights), len(columns), len(used), dot.depth), np.int16)
         slotted[:, :, index, slots] = weights
         steps = in_steps(slotted.swapaxes(1, 2), dot).reshape(1, len(weights), -1)
-        panels = pack(cpu, dot, steps, folded_bias(layer, dot, layer.weight_totals), finish, origins, depthwise=True)
+        panels = pack(cpu, dot, steps, folded_bias(layer, dot, layer.weight_totals), forms, origins, depthwise=True)
         products.append(Product((first, 0), _grid(start + used * dot.depth // 2, columns, np.zeros(1, int)), panels))
     strides = stride * period // 2, window.strides[1]
     return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
@@ -109,8 +109,8 @@ def _product(
     steps = in_steps(weights, dot)
     origins = np.broadcast_to(np.arange(groups)[:, None] * run * dot.item_size, (groups, channels))
     totals = weights.sum((2, 3, 4), np.int64).ravel()
-    bias, finish = folded_bias(layer, dot, totals), fastest_finish(layer, cpu)
-    panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finish, origins)
+    bias = folded_bias(layer, dot, totals)
+    panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins)
     return Product(first, _grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
 
 

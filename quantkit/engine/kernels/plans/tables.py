@@ -15,7 +15,7 @@ from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.table import Table
 
 # A block costs the same however few of its rows are used.
-_FEWEST_BLOCK_ROWS = 12
+_FEWEST_BLOCK_ROWS = 8
 
 
 def table_regions(table: Table, step: Step, cpu: Cpu) -> RegionPlan:
@@ -46,9 +46,11 @@ class _ChannelTables:
         pixels, channels = region
         together = self.together if len(channels) == self.channels else 1
         rows, blocked = len(pixels) // together, len(channels) * together // CHANNEL_BLOCK * CHANNEL_BLOCK
-        if not self.cpu.has_lookup or rows < _FEWEST_BLOCK_ROWS or not blocked:
+        if rows % self.cpu.width < _FEWEST_BLOCK_ROWS:
+            rows -= rows % self.cpu.width
+        if not (self.cpu.has_lookup and rows and blocked):
             return [self._bytes(pixels, channels)]
-        rests = (pixels[rows * together :], channels), (pixels, channels[blocked:])
+        rests = (pixels[rows * together :], channels[:blocked]), (pixels, channels[blocked:])
         blocks = self._blocks(pixels.start, channels.start, rows, blocked, together * self.channels)
         return [blocks, *(self._bytes(*rest) for rest in rests if all(rest))]
 

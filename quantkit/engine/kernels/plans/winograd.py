@@ -23,7 +23,7 @@ from quantkit.engine.kernels.plans.calls import (
     writable,
 )
 from quantkit.engine.kernels.plans.lines import Lines
-from quantkit.engine.kernels.plans.output import Finish, fastest_finish, stored
+from quantkit.engine.kernels.plans.output import Finish, finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
 from quantkit.engine.kernels.plans.regions import RegionPlan, channel_shares, followed
 from quantkit.engine.kernels.plans.schemes import folded_bias
@@ -68,7 +68,7 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
     data = laid_out(header, [np.broadcast_to(np.int32(0), (len(header), 1 + steps, width))])
     for block, own in zip(taps, data.reshape(blocks, positions, -1), strict=True):
         own[:, -steps * width :] = _transformed(block, side).reshape(positions, -1).view(np.int32)
-    finish = fastest_finish(layer, cpu)
+    finish = next(finish for finish, exact in finishes(layer, cpu) if exact.all())
     tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, "int32", depthwise=False)
     panels = described(cpu, tile, steps, data, np.arange(blocks).repeat(positions) * width, finish.bounds)
     columns = np.zeros((1 + len(finish.parameters), blocks * width), np.int32)
