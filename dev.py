@@ -14,7 +14,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
-TEST_EXTRAS = ("test", "gpu", "dask", "notebooks")
 OLDEST_PYTHON = (3, 11)
 
 
@@ -54,12 +53,12 @@ def demo():
 
 
 def test(arguments):
-    install(*TEST_EXTRAS)
+    install("test")
     run(PROGRAMS / "python", "-m", "pytest", *arguments)
 
 
 def lint():
-    install("lint", *TEST_EXTRAS)
+    install("lint", "test")
     run(PROGRAMS / "ruff", "check", ".")
     run(PROGRAMS / "ruff", "format", "--check", ".")
     run(PROGRAMS / "mypy", "--strict")
