@@ -12,9 +12,11 @@ from quantkit.numerics.affine import Array
 _Z_95 = 1.959964
 
 
-def class_count(shape: tuple[int | str, ...] | None) -> int | None:
-    """The number of classes if a tensor of this shape can hold one row of scores a sample."""
-    sizes = [size for size in (shape or ())[1:] if size != 1]
+def class_count(shape: tuple[int | str, ...], is_only_output: bool) -> int | None:
+    """The number of classes if an output of this shape can hold one row of scores a sample."""
+    if len(shape) == 3 and not is_only_output:
+        return None  # A detector's scores, one an anchor.
+    sizes = [size for size in shape[1:] if size != 1]
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) and sizes[0] > 1 else None
 
 

@@ -90,7 +90,8 @@ def error_by_depth(layers: Sequence[LayerError], marked: int) -> str:
         column = frame.box((layer.depth - 0.5, layer.depth + 0.5), frame.ys, "column")
         style = "worst" if rank < marked else "bar"
         bar = frame.box((layer.depth - 0.38, layer.depth + 0.38), (best, layer.own_sqnr_db), style)
-        dot = "" if layer.output_sqnr_db is None else frame.dot(layer.depth, layer.output_sqnr_db, radius)
+        effect = math.inf if layer.output_sqnr_db is None else layer.output_sqnr_db
+        dot = frame.dot(layer.depth, effect, radius) if effect < best else ""
         parts.append(element("g", element("title", text(tip)), column, bar, dot))
     parts.append(frame.line(sorted((layer.depth, layer.accumulated_sqnr_db) for layer in layers), "line"))
     for rank, layer in enumerate(layers[:marked], 1):

@@ -154,7 +154,7 @@ class _Study:
 
     def _speed(self, model: ir.Model) -> tuple[float, float, float]:
         feed, runner = self.samples.few[0].feed, self.runtime.open(model)
-        latency, float_latency = latencies_ms([runner.run, Session(self.runnable).run], feed)
+        latency, float_latency = latencies_ms([runner.run, Session(self.runnable).run], feed, self.runtime.on_gpu)
         return latency, float_latency, runner.integer_share(feed)
 
     def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:

@@ -30,6 +30,11 @@ class Runtime:
 
     engine: EngineOptions | None
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the work leaves the calling thread."""
+        return self.engine is not None and self.engine.device == "gpu"
+
     def open(self, model: ir.Model) -> Runner:
         """Get a loaded model ready to run."""
         if self.engine is None:

@@ -1,6 +1,6 @@
 """Opens the data of a comparison: with labels for a classifier, and with a few batches set aside for a closer look."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -12,7 +12,7 @@ from quantkit.calibration.mapping import peek
 from quantkit.data.dataset import Batch, Dataset, open_dataset
 from quantkit.data.inputs import batch_size
 from quantkit.errors import OptionError
-from quantkit.graph.edit import dims
+from quantkit.graph.edit import Dims, dims, name_of
 from quantkit.graph.load import input_specs
 from quantkit.graph.session import Session
 from quantkit.options.data import DataOptions
@@ -32,29 +32,31 @@ class Samples:
 def open_samples(model: ir.Model, outputs: Sequence[str], data: Any, options: DataOptions, few: int) -> Samples:
     """Set aside about `few` samples. The data may allow only one pass."""
     specs = input_specs(model)
-    shapes = {value.name: dims(value) for value in model.graph.outputs if value.name in outputs}
+    shapes = {name_of(value): dims(value) for value in model.graph.outputs if value.name in outputs}
     if any(shape is None or (len(shape) == 2 and isinstance(shape[1], str)) for shape in shapes.values()):
         head = list(islice(data, 1)) if isinstance(data, Iterator) else data
         data = chain(head, data) if isinstance(data, Iterator) else data
         results = Session(model).run(next(iter(open_dataset(head, specs, options))).feed)
         shapes = {name: results[name].shape for name in outputs}
-    size = batch_size(specs)
-    counts = (
-        (name, class_count(shape)) for name, shape in shapes.items() if shape and _is_batch(shape[0], size, model)
-    )
-    scores, classes = next(((name, count) for name, count in counts if count), (None, None))
+    scores, classes = _class_scores(model, shapes, batch_size(specs))
     if scores is None and options.labels is not None:
         raise OptionError("--labels needs a classifier, and no output holds one row of scores a sample. Leave it out.")
     dataset = open_dataset(data, specs, options, classes)
-    chosen, batches = _set_aside(dataset, -(-few // size))
+    chosen, batches = _set_aside(dataset, -(-few // batch_size(specs)))
     return Samples(batches, chosen, scores, classes or 0, dataset.label_note)
 
 
-def _is_batch(first_size: int | str, size: int, model: ir.Model) -> bool:
-    """A free size in an output is taken for the batch, unless the rows are what a detector has selected."""
-    if isinstance(first_size, int):
-        return first_size == size
-    return not any(node.op_type in ("NonMaxSuppression", "NonZero") for node in model.graph)
+def _class_scores(
+    model: ir.Model, shapes: Mapping[str, Dims | None], batch: int
+) -> tuple[str, int] | tuple[None, None]:
+    """The first output that can be a classifier's, and its number of classes."""
+    # The rows that a detector has selected are not samples, however many there happen to be.
+    selects = any(node.op_type in ("NonMaxSuppression", "NonZero") for node in model.graph)
+    for name, shape in shapes.items():
+        has_batch = shape and (shape[0] == batch or isinstance(shape[0], str)) and not selects
+        if shape and has_batch and (classes := class_count(shape, len(shapes) == 1)):
+            return name, classes
+    return None, None
 
 
 def _set_aside(dataset: Dataset, wanted: int) -> tuple[list[Batch], Iterable[Batch]]:

@@ -1,15 +1,19 @@
 """Workers on a Dask cluster. Dask itself runs a dead worker's tasks again, and each result is merged once."""
 
+import asyncio
+import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import distributed
+from distributed.client import ClosedClientError
 from distributed.comm.core import CommClosedError
+from distributed.utils import silence_logging_cmgr
 
 from quantkit.calibration.workers import Workers
 from quantkit.errors import DataError, DeviceError
@@ -38,7 +42,7 @@ class _Cluster(Workers):
             try:
                 future.exception(timeout=_POLL_SECONDS)
             except TimeoutError:
-                if self.executor.nthreads():
+                if self._has_workers():
                     staffed_at = time.monotonic()
             if time.monotonic() - staffed_at > NO_WORKER_SECONDS:
                 raise DeviceError(f"The scheduler has had no worker for {NO_WORKER_SECONDS:g} s. Start some.")
@@ -49,23 +53,49 @@ class _Cluster(Workers):
         except DataError as error:
             raise DataError(f"On a worker, which reads the data at the same path: {error}") from error
 
+    def _has_workers(self) -> bool:
+        try:
+            return self.executor.status == "running" and bool(self.executor.nthreads())
+        except OSError:
+            return False  # The client cancels every task once it gives the scheduler up.
+
+
+async def _identity(address: str) -> Any:
+    security = distributed.Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+    peer = distributed.rpc(address, connection_args=security)  # type: ignore[no-untyped-call]
+    async with asyncio.timeout(CONNECT_SECONDS), peer:
+        return await peer.identity()
+
+
+def _check_answers(address: str) -> None:
+    """A client would wait for ever on a port that accepts it and says nothing."""
+    try:
+        # The caller's thread may have an event loop already, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
+            kind = thread.submit(asyncio.run, _identity(address)).result()["type"]
+        problem = "" if "Scheduler" in kind else f"it is the address of a {kind}"
+    except TimeoutError:
+        problem = f"no answer in {CONNECT_SECONDS:g} s"
+    except (OSError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        problem = str(error) or type(error).__name__
+    if problem:
+        raise DeviceError(
+            f"Cannot reach a Dask scheduler at {address}: {problem}. Check that it runs, and that the address has the "
+            "form tcp://host:8786."
+        )
+
 
 @contextmanager
 def connect(address: str, read_shards: bool) -> Iterator[Workers]:
-    """The workers of the scheduler at `address`, with Dask's errors turned into quantkit's."""
-    if not address.strip():
-        raise DeviceError("The scheduler's address is empty. Give one such as tcp://host:8786.")
+    """The workers of the scheduler at `address`. Dask's errors become quantkit's, and are not logged as well."""
+    _check_answers(address)
     try:
-        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
-    except (OSError, ValueError, TypeError, OverflowError, RuntimeError) as error:
-        raise DeviceError(
-            f"Cannot reach a Dask scheduler at {address}: {error}. Check that it runs, and that the address has the "
-            "form tcp://host:8786."
-        ) from error
-    try:
-        with client:
+        with (
+            silence_logging_cmgr(logging.CRITICAL),
+            distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client,  # type: ignore[no-untyped-call]
+        ):
             yield _Cluster(client, read_shards)
     except distributed.KilledWorker as error:
         raise DeviceError("Several workers died on the same samples. They may need more memory.") from error
-    except (CancelledError, CommClosedError) as error:
+    except (CancelledError, CommClosedError, ClosedClientError) as error:
         raise DeviceError(f"The connection to the scheduler at {address} was lost. Run the command again.") from error

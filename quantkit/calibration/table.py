@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from quantkit.graph.load import ModelSource, fingerprint, load
 
 FORMAT = "quantkit.calibration"
 VERSION = 1
-_HEADER_TYPES = {"model": str, "method": str, "samples": int, "tensors": dict}
+_HEADER_TYPES = {"version": Real, "model": str, "method": str, "samples": Real, "tensors": dict}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,18 +78,16 @@ class CalibrationTable:
             raise DataError(
                 f"Cannot use the calibration table {path}: {error} Correct it, or run `quantkit calibrate` again."
             ) from error
-        return cls(record["model"], record["method"], record["samples"], tensors, record.get("percentile"))
+        return cls(record["model"], record["method"], int(record["samples"]), tensors, record.get("percentile"))
 
 
 def _check_header(record: Any) -> None:
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}", so it is not one of quantkit\'s.')
-    if record.get("version", VERSION) != VERSION:
-        raise ValueError(
-            f"it has version {record['version']!r}, and this release reads version {VERSION}. "
-            "A later version needs a later quantkit."
-        )
-    check_keys(record, ["format", "version", *_HEADER_TYPES], ["percentile"], "the file")
+    version = record.get("version")
+    if isinstance(version, int | float) and version > VERSION:
+        raise ValueError(f"it has version {version}, which needs a later quantkit: this one reads version {VERSION}.")
+    check_keys(record, ["format", *_HEADER_TYPES], ["percentile"], "the file")
     for key, expected in _HEADER_TYPES.items():
-        if not isinstance(record[key], expected):
+        if not isinstance(record[key], expected) or (expected is Real and record[key] % 1):
             raise ValueError(f"{key!r} cannot be {json.dumps(record[key])[:40]}.")

@@ -44,6 +44,10 @@ def open_workers(data: object, executor: Executor | None, scheduler: str | None)
     read_shards = isinstance(data, str | os.PathLike)
     if executor is not None and scheduler is not None:
         raise OptionError("Give either an executor or a scheduler's address, not both.")
+    if scheduler is not None and not scheduler.strip():
+        raise OptionError(
+            "The scheduler's address is empty. Give one such as tcp://host:8786, or leave the option out."
+        )
     if scheduler is not None:
         with _connect(scheduler, read_shards) as workers:
             yield workers

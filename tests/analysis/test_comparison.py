@@ -89,6 +89,18 @@ def test_outputs_whose_length_depends_on_the_values():
     assert "differs in shape" in result.warnings[-1] and [layer.name for layer in result.layers] == ["x"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "outputs", "is_classifier"),
+    [((1, 6), "y z", True), ((1, 6, 1, 1), "y", True), ((1, 6, 1), "y z", False), ((1, 3, 2), "y", False)],
+)
+def test_only_one_row_of_scores_a_sample_makes_a_classifier(shape, outputs, is_classifier):
+    kind = f"float{list(shape)}"
+    model = model_of(
+        f"({kind} x) => ({', '.join(f'{kind} {name}' for name in outputs.split())})", "y = Neg(x) z = Abs(x)"
+    )
+    assert bool(quantkit.compare(model, model, np.ones(shape, np.float32)).classification) == is_classifier
+
+
 @pytest.mark.parametrize(("gain", "words"), [(60, "is far outside"), (1 / 255, "only a sliver"), (1.3, None)])
 def test_data_that_does_not_suit_the_calibrated_range(gain, words):
     warnings = quantkit.compare(FLOAT, QUANTIZED, DATA * gain, layer_samples=0).warnings

@@ -55,6 +55,16 @@ def test_a_bad_sample_on_a_worker_is_named(cluster, sample, tmp_path):
         table(sample, tmp_path, scheduler=cluster.scheduler_address)
 
 
+def test_data_that_the_workers_cannot_see(cluster, sample, tmp_path):
+    np.save(tmp_path / "data.npy", np.load(sample.calibration))
+
+    def take_away(stage, done, total):
+        (tmp_path / "data.npy").unlink(missing_ok=True)
+
+    with pytest.raises(DataError, match=r"On a worker.*data\.npy"):
+        table(sample, tmp_path / "data.npy", scheduler=cluster.scheduler_address, progress=take_away)
+
+
 class DieMidway(distributed.WorkerPlugin):
     """Ends the first worker that starts its third task, and leaves `marker` as proof."""
 
@@ -87,11 +97,14 @@ def test_a_process_pool_gives_the_same_and_its_collapse_is_explained(sample, qua
             table(sample, executor=pool)
 
 
-def test_an_unreachable_scheduler(sample, cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["closed", "silent", "misspelt"])
+def test_an_unreachable_scheduler(kind, sample, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster_module, "CONNECT_SECONDS", 0.3)
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if kind == "silent":
+            port.listen()
+        address = f"{'tpc' if kind == 'misspelt' else 'tcp'}://127.0.0.1:{port.getsockname()[1]}"
         arguments = ("--data", sample.calibration, "-o", tmp_path / "table.json", "--scheduler", address)
         done = cli("calibrate", sample.model, *arguments)
     assert done.code == 1 and f"Cannot reach a Dask scheduler at {address}" in done.stderr

@@ -92,6 +92,7 @@ def test_a_damaged_entry_is_named(change, message, tmp_path):
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: '{"input": [0, 1]}', "not one of quantkit's"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*later quantkit"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), "'version' cannot be \"1\""),
         (lambda text: text.replace('"tensors"', '"tensor"'), "Did you mean 'tensors'"),
         (lambda text: text.replace('"low"', '"high": 1, "low"', 1), "'high' appears 2 times"),
     ],
