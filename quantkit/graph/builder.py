@@ -25,7 +25,7 @@ class Builder:
         self.opset = opsets[""]
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
-        self.heirs: list[ir.Node] = []
+        self.has_successor = False
         self._root, self._graph, self._opsets = root, root.graph, opsets
         self._node_names, self._tensor_names = node_names, tensor_names
 
@@ -42,24 +42,33 @@ class Builder:
 
     def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> Sequence[ir.Value]:
         """The outputs of a node that succeeds `node`, with its name, type and attributes. None drops an attribute."""
-        attributes = {**node.attributes, **changes}
-        self.heirs.append(self.node(node.op_type, inputs, attributes, len(node.outputs), name_of(node)))
-        self.heirs[-1].metadata_props.update(node.metadata_props)
-        return self.heirs[-1].outputs
+        return self.node(node.op_type, inputs, {**node.attributes, **changes}, len(node.outputs), node).outputs
 
     def node(
-        self, op_type: str, inputs: Sequence[Operand], attributes: Mapping[str, Any], outputs: int = 1, name: str = ""
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        successor_of: ir.Node | None = None,
     ) -> ir.Node:
-        """A new node with any number of outputs."""
+        """A new node with any number of outputs. It may take over the name of a node that the rewrite removes."""
         values = [self._value(operand) for operand in inputs]
         while values and values[-1] is None:
             values.pop()
-        name = name or self._node_names.fresh(f"{self._root.name}/{op_type}")
+        name = (
+            name_of(successor_of)
+            if successor_of is not None
+            else self._node_names.fresh(f"{self._root.name}/{op_type}")
+        )
         # Calibration tables store these names, so they follow the tensor, which the fingerprint covers.
         stem = self._root.outputs[0].name
         results = [ir.Value(name=self._tensor_names.fresh(f"{stem}/{op_type}")) for _ in range(outputs)]
         given = {key: entry for key, entry in attributes.items() if entry is not None}
         node = ir.node(op_type, values, given, outputs=results, name=name)
+        if successor_of is not None:
+            node.metadata_props.update(successor_of.metadata_props)
+            self.has_successor = True
         self._graph.insert_after(self.nodes[-1] if self.nodes else self._root, node)
         self.nodes.append(node)
         infer_node(node, self._opsets)

@@ -90,7 +90,7 @@ def _settle_interface(graph: ir.Graph) -> None:
     if not graph.outputs:
         raise ModelError("The model has no outputs. Export it again.")
     for value in inputs:
-        if value.type is None:
+        if value.dtype in (None, ir.DataType.UNDEFINED):
             raise ModelError(f"The model does not give the type of its input {value.name!r}. Export it again.")
         check_tensor_size(value.name, value.shape or ())
     for value in [*inputs, *graph.outputs]:

@@ -1,5 +1,6 @@
 """From a file or message that may be damaged, or may be no ONNX at all, to an onnx-ir model."""
 
+import logging
 import math
 import mmap
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,9 @@ from google.protobuf.message import DecodeError
 
 from quantkit.errors import ModelError
 from quantkit.graph.limits import check_graph_size, check_tensor_size
+
+# onnx-ir warns on stderr about faults that become a ModelError here.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _EXPORT = "Export the model to ONNX first, for example with torch.onnx.export or tf2onnx."
 _OTHER_FORMATS = {
@@ -75,6 +79,17 @@ def _check_size(proto: onnx.ModelProto) -> None:
         pending += [(nodes, nesting + 1) for nodes in inner]
 
 
+def _check_fields(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        # Protobuf hands over bytes in the place of a text that it cannot decode.
+        for text in (node.name, node.op_type, node.domain, *node.output, *(attr.name for attr in node.attribute)):
+            if not isinstance(text, str):
+                raise ModelError(f"The model is not valid ONNX: the name {text!r} is not UTF-8. Export it again.")
+        for attr in node.attribute:
+            if attr.type == onnx.AttributeProto.UNDEFINED:
+                raise ModelError(f"The model is not valid ONNX: attribute {attr.name!r} has no type. Export it again.")
+
+
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for body in _bodies(graph.node):
@@ -113,6 +128,8 @@ def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """The model in a message, which is left as it was."""
     _check_size(proto)
+    for graph in _graphs(proto.graph):
+        _check_fields(graph)
     try:
         return ir.serde.deserialize_model(_without_sparse_tensors(proto))
     except ModelError:

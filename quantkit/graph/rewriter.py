@@ -97,6 +97,8 @@ class Rewriter:
         except Refusal as refusal:
             self._refusals.setdefault(node, {})[rule.name] = str(refusal).rstrip(".")
             return []
+        except (MemoryError, ModelError):
+            raise
         except Exception as error:
             # Either a user's rule has a fault, or the node's operands do not fit each other.
             raise ModelError(f"Rule {rule.name!r} failed on {describe(node)}: {error!r}. Check both.") from error
@@ -125,6 +127,6 @@ class Rewriter:
                 new.metadata_props.update(old.metadata_props)
                 self._invented.discard(new)
         last = replacements[0].producer()
-        if last is not None and last in build.nodes and not build.heirs:
+        if last is not None and last in build.nodes and not build.has_successor:
             last.name = node.name
         remove_if_unused(node)

@@ -29,7 +29,7 @@ def fits_one_file(model: ir.Model) -> bool:
 def saved_bytes(model: ir.Model) -> int:
     """The size of what `save` writes, to within a few bytes a tensor, found without copying the weights."""
     weights = _weights(model)
-    return _message(model, {value: {} for value in weights}).ByteSize() + sum(
+    return int(_message(model, {value: {} for value in weights}).ByteSize()) + sum(
         tensor.nbytes for tensor in weights.values()
     )
 

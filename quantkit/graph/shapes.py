@@ -117,7 +117,7 @@ def _ask_onnx(node: ir.Node, opsets: Mapping[str, int]) -> dict[str, onnx.TypePr
         return onnx.shape_inference.infer_node_outputs(
             schema, ir.serde.serialize_node(node), types, contents, None, imports, ir_version_for(opsets)
         )
-    except onnx.checker.ValidationError as error:
+    except (ir.serde.SerdeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"The model is not valid ONNX at {describe(node)}: {error} Export it again.") from error
     except (onnx.shape_inference.InferenceError, ValueError):
         # ONNX gives up on some nodes that run. If this one does not, the runtime will say why.

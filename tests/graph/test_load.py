@@ -131,6 +131,12 @@ def test_weights_that_do_not_fill_their_shape(model):
         load(model)
 
 
+def test_names_that_are_not_utf8(model):
+    damaged = onnx.load_from_string(model.SerializeToString().replace(b"Relu", b"R\xe9lu"))
+    with pytest.raises(ModelError, match="not UTF-8"):
+        load(damaged)
+
+
 def test_opsets_out_of_range(model):
     model.opset_import[0].version = 6
     with pytest.raises(ModelError, match="opset 6"):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -37,6 +39,14 @@ def test_a_users_rule_turns_a_custom_op_into_standard_ones_which_then_fold():
     weights = onnx.numpy_helper.to_array(model.graph.initializer[0])[:, :, 0, 0]
     assert (ops(normal), [opset.domain for opset in normal.opset_import]) == ("Conv", [""])
     np.testing.assert_allclose(run(normal, feed)[0], 3 * np.einsum("oi,nihw->nohw", weights, feed["x"]), atol=1e-5)
+
+
+def test_the_rule_in_the_manual_works():
+    manual = (Path(__file__).parents[2] / "docs/graph.md").read_text(encoding="utf-8")
+    exec(manual.split("```python")[1].split("```")[0], {})
+    model = parse("(float[3] x) => (float[3] y) { y = com.example.ScaledTanh<gain=2.0>(x) }")
+    feed = random_feed(model)
+    np.testing.assert_allclose(run(normal_form(model), feed)[0], 2 * np.tanh(feed["x"]), atol=1e-6)
 
 
 def test_a_users_rule_reaches_into_bodies():

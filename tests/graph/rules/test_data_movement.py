@@ -11,7 +11,7 @@ def integers(**lists):
 
 
 LAST, FIRST = "Transpose<perm=[0,2,3,1]>", "Transpose<perm=[0,3,1,2]>"
-CONSTANTS = {"w": (4, 4, 1, 1), "each": (4,), "six": 6.0, "scales": np.array([1.0, 2, 3, 1])} | integers(
+CONSTANTS = {"w": (4, 4, 1, 1), "dense": (4, 4), "each": (4,), "scales": np.array([1.0, 2, 3, 1])} | integers(
     around=[0, 1, 2, 0, 0, 0, 1, 0], zero=[0], one=[1], two=[2], three=[3], end=[99], rest=[-1], row=[0, 1, 1, 4]
 )
 
@@ -31,6 +31,7 @@ CONSTANTS = {"w": (4, 4, 1, 1), "each": (4,), "six": 6.0, "scales": np.array([1.
         ("m = ReduceMean<axes=[1,2]>(a) b = Mul(a, m)", "GlobalAveragePool Mul"),
         ("m = ReduceMean<axes=[1,2], keepdims=0>(a) g = Reshape(m, row) b = Mul(a, g)", "GlobalAveragePool Mul"),
         ("m = ReduceSum(a, three) b = Mul(a, m)", "ReduceSum Mul"),
+        ("m = MatMul(a, dense) s = Add(m, each) b = Relu(s)", "Conv Relu"),
         ("b = Softmax(a)", "Transpose Softmax Transpose"),
     ],
 )
