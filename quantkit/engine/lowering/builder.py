@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.conversions import dequantization
 from quantkit.engine.lowering.curves import Curve
 from quantkit.engine.lowering.source import Source
@@ -47,6 +48,7 @@ class Builder:
         self.tensors: dict[ir.Value, Tensor] = {}
         self.quantized: dict[ir.Value, Quantized] = {}
         self.levels: dict[tuple[ir.Value, Affine], Tensor] = {}
+        self.by_channel: dict[ir.Value, tuple[Tensor, ChannelAffine]] = {}
         self.curves: dict[Tensor, Curve] = {}
         self.views: dict[Tensor, tuple[Tensor, View]] = {}
         self.from_shapes: dict[ir.Value, Array] = {}

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import Constants
+from quantkit.engine.lowering.channel_scales import ChannelAffine
+from quantkit.engine.lowering.constants import Constants, QuantizedConstant
 from quantkit.engine.ops.conv_transpose import output_first
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.weights import Weights
@@ -15,6 +16,7 @@ from quantkit.numerics.affine import Affine, Array
 
 # Tools multiply the two scales in float32 or in float64, so a bias's scale may be off in its last bits.
 _SCALE_TOLERANCE = 1e-6
+_LARGE_BIAS = 2**30
 
 
 def output_axis(node: ir.Node) -> int:
@@ -59,22 +61,43 @@ def _weights(node: ir.Node, levels: Array, scale: Array, zero_point: Array) -> W
     return Weights.of(levels, scale, zero_point.flat[0] if np.ptp(zero_point) == 0 else zero_point)
 
 
-def bias_of(
-    constants: Constants, terms: Sequence[ir.Value], input: Affine, weights: Weights, float_output: bool
-) -> Array | None:
-    """The sum of the terms: in units of the accumulator, or in real units where a float output allows that."""
-    if not terms:
-        return None
-    channels, unit = weights.shape[0], np.float32(input.scale) * weights.scale
-    found = constants.quantized(terms[0]) if len(terms) == 1 else None
-    if found is not None and found.levels.dtype == ir.DataType.INT32 and not found.zero_point.any():
-        alike = np.allclose(found.scale.ravel(), unit, rtol=_SCALE_TOLERANCE, atol=0)
-        if alike:
-            return np.broadcast_to(found.levels.numpy().ravel(), channels)
-    real = sum((np.ravel(np.asarray(constants.array(term))) for term in terms), np.zeros(channels, np.float32))
-    if float_output:
-        return real
+def with_bias(
+    constants: Constants, terms: Sequence[ir.Value], input: Affine | ChannelAffine, weights: Weights, float_output: bool
+) -> tuple[Weights, Array | None]:
+    """The weights, and the sum of the terms: in units of the accumulator, or in real ones for a float output."""
+    sums = np.zeros(weights.shape[0])
+    if isinstance(input, ChannelAffine):
+        weights, sums, input = input.into_weights(weights), input.into_bias(weights), input.shared
+    unit = np.float32(input.scale) * weights.scale
+    if len(terms) == 1 and (stated := _levels_in_units(constants.quantized(terms[0]), unit)) is not None:
+        return _within_int32(weights, sums + stated)
+    real = sum((np.ravel(np.asarray(constants.array(term))) for term in terms), np.zeros(len(sums), np.float32))
+    if float_output and not sums.any():
+        return weights, real if terms else None
     with np.errstate(all="ignore"):
-        levels = np.where(real == 0, 0, np.rint(real / unit.astype(np.float64)))
-    require(np.all(np.abs(levels) < 2**31), "Its bias does not fit int32 at the scale of its input and weights.")
-    return levels.astype(np.int32)
+        sums = sums + np.where(real == 0, 0, np.rint(real / unit.astype(np.float64)))
+    return _within_int32(weights, sums) if terms or sums.any() else (weights, None)
+
+
+def _levels_in_units(bias: QuantizedConstant | None, unit: Array) -> Array | None:
+    if bias is None or bias.levels.dtype != ir.DataType.INT32 or bias.zero_point.any():
+        return None
+    return bias.levels.numpy().ravel() if np.allclose(bias.scale.ravel(), unit, _SCALE_TOLERANCE, 0) else None
+
+
+def _within_int32(weights: Weights, bias: Array) -> tuple[Weights, Array]:
+    """Coarsens each channel whose accumulator could overflow by a power of two, and leaves the others as they are.
+
+    Other tools give a dead channel a bias near or past 2^31, beside which the low bits of its weights are nothing.
+    """
+    require(np.isfinite(bias).all(), "Its bias is not finite at the scale of its input and weights.")
+    large = np.abs(bias) > _LARGE_BIAS
+    if large.any():
+        centred = weights.centred()
+        reach = np.abs(bias) + 255 * np.abs(centred).sum((1, 2, 3), np.int64)
+        factor = np.where(large & (reach >= 2**31), np.exp2(np.frexp(reach)[1] - 30), 1)
+        if factor.max() > 1:
+            levels = np.rint(centred / factor.reshape(-1, 1, 1, 1)) + weights.zero_point.reshape(-1, 1, 1, 1)
+            weights = Weights.of(levels.astype(weights.dtype), weights.scale * factor, weights.zero_point)
+            bias = np.rint(bias / factor)
+    return weights, bias.astype(np.int32)

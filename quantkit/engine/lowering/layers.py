@@ -1,7 +1,7 @@
 """Conv, ConvTranspose, Gemm and MatMul, and their ...Integer forms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
@@ -9,8 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.builder import Builder, Quantized
+from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.curves import Curve, varying_axes
-from quantkit.engine.lowering.layer_constants import bias_of, integer_weights, weights_of, zero_point_of
+from quantkit.engine.lowering.layer_constants import integer_weights, weights_of, with_bias, zero_point_of
+from quantkit.engine.lowering.padding import add_padding
 from quantkit.engine.lowering.quantizers import add_table, operand
 from quantkit.engine.lowering.targets import clamp_of
 from quantkit.engine.lowering.windows import window_of
@@ -76,19 +78,21 @@ def _weight_shape(builder: Builder, node: ir.Node) -> Shape:
 def _configure(
     builder: Builder,
     node: ir.Node,
-    affine: Affine,
+    affine: Affine | ChannelAffine,
     window: Window,
     ending: _Ending,
     make: Callable[..., Convolution] = Convolution,
 ) -> Convolution:
+    shared = affine if isinstance(affine, Affine) else affine.shared
+
     def build() -> Convolution:
         constants = builder.constants
         weights = integer_weights(constants, node) if ending.output == "int32" else weights_of(constants, node)
-        bias = bias_of(constants, ending.biases, affine, weights, ending.output == "float32")
+        weights, bias = with_bias(constants, ending.biases, affine, weights, ending.output == "float32")
         groups = attribute(node, "group", 1)
-        return make(affine, weights, bias, ending.output, window, groups, ending.clamp, builder.rounding)
+        return make(shared, weights, bias, ending.output, window, groups, ending.clamp, builder.rounding)
 
-    return builder.source.remember((node, affine, window, ending), build)
+    return builder.source.remember((node, shared, window, ending), build)
 
 
 def _define(builder: Builder, ending: _Ending, result: Tensor) -> None:
@@ -102,10 +106,24 @@ def conv(builder: Builder, node: ir.Node) -> None:
     shape, (channels, *sizes) = builder.shape(node.inputs[0]), _weight_shape(builder, node)
     window = window_of(node, tuple(sizes[1:]), shape)
     ending = _ending(builder, node, channels, 1, len(shape))
-    if not _as_table(builder, node, window, ending):
+    if node.inputs[0] in builder.by_channel and sizes[0] == 1:
+        _depthwise_by_channel(builder, node, window, ending)
+    elif not _as_table(builder, node, window, ending):
         held = _input(builder, node)
         layer = _configure(builder, node, held.affine, window, ending)
         _define(builder, ending, builder.add_image_operator(node, layer, held.levels))
+
+
+def _depthwise_by_channel(builder: Builder, node: ir.Node, window: Window, ending: _Ending) -> None:
+    levels, affine = builder.by_channel[required_input(node)]
+    require(attribute(node, "group", 1) == levels.shape[1], "Its weights do not fit its input.")
+    if np.ptp(affine.zero_point) and any(window.pads):
+        top, left, bottom, right = window.pads
+        widths = [(0, 0), (0, 0), *[(top, bottom), (left, right)][4 - len(levels.shape) :]]
+        levels = add_padding(builder, name_of(node), levels, widths, affine.zero_point.astype(affine.dtype), 1)
+        window = replace(window, pads=(0, 0, 0, 0))
+    layer = _configure(builder, node, affine, window, ending)
+    _define(builder, ending, builder.add_image_operator(node, layer, levels))
 
 
 def _as_table(builder: Builder, node: ir.Node, window: Window, ending: _Ending) -> bool:

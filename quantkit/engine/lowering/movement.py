@@ -17,11 +17,11 @@ from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.ops.activation import NO_CLAMP
 from quantkit.engine.ops.movement import Concat
 from quantkit.engine.ops.operator import Shape, image_shape, require
-from quantkit.engine.plan import TAKES_EITHER, Kernel, Layouts, Operation, Tensor
+from quantkit.engine.plan import TAKES_EITHER, HostCall, Kernel, Layout, Layouts, Operation, Tensor
 from quantkit.engine.rearrangement import Rearrangement
 from quantkit.engine.views import View
 from quantkit.errors import ModelError
-from quantkit.graph.edit import attribute, name_of
+from quantkit.graph.edit import attribute, name_of, required_input
 from quantkit.numerics.affine import LevelType
 
 Change = Callable[[View], View | None]
@@ -96,7 +96,20 @@ def transpose(builder: Builder, node: ir.Node) -> None:
     axes = list(range(len(builder.shape(node.inputs[0]))))
     order = attribute(node, "perm") or axes[::-1]
     require(sorted(order) == axes, "Its order of axes is not valid.")
-    _view(builder, node, lambda view: view.transposed(order))
+    if not _relabels_floats(builder, node, tuple(order)):
+        _view(builder, node, lambda view: view.transposed(order))
+
+
+def _relabels_floats(builder: Builder, node: ir.Node, order: tuple[int, ...]) -> bool:
+    """A channel-last float input already is the packed form of its Transpose to channel-first."""
+    value, (output,) = required_input(node), node.outputs
+    x = builder.tensors[value]
+    is_float_input = value.is_graph_input() and x.dtype == "float32" and not output.is_graph_output()
+    if not is_float_input or len(order) < 3 or order != tuple(np.argsort(Layout.PACKED.order(len(order)))):
+        return False
+    action = Operation({(Layout.ORIGINAL, Layout.PACKED): 0}, lambda _: HostCall(np.asarray, "cancelled Transpose"))
+    builder.tensors[output] = builder.add(name_of(node), action, [x], tuple(x.shape[axis] for axis in order), "float32")
+    return True
 
 
 def slice_(builder: Builder, node: ir.Node) -> None:

@@ -1,96 +1,122 @@
-"""Quantizing a float tensor, with the scaling and padding that models put in front of their first quantizer."""
+"""Quantizing a float tensor in one pass, which takes in the scaling, padding and clamp just before the quantizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.builder import Builder
+from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.conversions import quantization
-from quantkit.engine.lowering.curves import can_be_channel, varying_axes
-from quantkit.engine.lowering.padding import add_padding, pad_widths
+from quantkit.engine.lowering.curves import can_be_channel, channel_choices, varying_axes
+from quantkit.engine.lowering.padding import Widths, add_padding, pad_widths
+from quantkit.engine.lowering.targets import clamp_of
+from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.operator import require
-from quantkit.engine.plan import Tensor
+from quantkit.engine.ops.table import Table
+from quantkit.engine.plan import Operation, Tensor
 from quantkit.errors import ModelError
-from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input
+from quantkit.graph.edit import attribute, is_op, name_of
 from quantkit.numerics.affine import Affine, Array
 
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
-@dataclass
+
+@dataclass(frozen=True)
 class _Preparation:
-    """`value` times `gain` plus `offset`, with padding on the way that ends up holding `fill`."""
+    """clamp(value * gain + offset), with padding on the way that ends up holding `fill`. Vectors run along `axis`."""
 
     value: ir.Value
+    axis: int | None
     gain: Array | None = None
     offset: Array | None = None
-    axis: int | None = None
-    widths: list[tuple[int, int]] | None = None
+    widths: Widths | None = None
     fill: Array | None = None
+    clamp: Clamp = NO_CLAMP
+
+    @property
+    def terms(self) -> tuple[Array, Array]:
+        return _ONE if self.gain is None else self.gain, _ZERO if self.offset is None else self.offset
 
 
-def quantize_floats(builder: Builder, value: ir.Value, affine: Affine) -> Tensor:
-    """One pass, which takes in a Mul, an Add and a Pad by constants that come just before."""
+def quantize_floats(builder: Builder, value: ir.Value, affine: Affine | ChannelAffine) -> Tensor:
+    """The levels of a value that is no function of other levels."""
     require(builder.tensors[value].dtype == "float32", "Its input is not float32.")
-    found = _Preparation(value)
-    while _take_in_producer(builder, found):
-        pass
-    source = builder.tensors[found.value]
-    gain, offset = (_numbers(found.gain, 1.0), _numbers(found.offset, 0.0))
-    action = quantization(Quantize(affine, False, builder.rounding, gain, offset), source.shape, found.axis)
-    levels = builder.add(name_of(value), action, [source], source.shape, affine.dtype)
+    found = _Preparation(value, None if isinstance(affine, Affine) else 1)
+    while (earlier := _with_producer(builder, found)) is not None:
+        found = earlier
+    name, source, (gain, offset) = name_of(value), builder.tensors[found.value], found.terms
+    if isinstance(affine, ChannelAffine):
+        gain, offset = gain / affine.scale, offset / affine.scale + affine.zero_point
+    output = affine if isinstance(affine, Affine) else Affine(1.0, 0, affine.dtype)
+    operator = Quantize(output, False, builder.rounding, tuple(gain.tolist()), tuple(offset.tolist()))
+    levels = builder.add(name, quantization(operator, source.shape, found.axis), [source], source.shape, affine.dtype)
     if found.widths is not None and found.fill is not None:
-        levels = add_padding(builder, name_of(value), levels, found.widths, affine.quantize(found.fill), found.axis)
+        levels = add_padding(builder, name, levels, found.widths, affine.quantize(found.fill), found.axis)
+    low, high = (affine.quantize(np.array([[bound]])) for bound in (found.clamp.low, found.clamp.high))
+    if (low > output.levels[0]).any() or (high < output.levels[1]).any():
+        entries = np.clip(np.arange(output.levels[0], output.levels[1] + 1), low.T, high.T).astype(affine.dtype)
+        action = Operation.of(Table(entries.squeeze(), affine.dtype), channel_choices(1 if low.size > 1 else None))
+        levels = builder.add(name, action, [levels], levels.shape, affine.dtype)
     if source in builder.floating:
         builder.floating.add(levels)
     return levels
 
 
-def _numbers(values: Array | None, default: float) -> tuple[float, ...]:
-    return (default,) if values is None else tuple(values.ravel().tolist())
-
-
-def _take_in_producer(builder: Builder, found: _Preparation) -> bool:
+def _with_producer(builder: Builder, found: _Preparation) -> _Preparation | None:
+    """The preparation with one more node in front, if that keeps its form."""
     node = found.value.producer()
-    if node is None or not is_op(node, "Add", "Sub", "Mul", "Pad"):
-        return False
-    first, second = required_input(node), optional_input(node, 1)
-    if is_op(node, "Add", "Mul") and first in builder.constants and second is not None:
-        first, second = second, first
-    if first not in builder.tensors or not all(builder.tensors[first].known_shape or (0,)):
-        return False
-    taken = _take_in_pad(builder, node, found) if is_op(node, "Pad") else _take_in_term(builder, node, second, found)
-    if taken:
-        found.value = first
-    return taken
-
-
-def _take_in_term(builder: Builder, node: ir.Node, other: ir.Value | None, found: _Preparation) -> bool:
-    term, shape = builder.constants.array(other), builder.shape(found.value)
-    in_order = found.gain is None and (is_op(node, "Mul") or found.offset is None)
-    same_shapes = all(builder.tensors[v].known_shape == shape for v in node.inputs if v in builder.tensors)
-    if term is None or not in_order or not same_shapes:
-        return False
-    axes = varying_axes(term.shape, shape) | ({found.axis} if found.axis is not None else set())
-    if not can_be_channel(axes, len(shape)) or (found.widths and any(found.widths[axis] != (0, 0) for axis in axes)):
-        return False
-    found.axis = min(axes, default=None)
-    if is_op(node, "Mul"):
-        found.gain = term
+    variables = [value for value in node.inputs if value in builder.tensors] if node is not None else []
+    if node is None or len(variables) != 1 or variables[0] is None:
+        return None
+    source, shape = builder.tensors[variables[0]], builder.shape(found.value)
+    if source.dtype != "float32" or not all(source.known_shape or (0,)):
+        return None
+    if variables[0] is not node.inputs[0] and not is_op(node, "Add", "Mul"):
+        return None
+    if is_op(node, "Pad"):
+        earlier = _with_padding(builder, node, found)
+    elif source.shape != shape:
+        return None
+    elif (clamp := clamp_of(node, builder.constants)) is not None:
+        is_last = found.gain is found.offset is found.widths is None and found.clamp == NO_CLAMP
+        earlier = replace(found, clamp=clamp) if is_last else None
     else:
-        found.offset = term if is_op(node, "Add") else -term
-    return True
+        earlier = _with_terms(builder, node, found)
+    fits = earlier is not None and not (earlier.axis and earlier.widths and any(earlier.widths[earlier.axis]))
+    return replace(earlier, value=variables[0]) if earlier is not None and fits else None
 
 
-def _take_in_pad(builder: Builder, node: ir.Node, found: _Preparation) -> bool:
+def _with_padding(builder: Builder, node: ir.Node, found: _Preparation) -> _Preparation | None:
     if found.widths is not None or attribute(node, "mode", "constant") != "constant":
-        return False
+        return None
     try:
         widths, fill = pad_widths(builder, node)
     except ModelError:
-        return False
-    if found.axis is not None and widths[found.axis] != (0, 0):
-        return False
-    gain, offset = (np.array(terms, np.float32) for terms in (_numbers(found.gain, 1.0), _numbers(found.offset, 0.0)))
-    found.widths, found.fill = widths, np.float32(fill) * gain + offset
-    return True
+        return None
+    gain, offset = found.terms
+    return replace(found, widths=widths, fill=np.float32(fill) * gain + offset)
+
+
+def _with_terms(builder: Builder, node: ir.Node, found: _Preparation) -> _Preparation | None:
+    if not is_op(node, "Add", "Sub", "Mul", "BatchNormalization") or len(node.outputs) > 1:
+        return None
+    terms = [np.asarray(builder.constants.array(value)) for value in node.inputs if value in builder.constants]
+    if len(terms) != len(node.inputs) - 1 or found.gain is not None:
+        return None
+    if found.offset is not None and not is_op(node, "Mul"):
+        return None
+    shape = builder.shape(found.value)
+    axes = {1} if is_op(node, "BatchNormalization") else varying_axes(terms[0].shape, shape)
+    axes |= set() if found.axis is None else {found.axis}
+    if not can_be_channel(axes, len(shape)):
+        return None
+    found, (term, *others) = replace(found, axis=min(axes, default=None)), (t.astype(np.float32).ravel() for t in terms)
+    if others:
+        offset, mean, variance = others
+        gain = term / np.sqrt(variance + np.float32(attribute(node, "epsilon", 1e-5)))
+        return replace(found, gain=gain, offset=offset - mean * gain)
+    if is_op(node, "Mul"):
+        return replace(found, gain=term)
+    return replace(found, offset=term if is_op(node, "Add") else -term)

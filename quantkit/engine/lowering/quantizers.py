@@ -1,5 +1,6 @@
 """QuantizeLinear and DequantizeLinear, and how other rules get the levels of their inputs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.builder import Builder, Quantized
+from quantkit.engine.lowering.channel_scales import ChannelAffine, channel_affine_of
 from quantkit.engine.lowering.curves import Curve, channel_choices
 from quantkit.engine.lowering.floats import add_float_node
 from quantkit.engine.lowering.preparation import quantize_floats
@@ -21,18 +23,37 @@ BETWEEN_FLOATS = "It stands between float nodes."
 
 
 def quantize_linear(builder: Builder, node: ir.Node) -> None:
+    value = required_input(node)
     affine = quantizer_of(node, builder.constants)
-    if affine is None:
-        raise ModelError("It has several scales, or no constant one, or its levels are not 8-bit.")
-    _define(builder, node, Quantized.integer(levels_of(builder, required_input(node), affine)))
+    if affine is not None:
+        levels = levels_of(builder, value, affine)
+    else:
+        levels = _levels_by_channel(builder, node, channel_affine_of(node, builder.constants, builder.shape(value)))
+    _define(builder, node, Quantized.integer(levels))
+
+
+def _levels_by_channel(builder: Builder, node: ir.Node, affine: ChannelAffine) -> Tensor:
+    value = required_input(node)
+    curve = builder.curve(value)
+    if curve is None or curve.axis not in (None, 1):
+        return quantize_floats(builder, value, affine)
+    function = partial(_quantize, partial(affine.quantize, image_axes=len(curve.source.shape) - 2))
+    return add_table(builder, node.outputs[0], Curve(curve.source, 1, function, (curve,)), affine.shared)
 
 
 def dequantize_linear(builder: Builder, node: ir.Node) -> None:
-    held = builder.quantized.get(required_input(node))
-    affine = held and affine_of(node, builder.constants, held.levels.dtype)
-    if held is None or affine is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
-        raise ModelError("It has several scales, or no constant one, or no 8-bit input of known shape.")
-    _define(builder, node, Quantized(held.levels, affine))
+    shape, held = builder.shape(node.inputs[0]), builder.quantized.get(required_input(node))
+    if held is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
+        raise ModelError("It does not turn 8-bit levels into float32.")
+    if (affine := affine_of(node, builder.constants, held.levels.dtype)) is not None:
+        _define(builder, node, Quantized(held.levels, affine))
+        return
+    by_channel, curve = channel_affine_of(node, builder.constants, shape), builder.curve(node.inputs[0])
+    add_float_node(builder, node, "It has a scale for each channel.", (shape, "float32"))
+    builder.by_channel[node.outputs[0]] = held.levels, by_channel
+    if curve is not None and curve.axis in (None, 1):
+        function = partial(by_channel.dequantize, image_axes=len(shape) - 2)
+        builder.curves[builder.tensors[node.outputs[0]]] = Curve(curve.source, 1, function, (curve,))
 
 
 def cast(builder: Builder, node: ir.Node) -> None:
@@ -74,15 +95,17 @@ def levels_of(builder: Builder, value: ir.Value, affine: Affine) -> Tensor:
         return held.levels
     if (value, affine) not in builder.levels:
         if (curve := builder.curve(value)) is not None:
-            builder.levels[value, affine] = add_table(builder, value, curve.then(partial(_quantize, affine)), affine)
+            builder.levels[value, affine] = add_table(
+                builder, value, curve.then(partial(_quantize, affine.quantize)), affine
+            )
         else:
             builder.levels[value, affine] = quantize_floats(builder, value, affine)
     return builder.levels[value, affine]
 
 
-def _quantize(affine: Affine, real: Array) -> Array:
+def _quantize(quantize: Callable[[Array], Array], real: Array) -> Array:
     """A NaN gives the lowest level, as it does in the Quantize operator."""
-    return affine.quantize(np.fmax(real, np.float32(-np.inf)))
+    return quantize(np.fmax(real, np.float32(-np.inf)))
 
 
 def add_table(builder: Builder, value: ir.Value, curve: Curve, affine: Affine) -> Tensor:

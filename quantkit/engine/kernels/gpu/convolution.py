@@ -26,7 +26,7 @@ from quantkit.numerics.affine import Array
 
 _THREADS, _STRIP = 128, 4
 # About what keeps a large GPU busy. With fewer workgroups than this, smaller tiles finish sooner.
-_ENOUGH_WORKGROUPS = 400
+_ENOUGH_WORKGROUPS = 384
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Tile:
         return self.across * self.blocks
 
 
-TILES = (Tile(8, 2, 2), Tile(8, 2, 1), Tile(4, 1, 1), Tile(8, 1, 1))
+TILES = (Tile(8, 2, 2), Tile(8, 1, 2), Tile(8, 2, 1), Tile(4, 1, 1), Tile(8, 1, 1))
 
 
 @dataclass(frozen=True)
@@ -108,13 +108,11 @@ def _depthwise(layer: Convolution, y: Image) -> _Launch:
 
 
 def choose_tile(pixels: int, blocks: int, groups: int) -> Tile:
-    """The largest tile that wastes few channels and still gives enough workgroups."""
+    """The first tile that wastes few channels and still gives enough workgroups, or else the smallest."""
     for tile in TILES:
         columns = ceil_div(blocks, tile.wide)
-        if (
-            columns * tile.wide * 3 <= blocks * 4
-            and columns * groups * ceil_div(pixels, tile.pixels) >= _ENOUGH_WORKGROUPS
-        ):
+        workgroups = columns * groups * ceil_div(pixels, tile.pixels)
+        if columns * tile.wide <= blocks * 9 // 8 + 3 and workgroups >= _ENOUGH_WORKGROUPS:
             return tile
     return TILES[-1]
 
