@@ -85,7 +85,8 @@ def _memory_sizes(steps: Sequence[Step]) -> list[int]:
 
 def _encoded(tasks: Sequence[Task], entries: dict[Kernel, int]) -> tuple[Array, Array]:
     """Where each task starts, and the calls, in the form that the runner reads."""
-    starts, words = [0], []
+    starts = [0]
+    words: list[int] = []
     for task in tasks:
         for kernel, arguments in task:
             words += (entries[kernel], len(arguments))
@@ -106,7 +107,10 @@ def _scratch(size: int) -> int:
 @cache
 def _yield_function() -> int:
     """The address of the system's call that gives up the core."""
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 

@@ -52,6 +52,11 @@ class Tensor:
         stored = self._stored(memories)
         return (stored ^ 128).view(np.int8) if self.dtype == "int8" else stored.copy()
 
+    def take(self, memories: Sequence[Array]) -> Array:
+        """The values without a copy, from a memory that will not be used again."""
+        stored = self._stored(memories)
+        return np.bitwise_xor(stored, 128, out=stored).view(np.int8) if self.dtype == "int8" else stored
+
     def _stored(self, memories: Sequence[Array]) -> Array:
         dtype = "uint8" if self.dtype == "int8" else self.dtype
         return np.ndarray(self.shape, dtype, memories[self.memory], self.offset)
@@ -73,7 +78,7 @@ class Step:
 
 
 def allocate(size: int) -> Array:
-    """Zeroed bytes that start on a cache line."""
-    block = np.zeros(size + ALIGNMENT, np.uint8)
+    """Bytes that start on a cache line, and hold anything."""
+    block = np.empty(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]

@@ -55,6 +55,7 @@ class Add(Binary):
     def float_terms(self) -> tuple[float, float, float]:
         """Both ratios and the offset, as float32 values."""
         first, second = (np.float32(x.scale) / np.float32(self.output.scale) for x in (self.first, self.second))
+        offset: Array | np.float32
         if self.rounding == "onnx":
             offset = self.output.zero_point - (first * self.first.zero_point + second * self.second.zero_point)
         else:

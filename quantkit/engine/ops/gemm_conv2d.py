@@ -1,6 +1,8 @@
 """One quantized layer, run directly on numpy arrays."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from os import cpu_count
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,7 +14,8 @@ from quantkit.engine.kernels.steps import Step, Tensor, allocate
 from quantkit.engine.ops.acl_support import acl_refusal
 from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.convolution import Convolution, Kind, Output
-from quantkit.engine.ops.operator import Shape, image_shape, require
+from quantkit.engine.ops.movement import Transpose
+from quantkit.engine.ops.operator import Operator, Shape, image_shape, require
 from quantkit.engine.ops.weights import Weights
 from quantkit.engine.ops.window import Window
 from quantkit.errors import ModelError
@@ -23,7 +26,7 @@ Layout = Literal["NCHW", "NHWC"]
 Activation = Literal["relu", "relu6"] | tuple[float, float] | None
 
 _NAMED_ACTIVATIONS = {None: Clamp(), "relu": Clamp(0), "relu6": Clamp(0, 6)}
-_MOST_PROGRAMS = 8
+_PLANS_KEPT = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,6 @@ class GemmConv2d:
     """
 
     layer: Convolution
-    _programs: dict[object, Program] = field(default_factory=dict, init=False, repr=False)
     kind: ClassVar[Kind | None] = None
 
     @classmethod
@@ -104,25 +106,26 @@ class GemmConv2d:
         cpu: str | None = None,
     ) -> Array:
         """The result, in the layout of `x`. `cpu` forces an instruction set, such as "avx2" or "portable"."""
-        layer, images = self._with(weights), self._channels_last(x, layout)
-        source = Tensor(images.shape, images.dtype.name)
-        target = Tensor(layer.output_shape(images.shape), layer.types[-1], memory=1)
-        threads = (cpu_count() or 1) if threads is None else threads
-        key = images.shape, threads, cpu
-        if weights is not None or (program := self._programs.get(key)) is None:
-            program = Program([Step(layer, (source,), target)], threads, cpu)
-        if weights is None:
-            if len(self._programs) > _MOST_PROGRAMS:
-                self._programs.clear()
-            self._programs[key] = program
-        memories = [allocate(size) for size in program.sizes]
-        source.write(memories, images)
-        program.run(memories)
-        return self._restored(target.read(memories), layout)
+        images, threads = self._images(x, layout), (cpu_count() or 1) if threads is None else threads
+        # A matrix is its own channels-last form.
+        key = images.shape, layout == "NCHW" and x.ndim == 4, threads, cpu
+        job = self._job(*key) if weights is None else _Job(self._with(weights), *key)
+        return self._result(job.run(images))
 
     def reference(self, x: Array, weights: Array | None = None, *, layout: Layout = "NCHW") -> Array:
         """The same result from plain numpy."""
-        return self._restored(self._with(weights).reference(self._channels_last(x, layout)), layout)
+        layer, images = self._with(weights), self._images(x, layout)
+        if layout == "NCHW" and x.ndim == 4:
+            return np.ascontiguousarray(layer.reference(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
+        return self._result(layer.reference(images))
+
+    @cached_property
+    def _job(self) -> Callable[..., "_Job"]:
+        return lru_cache(_PLANS_KEPT)(partial(_Job, self.layer))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Convolution]]:
+        """Plans hold addresses in this process, so a copy starts without them."""
+        return type(self), (self.layer,)
 
     def _with(self, weights: Array | None) -> Convolution:
         if weights is None:
@@ -133,15 +136,15 @@ class GemmConv2d:
     def _weight_shape(shape: Shape) -> Shape:
         return shape
 
-    def _channels_last(self, x: Array, layout: Layout) -> Array:
+    def _images(self, x: Array, layout: Layout) -> Array:
         require(layout in ("NCHW", "NHWC"), f"The layout is 'NCHW' or 'NHWC', not {layout!r}.")
         dtype = self.layer.input.dtype
         require(getattr(x, "dtype", None) == dtype, f"The input must be a {dtype} array. Use Affine.quantize.")
         image_shape(x.shape)
-        return x.transpose(0, 2, 3, 1) if layout == "NCHW" else x
+        return x
 
-    def _restored(self, y: Array, layout: Layout) -> Array:
-        return np.ascontiguousarray(y.transpose(0, 3, 1, 2)) if layout == "NCHW" else y
+    def _result(self, y: Array) -> Array:
+        return y
 
 
 class DepthwiseConv2d(GemmConv2d):
@@ -160,12 +163,38 @@ class FullyConnected(GemmConv2d):
         require(len(shape) == 2, f"Fully connected weights have the shape [out, depth], not {list(shape)}.")
         return *shape, 1, 1
 
-    def _channels_last(self, x: Array, layout: Layout) -> Array:
+    def _images(self, x: Array, layout: Layout) -> Array:
         require(np.ndim(x) == 2, f"A fully connected input has the shape [rows, depth], not {list(np.shape(x))}.")
-        return super()._channels_last(np.asarray(x)[:, None, None], "NHWC")
+        return super()._images(np.asarray(x)[:, None, None], layout)
 
-    def _restored(self, y: Array, layout: Layout) -> Array:
+    def _result(self, y: Array) -> Array:
         return y[:, 0, 0]
+
+
+class _Job:
+    """A layer planned for one input shape, with a memory for each tensor."""
+
+    def __init__(self, layer: Convolution, shape: Shape, channels_first: bool, threads: int, cpu: str | None) -> None:
+        operators: list[Operator] = [layer]
+        if channels_first:
+            operators.insert(0, Transpose(layer.input.dtype, to_channels_last=True))
+            if isinstance(layer.output, Affine):
+                operators.append(Transpose(layer.output.dtype, to_channels_last=False))
+        self._numpy_transposes = channels_first and operators[-1] is layer
+        self._source = self._target = Tensor(shape, layer.input.dtype)
+        steps = []
+        for memory, operator in enumerate(operators, 1):
+            x = self._target
+            self._target = Tensor(operator.output_shape(x.shape), operator.types[-1], memory=memory)
+            steps.append(Step(operator, (x,), self._target))
+        self._program = Program(steps, threads, cpu)
+
+    def run(self, x: Array) -> Array:
+        memories = [allocate(size) for size in self._program.sizes]
+        self._source.write(memories, x)
+        self._program.run(memories)
+        y = self._target.take(memories)
+        return np.ascontiguousarray(y.transpose(0, 3, 1, 2)) if self._numpy_transposes else y
 
 
 def _repeated(value: int | Shape, count: int) -> Shape:

@@ -1,6 +1,7 @@
 """Quantized convolution weights."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,7 +49,7 @@ class Weights:
     @classmethod
     def of(cls, levels: Array, scale: ArrayLike, zero_point: ArrayLike = 0) -> "Weights":
         """Constant weights."""
-        return cls.deferred(levels.shape, levels.dtype.name, scale, zero_point).filled(levels)
+        return cls.deferred(levels.shape, cast(LevelType, levels.dtype.name), scale, zero_point).filled(levels)
 
     def filled(self, levels: Array) -> "Weights":
         """These weights with the given levels."""

@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import FrozenInstanceError
 
 import numpy as np
@@ -38,6 +39,7 @@ def test_the_configuration_is_an_immutable_value():
     )
     weights[:] = 0
     np.testing.assert_array_equal(conv.run(X), before)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(conv)).run(X), before)
     with pytest.raises(FrozenInstanceError):
         layer.groups = 3
 

@@ -60,6 +60,17 @@ def interleave_planes(
                 store_first(cpu, target + done * planes + 16 * part, result, left)
 
 
+def transpose_blocks(b: Builder, cpu: Cpu, *, source: Value, rows: Value, columns: Value, target: Value) -> None:
+    """A matrix of at least 16 rows, 16 by 16, with the longer side in the outer loop."""
+    tall = rows > columns
+    with b.loop(rows.at_least(columns), 16) as outer, b.loop(rows.at_most(columns), 16) as inner:
+        # The last rows overlap those before. Columns past the end go to the last one, which is stored after them.
+        row, column = tall.where(outer, inner).at_most(rows - 16), tall.where(inner, outer)
+        block = transposed([b.load(source + (row + index) * columns + column, I8, 16) for index in range(16)])
+        for index in reversed(range(16)):
+            b.store(target + (column + index).at_most(columns - 1) * rows + row, block[index])
+
+
 def gather_bytes(
     b: Builder,
     cpu: Cpu,
@@ -103,7 +114,14 @@ def shuffle_channels(
             store_first(cpu, target + row * columns + column, result, columns - column)
 
 
-def zipped(first: Value, second: Value, block: int) -> list[Value]:
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Sixteen vectors, transposed within each 16 bytes by four perfect shuffles."""
+    for _ in range(4):
+        vectors = [half for low, high in zip(vectors[:8], vectors[8:], strict=True) for half in _zipped(low, high, 16)]
+    return vectors
+
+
+def _zipped(first: Value, second: Value, block: int) -> list[Value]:
     """Two vectors' lanes in turn, within each `block` lanes: the low halves, then the high halves."""
     own = np.arange(first.lanes).reshape(-1, 2, block // 2)
     return [first.pick(np.stack([half, half + first.lanes], -1).ravel(), second) for half in (own[:, 0], own[:, 1])]
@@ -116,7 +134,9 @@ def _interleaved(rows: list[Value]) -> list[Value]:
     half = len(rows) // 2
     unit = I8 if half == 1 else I16
     pairs = zip(_interleaved(rows[:half]), _interleaved(rows[half:]), strict=True)
-    return [part.view(I8) for low, high in pairs for part in zipped(low.view(unit), high.view(unit), low.lanes // half)]
+    return [
+        part.view(I8) for low, high in pairs for part in _zipped(low.view(unit), high.view(unit), low.lanes // half)
+    ]
 
 
 def _sized(values: Value, item_size: int) -> Value:

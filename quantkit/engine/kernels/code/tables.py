@@ -2,7 +2,7 @@
 
 from quantkit.engine.kernels.code.builder import I8, I64, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.staging import zipped
+from quantkit.engine.kernels.code.staging import transposed
 from quantkit.engine.kernels.code.vectors import lookup
 
 CHANNEL_BLOCK = 16
@@ -29,13 +29,13 @@ def look_up_blocks(
         by_row = [
             b.join([b.load(origin + b.offset(offsets, part + row), I8, 16) for part in parts]) for row in range(16)
         ]
-        for index, values in enumerate(_transposed(by_row)):
+        for index, values in enumerate(transposed(by_row)):
             b.store(block + index * cpu.width, values)
         with b.loop(CHANNEL_BLOCK) as own:
             place = block + own * cpu.width
             b.store(place, lookup(cpu, tables + (channel + own) * 256, b.load(place, I8, cpu.width)))
         by_channel = [b.load(block + index * cpu.width, I8, cpu.width) for index in range(CHANNEL_BLOCK)]
-        for row, values in enumerate(_transposed(by_channel)):
+        for row, values in enumerate(transposed(by_channel)):
             for part in parts:
                 b.store(destination + b.offset(offsets, part + row), values.part(part, 16))
 
@@ -57,10 +57,3 @@ def look_up_bytes(
     with b.loop(rows) as row, b.loop(channels) as channel:
         level = b.load(source + row * source_pitch + channel, I8).to(I64, signed=False)
         b.store(target + row * target_pitch + channel, b.load(tables + channel * table_pitch + level, I8))
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Sixteen vectors, transposed within each 16 bytes by four perfect shuffles."""
-    for _ in range(4):
-        vectors = [half for low, high in zip(vectors[:8], vectors[8:], strict=True) for half in zipped(low, high, 16)]
-    return vectors

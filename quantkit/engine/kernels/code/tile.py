@@ -52,9 +52,10 @@ def multiply(
         header = panels + index * panel_size
         origin, destination, channels = source + b.offset(header, 0), target + b.offset(header, 1), b.offset(header, 2)
         bias, ahead = header + PANEL_HEADER, Variable(header + panel_size)
-        with b.loop(rows, tile.rows) as first:
-            # A last, short tile computes its final row again in place of the missing ones.
-            own = [(first + row).at_most(rows - 1) for row in range(tile.rows)]
+        with b.loop(rows, tile.rows) as start:
+            # The last tile overlaps the one before, so there must be rows for one whole tile.
+            first = start.at_most(rows - tile.rows)
+            own = [first + row for row in range(tile.rows)]
             sums = _Sums(cpu, tile, bias, [origin + b.offset(source_rows, row) for row in own], ahead, prefetch_step)
             sums.add_steps(step_offsets, steps, bias + (1 + PARAMETER_COUNTS[tile.form]) * row_size)
             targets = [destination + b.offset(target_rows, row) for row in own]

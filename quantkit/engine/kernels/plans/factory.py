@@ -22,7 +22,7 @@ Packed = TypeVar("Packed")
 # Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
 _INPUT_TRANSFORM_CYCLES = 2.5
 _OUTPUT_TRANSFORM_CYCLES = 3.5
-_FETCH_CYCLES = 0.17
+_FETCH_CYCLES = 0.12
 
 _packed: WeakKeyDictionary[Convolution, dict[Hashable, Any]] = WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.staging import interleave_planes, shuffle_channels
+from quantkit.engine.kernels.code.staging import interleave_planes, shuffle_channels, transpose_blocks
 from quantkit.engine.kernels.plans.calls import (
     Call,
     Machine,
@@ -100,9 +100,11 @@ def transposed(cpu: Cpu, target: Span, source: Span, rows: int, columns: int) ->
     """The transpose of a dense matrix of bytes."""
     if 1 in (rows, columns):
         return copy_rows(cpu, Rows(target, 0), 1, rows * columns, Rows(source, 0))
-    if rows > 4:
+    if 4 < rows < 16:
         return gather(cpu, target, source, Offsets(np.arange(columns)), Offsets(np.arange(rows) * columns))
     source, target = source.holding(rows * columns + 16), target.holding(rows * columns)
+    if rows >= 16:
+        return call(transpose_blocks, cpu, source=source, rows=rows, columns=columns, target=target)
     return call(interleave_planes, cpu, rows, source=source, pitch=columns, target=target, count=columns)
 
 

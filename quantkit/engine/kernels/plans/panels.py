@@ -67,9 +67,8 @@ class Panels:
 
 def tile_rows(most: int, rows: int) -> int:
     """The tile height. Each is a kernel to compile, so there are few: a lower one only where it saves real work."""
-    if rows == 1:
-        return 1
-    return min(range(most, max(most - 3, 3), -1), key=lambda height: round_up(rows, height) * 1.03 ** (most - height))
+    heights = [height for height in range(most, max(most - 3, 3), -1) if height <= rows]
+    return min(heights, key=lambda height: round_up(rows, height) * 1.03 ** (most - height), default=1)
 
 
 def panel_vectors(cpu: Cpu, channels: int) -> int:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
@@ -31,7 +33,9 @@ from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Array
 
-BAND_TILES = 28
+# Enough tiles to pay for fetching the weights, or more if they fit in these bytes.
+BAND_TILES = 24
+CHUNK_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,15 @@ class Winograd:
     panels: Panels
     parameters: Span
     finish: Finish
+
+    @property
+    def input_pitch(self) -> int:
+        """Bytes from one tile to the next. One more cache line keeps tiles out of each other's cache sets."""
+        return (self.side + 2) ** 2 * self.position_pitch + ALIGNMENT
+
+    @property
+    def sum_pitch(self) -> int:
+        return (self.side + 2) ** 2 * self.width * 4 + ALIGNMENT
 
 
 def is_exact(layer: Convolution, side: int) -> bool:
@@ -81,7 +94,7 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
 def winograd_tasks(
     packed: Winograd, layer: Convolution, x: Tensor, y: Tensor, machine: Machine, followers: Sequence[RegionPlan]
 ) -> Iterator[Task]:
-    """A band is a number of rows of tiles. Its transformed input serves one block of channels after another."""
+    """A band is a number of rows of tiles."""
     batch, height, width, outputs = y.shape
     side, (top, left, _, _) = packed.side, layer.window.pads
     tile_rows, tile_columns = -(-height // side), -(-width // side)
@@ -92,42 +105,50 @@ def winograd_tasks(
         shares = channel_shares(range(0, outputs, packed.width), outputs, machine.threads)
     elif batch % machine.threads:
         parts = round_up(parts, machine.threads)
-    for band in split(tile_rows, parts):
+    chunks = cache(partial(_chunks, packed, lines, y))
+    for image, band, channels in product(range(batch), split(tile_rows, parts), shares):
         rows = range(band.start * side, min(band.stop * side, height))
-        plan = _Band(packed, lines, len(band), tile_columns, len(rows), y)
-        for image, channels in ((image, own) for image in range(batch) for own in shares):
-            pixels = range((image * height + rows.start) * width, (image * height + rows.stop) * width)
-            staging, staged = lines.stage(image, range(rows.start, band.stop * side + 2))
-            target = writable(y).at(pixels.start * outputs * output_size(packed.finish.form))
-            yield [staging, *plan.calls(staged, target, channels), *followed(followers, pixels, channels)]
+        pixels = range((image * height + rows.start) * width, (image * height + rows.stop) * width)
+        staging, staged = lines.stage(image, range(rows.start, band.stop * side + 2))
+        target = writable(y).at(pixels.start * outputs * output_size(packed.finish.form))
+        calls = (call for chunk in chunks(staged, len(rows)) for call in chunk.calls(target, channels))
+        yield [staging, *calls, *followed(followers, pixels, channels)]
 
 
-class _Band:
-    """The offset tables of one band of tiles."""
+def _chunks(packed: Winograd, lines: Lines, y: Tensor, staged: Span, height: int) -> list["_Chunk"]:
+    """The tiles of a band of this height, in chunks whose transformed values fit the L2 cache."""
+    side, (_, _, width, outputs) = packed.side, y.shape
+    row, column, down, across = np.ix_(range(0, height, side), range(0, width, side), range(side), range(side))
+    corners = (row * lines.pitch + column * lines.pixel_size).ravel()
+    pixels = np.minimum(row + down, height - 1) * width + np.minimum(column + across, width - 1)
+    places = pixels.reshape(len(corners), -1) * outputs * output_size(packed.finish.form)
+    size = max(BAND_TILES, CHUNK_BYTES // (packed.input_pitch + packed.sum_pitch))
+    parts = split(len(corners), max(1, len(corners) // size), packed.panels.tile.rows)
+    return [_Chunk(packed, lines, staged, Offsets(corners[part]), Offsets(places[part])) for part in parts]
 
-    def __init__(self, packed: Winograd, lines: Lines, rows: int, columns: int, height: int, y: Tensor) -> None:
-        self.packed, self.lines, self.tiles, side = packed, lines, rows * columns, packed.side
-        positions, (_, _, width, outputs) = (side + 2) ** 2, y.shape
-        # One more cache line keeps the rows of a tile out of each other's cache sets.
-        self.input_pitch = positions * packed.position_pitch + ALIGNMENT
-        self.sum_pitch = positions * packed.width * 4 + ALIGNMENT
-        row, column, down, across = np.ogrid[:rows, :columns, :side, :side]
-        self.corners = Offsets(side * (row * lines.pitch + column * lines.pixel_size))
-        pixels = np.minimum(row * side + down, height - 1) * width + np.minimum(column * side + across, width - 1)
-        self.pixels = Offsets(pixels * outputs * output_size(packed.finish.form))
-        self.inputs, self.sums = (
-            Offsets(np.arange(self.tiles) * pitch) for pitch in (self.input_pitch, self.sum_pitch)
-        )
+
+class _Chunk:
+    """Tiles that are transformed together, then serve one block of output channels after another."""
+
+    def __init__(self, packed: Winograd, lines: Lines, staged: Span, corners: Offsets, pixels: Offsets) -> None:
+        self.packed, self.lines, self.corners, self.pixels, self.tiles = packed, lines, corners, pixels, corners.count
+        self.inputs = scratch(self.tiles * packed.input_pitch, after=staged)
+        self.sums = scratch(self.tiles * packed.sum_pitch, after=self.inputs)
+        self.input_rows = Offsets(np.arange(self.tiles) * packed.input_pitch)
+        self.sum_rows = Offsets(np.arange(self.tiles) * packed.sum_pitch)
         self.steps = Offsets(np.arange(packed.panels.steps) * 4)
+        self.first_call = self._transform_input(staged, self.inputs)
 
-    def calls(self, staged: Span, target: Span, channels: range) -> Iterator[Call]:
-        inputs = scratch(self.tiles * self.input_pitch, after=staged)
-        sums, panels = scratch(self.tiles * self.sum_pitch, after=inputs), self.packed.panels
-        yield self._transform_input(staged, inputs)
+    def calls(self, target: Span, channels: range) -> Iterator[Call]:
+        panels = self.packed.panels
+        yield self.first_call
         for first in channels[:: self.packed.width]:
             block = range(first, min(first + self.packed.width, channels.stop))
-            yield panels.multiply(panels.within(block), inputs, self.inputs, self.steps, sums, self.sums, self.tiles)
-            yield self._transform_output(sums, target, block)
+            chosen = panels.within(block)
+            yield panels.multiply(
+                chosen, self.inputs, self.input_rows, self.steps, self.sums, self.sum_rows, self.tiles
+            )
+            yield self._transform_output(self.sums, target, block)
 
     def _transform_input(self, staged: Span, inputs: Span) -> Call:
         lines, side = self.lines, self.packed.side
@@ -141,9 +162,9 @@ class _Band:
             tiles=self.tiles,
             line_pitch=lines.pitch,
             channels=lines.pixel_size,
-            target=inputs.holding(self.tiles * self.input_pitch),
+            target=inputs.holding(self.tiles * self.packed.input_pitch),
             position_pitch=self.packed.position_pitch,
-            tile_pitch=self.input_pitch,
+            tile_pitch=self.packed.input_pitch,
         )
 
     def _transform_output(self, sums: Span, target: Span, block: range) -> Call:
@@ -155,8 +176,8 @@ class _Band:
             packed.side,
             packed.panels.tile.vectors,
             finish.form,
-            source=sums.holding(self.tiles * self.sum_pitch),
-            tile_pitch=self.sum_pitch,
+            source=sums.holding(self.tiles * packed.sum_pitch),
+            tile_pitch=packed.sum_pitch,
             tiles=self.tiles,
             target=target.at(block.start * item_size).holding(self.pixels.reach() + len(block) * item_size),
             pixel_offsets=self.pixels.span,
