@@ -32,7 +32,7 @@ class Rule:
 
     @property
     def built_in(self) -> bool:
-        return getattr(self.rewrite, "__module__", "").startswith("quantkit.graph.")
+        return str(self.rewrite.__module__).startswith("quantkit.graph.")
 
 
 _RULES: defaultdict[tuple[str, str], list[Rule]] = defaultdict(list)

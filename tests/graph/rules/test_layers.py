@@ -43,6 +43,8 @@ CONSTANTS = {
         ("a = Add(x, each) p = Pad(a, around) y = Conv(p, w)", "Add Conv"),
         ("p = Pad(x, around) a = Add(p, each) y = Conv(a, w)", "Conv"),
         ("a = Add(x, k) m = Mul(a, each) s = Sub(m, k) y = Mul(s, k)", "Mul Add"),
+        ('y = com.microsoft.FusedConv<activation="Clip", activation_params=[0.0,1.0]>(x, w, b)', "Conv Clip"),
+        ('y = com.microsoft.FusedConv<activation="Relu", pads=[1,1,1,1]>(x, w, b, x)', "Conv Add Relu"),
         ("y = Sum(x, x, each)", "Add Add"),
         ("p = Pad(x, around) y = Conv<pads=[1,0,0,1]>(p, w)", "Conv"),
         ("p = Pad(x, around, k) y = Conv(p, w)", "Pad Conv"),
@@ -154,6 +156,12 @@ def test_every_gemm_becomes_the_plain_one(bias):
         node = normal.graph.node[trans_a]
         assert attributes(node) == {"transB": 1}
         assert [arrays(normal)[name].shape for name in node.input[1:]] == [(5, 4), (5,)]
+
+
+def test_a_fused_gemm_is_split():
+    fused = 'com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.3>'
+    text = f"(float[3,8] x) => (float[3,5] y) {{ y = {fused}(x, w, b) }}"
+    assert ops(normalized(parse(text, w=(8, 5), b=(5,)))) == "Gemm LeakyRelu"
 
 
 def test_matmul_of_a_reshaped_constant_and_its_add_are_one_gemm():
