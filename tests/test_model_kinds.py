@@ -87,6 +87,8 @@ def test_duplicate_node_names_and_tensors_named_as_ours_would_be(target):
         'c = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w) y = Conv<auto_pad="SAME_LOWER", strides=[2,2]>(c, w)',
         'c = Conv<auto_pad="VALID">(x, w) y = MaxPool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_LOWER">(c)',
         "c = Conv(x, v) p = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(c) y = Conv(p, v)",
+        """c = Conv(x, v) p = AveragePool<kernel_shape=[3,3], strides=[3,3], ceil_mode=1, count_include_pad=1,
+                                          pads=[1,1,1,1]>(c) y = Conv(p, v)""",
         *(
             f"c = Conv(x, v) p = AveragePool<kernel_shape=[3,3], strides=[2,2], {settings}>(c) y = Conv(p, v)"
             for settings in (
@@ -102,7 +104,7 @@ def test_duplicate_node_names_and_tensors_named_as_ours_would_be(target):
 def test_windows(target, body, sizes):
     uneven = np.random.default_rng(0).normal(0, 0.3, (4, 3, 3, 3)) * np.reshape([1, 0.3, 2], (3, 1, 1))
     model = network(body, f"float[N,4,{sizes}] x", up=uneven, b3=(3,))
-    check(model, target, body.count("Conv(") + body.count("Conv<"), feeds_for(model, H=8, W=7))
+    check(model, target, body.count("Conv(") + body.count("Conv<"), feeds_for(model, H=9, W=8))
 
 
 @pytest.mark.parametrize(("spatial", "layers"), [(1, 2), (3, 0)])

@@ -124,6 +124,13 @@ def test_same_padding_with_a_stride_longer_than_the_kernel(op_type, mode, sizes)
     assert ops(normalized(model, H=9, W=8)) == op_type
 
 
+@pytest.mark.parametrize(("kernel", "pad", "counted"), [(2, 0, 0), (3, 1, 0), (5, 2, 0), (2, 1, 1)])
+def test_a_pool_with_ceil_mode_stops_counting_its_pads_where_it_can(kernel, pad, counted):
+    window = f"kernel_shape={[kernel] * 2}, strides=[2,2], pads={[pad] * 4}, ceil_mode=1, count_include_pad=1"
+    model = parse(f"(float[1,2,H,W] x) => (float[?,?,?,?] y) {{ y = AveragePool<{window}>(x) }}")
+    assert attributes(normalized(model, H=7, W=8).graph.node[-1]).get("count_include_pad", 0) == counted
+
+
 def test_auto_pad_stays_where_it_depends_on_a_free_size():
     text = """(float[1,2,H,W] x) => (float[?,?,?,?] y) {
         c = Conv<auto_pad="SAME_UPPER">(x, w) y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(c, w)
