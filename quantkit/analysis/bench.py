@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import onnx_ir as ir
 
@@ -38,7 +37,7 @@ class Bench:
     ) -> None:
         self._normalized, self._batches, self._progress = normalized, batches, progress
         tensors = [tensor.name for point in checkpoints for tensor in (*point.before_activation, point.result)]
-        self._exact = Session(normalized, tensors).run
+        self._exact = Session(normalized, tensors, arena=False).run
         self._rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
         example = self._exact(batches[0].feed)
         self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
@@ -52,27 +51,37 @@ class Bench:
         ]
         floats = values_by_name(self._normalized.graph)
         tallies = {point.result.name: Tally(point, floats) for point in points}
-        with ThreadPoolExecutor(thread_count()) as pool:
-            for batch in self._announced("Measuring layers", self._batches):
-                stored, truth = pool.submit(self._rounded, batch.feed), self._exact(batch.feed)
-                isolated = self._isolation.run(batch.feed, truth, [point.result for point in points])
-                add = partial(Tally.add, batch=batch, truth=truth, stored=stored.result(), isolated=isolated)
-                list(pool.map(add, tallies.values()))
+        for batch in self._announced("Measuring layers", self._batches):
+            self._measure_batch(batch, list(tallies.values()))
         return tallies
+
+    def _measure_batch(self, batch: Batch, tallies: list[Tally]) -> None:
+        with ThreadPoolExecutor(thread_count()) as pool:
+            stored, truth = pool.submit(self._rounded, batch.feed), self._exact(batch.feed)
+            isolated = self._isolation.run(batch.feed, truth, [tally.result for tally in tallies])
+            list(pool.map(lambda tally: tally.add(batch, truth, stored.result(), isolated), tallies))
 
     def effects(self, tallies: Mapping[str, Tally], outputs: Sequence[str]) -> dict[str, float]:
         """The worst output's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
         names = sorted(tallies, key=lambda name: tallies[name].own_sqnr_db)[:_EFFECT_RUNS]
         batches = self._batches[: min(_EFFECT_RUNS // len(names), _EFFECT_BATCHES)]
         injection, totals = Injection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
-        with ThreadPoolExecutor(thread_count()) as pool:
-            for batch in self._announced("Tracing errors to the outputs", batches):
-                isolated = self._isolation.run(
-                    batch.feed, self._exact(batch.feed), [t.result for t in tallies.values()]
-                )
-                errors = ({name: isolated[name][1] - isolated[name][0]} for name in names)
-                list(pool.map(partial(injection.count, batch, injection.run(batch, {})), errors, totals.values()))
+        for batch in self._announced("Tracing errors to the outputs", batches):
+            self._trace_batch(batch, [tally.result for tally in tallies.values()], injection, totals)
         return {name: min(output.sqnr_db for output in total.errors()) for name, total in totals.items()}
+
+    def _trace_batch(
+        self, batch: Batch, results: list[Counterpart], injection: Injection, totals: Mapping[str, OutputTotals]
+    ) -> None:
+        isolated, clean = self._isolation.run(batch.feed, self._exact(batch.feed), results), injection.run(batch, {})
+
+        def trace(name: str) -> None:
+            expected, actual = isolated[name]
+            for output, values in injection.run(batch, {name: actual - expected}).items():
+                totals[name].add(output, clean[output], values)
+
+        with ThreadPoolExecutor(thread_count()) as pool:
+            list(pool.map(trace, totals))
 
     def _announced(self, stage: str, batches: Sequence[Batch]) -> Iterator[Batch]:
         for done, batch in enumerate(batches, 1):

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.analysis.outputs import OutputTotals
 from quantkit.data.dataset import Batch
 from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.names import Names
@@ -38,10 +37,3 @@ class Injection:
         added = {fed: errors.get(name, np.zeros((), np.float32)) for name, fed in self._inputs.items()}
         results = self._session.run(batch.feed | added)
         return {name: batch.real(results[name]) for name in self._outputs}
-
-    def count(
-        self, batch: Batch, clean: Mapping[str, Array], errors: Mapping[str, Array], totals: OutputTotals
-    ) -> None:
-        """Add to `totals` how far these errors take the outputs from the `clean` ones."""
-        for name, values in self.run(batch, errors).items():
-            totals.add(name, clean[name], values)

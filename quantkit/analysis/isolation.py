@@ -74,7 +74,7 @@ class Isolation:
                 rounded.feed_readers(stored, result.encode(real)),
                 unrounded,
             )
-        self._exact, self._rounded = Session(exact.model).run, runtime.open(rounded.model).run
+        self._exact, self._rounded = Session(exact.model, arena=False).run, runtime.open(rounded.model).run
 
     def run(
         self, feed: Feed, truth: Mapping[str, Array], results: Sequence[Counterpart]
@@ -91,4 +91,5 @@ class Isolation:
             if unrounded:
                 rounded_feed[unrounded] = result.rescaled(result.decode(levels))
         expected, actual = self._exact(exact_feed), self._rounded(rounded_feed)
+        del exact_feed, rounded_feed  # Each is as large as all the model's activations.
         return {result.name: (expected[result.name], result.decode(actual[result.stored])) for result in results}

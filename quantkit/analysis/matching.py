@@ -1,6 +1,7 @@
 """Finds the tensors of the normalized float model in a quantized file, by name. These checkpoints bound the layers."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -86,17 +87,17 @@ def _comparable_tensors(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart]:
-    floats, factors = values_by_name(graph), read_factors(quantized.metadata_props)
-    levels = level_tensors(quantized.graph)
+    floats, stored = values_by_name(graph), values_by_name(quantized.graph)
+    factors, levels = read_factors(quantized.metadata_props), level_tensors(quantized.graph)
     found: dict[str, Counterpart] = {}
     for value, affine in reversed(levels.items()):
-        if name := next((name for name in _float_names(value) if name in floats), None):
+        if name := next((name for name in _float_names(value, stored) if name in floats), None):
             found.setdefault(name, Counterpart(name, name_of(value), affine, factors.get(name)))
-    stored = values_by_name(quantized.graph)
     for name in floats.keys() & stored.keys():
-        if stored[name] not in levels and not any(
-            node.op_type == "QuantizeLinear" and node.outputs[0] in levels for node in stored[name].consumers()
-        ):
+        is_quantized = any(
+            is_op(node, "QuantizeLinear") and node.outputs[0] in levels for node in stored[name].consumers()
+        )
+        if stored[name] not in levels and not is_quantized:
             found.setdefault(name, Counterpart(name, name, None, factors.get(name)))
     for counterpart in list(found.values()):
         clamp = sole_consumer(floats[counterpart.name])
@@ -106,12 +107,15 @@ def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart
     return found
 
 
-def _float_names(levels: ir.Value) -> list[str]:
+def _float_names(levels: ir.Value, stored: Collection[str]) -> list[str]:
     """The names that quantizers leave around the levels of a tensor, the most telling first."""
     after = [node.outputs[0] for node in levels.consumers() if node.op_type == "DequantizeLinear"]
     source = levels.producer()
     before = source.inputs[:1] if source and source.op_type == "QuantizeLinear" else ()
-    return [*(name_of(value) for value in (*after, *before) if value), name_of(levels).removesuffix("_quantized")]
+    names = [name_of(value) for value in (*after, *before, levels) if value]
+    # In operator form only the stem is left. Where the file still has that tensor, its levels may be of another.
+    stem = name_of(levels).removesuffix("_quantized")
+    return names if stem in stored else [*names, stem]
 
 
 def _clamps_like(counterpart: Counterpart, node: ir.Node) -> bool:

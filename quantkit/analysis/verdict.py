@@ -104,15 +104,16 @@ def costliest(layers: Sequence[LayerError]) -> LayerError | None:
 def _layers(layers: Sequence[LayerError]) -> tuple[Blame, ...]:
     if not layers or layers[0].own_sqnr_db == math.inf:
         return ()
-    answers = [_blame(layers[0], f"adds the most error, {db_text(layers[0].own_sqnr_db)} on its own")]
-    if (other := costliest(layers)) and other.output_sqnr_db is not None:
-        answers.append(_blame(other, f"does the most harm at the output, {db_text(other.output_sqnr_db)} there"))
-    return tuple(answers)
+    charges = ((layers[0], "adds the most error"), (costliest(layers), "does the most harm at the output"))
+    return tuple(_blame(layer, charge) for layer, charge in charges if layer)
 
 
 def _blame(layer: LayerError, charge: str) -> Blame:
+    charge += f": {db_text(layer.own_sqnr_db)} on its own"
+    if layer.output_sqnr_db is not None:
+        charge += f", {db_text(layer.output_sqnr_db)} at the output"
     if layer.clipped_percent >= _MUCH_CLIPPED_PERCENT:
-        charge += f", and clips {layer.clipped_percent:.1f}% of its values"
+        charge += f". It clips {layer.clipped_percent:.1f}% of its values"
     elif layer.range_used_percent is not None and layer.range_used_percent < _LITTLE_USED_PERCENT:
-        charge += f", and uses only {layer.range_used_percent:.0f}% of its range"
+        charge += f". It uses only {layer.range_used_percent:.0f}% of its range"
     return Blame(f"{layer.name} {charge}. To leave it in float, quantize with", layer.option)

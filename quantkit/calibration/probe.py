@@ -58,7 +58,8 @@ class _Reducers:
         return name_of(self._add("Shape", [tensor]))
 
     def reductions(self, tensor: ir.Value, inner_axes: int) -> str:
-        axes = tuple(range(2, 2 + inner_axes))
+        # Unsqueeze costs nothing, and ends the blocked layout, from which the squares would need converting too.
+        tensor, axes = self._add("Unsqueeze", [tensor, self._axes_input((2,))]), tuple(range(2, 3 + inner_axes))
         squares = self._add("Mul", [tensor, tensor])  # ReduceSumSquare is not vectorized.
         figures = [self._reduce(op_type, tensor, axes) for op_type in ("ReduceMin", "ReduceMax", "ReduceSum")]
         figures.append(self._reduce("ReduceSum", squares, axes))

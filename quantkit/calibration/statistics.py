@@ -75,11 +75,11 @@ def _summarize(probe: Probe, batches: Sequence[Batch]) -> Statistics:
 
 def _check_finite(seen: dict[str, Observation], batch: Batch) -> None:
     """A NaN may slip past a minimum or maximum, but not past a sum. A sum may overflow, but not to NaN."""
+    if not seen or np.isfinite(np.concatenate([tensor.reductions for tensor in seen.values()], axis=None)).all():
+        return
     for name, (shape, figures, _) in seen.items():
-        if 0 in shape or np.isfinite(figures).all():
-            continue
         broken = np.isnan(figures[..., SQUARES]) | ~np.isfinite(figures[..., [LOW, HIGH]]).all(axis=-1)
-        if broken.any():
+        if broken.any() and 0 not in shape:
             row = int(np.argmax(broken.any(axis=1)))
             samples = batch.names[row] if row < len(batch.names) <= len(figures) else ", ".join(batch.names)
             kind = "NaN" if np.isnan(figures[row, :, SQUARES]).any() else "an infinity"

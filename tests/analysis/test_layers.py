@@ -7,6 +7,7 @@ import pytest
 import quantkit
 from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from tests.analysis.networks import DATA, chain, equalized, float_model, operator_model, qdq_model, spoiled
+from tests.random_models import random_model
 
 LAYERS = chain()
 FLOAT = float_model(LAYERS)
@@ -70,6 +71,14 @@ def test_a_spoiled_scale_comes_first_in_quantkits_own_file(sample, options):
     (weights,) = (node for node in model.graph.node if conv.input[1] in node.output)
     result = quantkit.compare(sample.model, spoiled(model, weights.input[1], 1.5), sample.evaluation, samples=16)
     assert result.layers[0].name == conv.name
+
+
+@pytest.mark.parametrize("seed", range(10, 18))
+def test_no_layer_of_a_random_model_is_wrongly_accused(seed):
+    model = random_model(seed)
+    data = model.samples(4)
+    result = quantkit.compare(model.proto, quantkit.quantize(model.proto, data, effort="fast").model, data)
+    assert result.layers[0].own_sqnr_db > 20 and not result.notes + result.warnings
 
 
 def test_clipping_that_the_activation_hides_is_no_error():
