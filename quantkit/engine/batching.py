@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from quantkit.engine.lowering.floats import ELEMENTWISE_OPS
-from quantkit.engine.plan import FloatNodes, Plan, Step
+from quantkit.engine.plan import FloatNodes, HostNode, Plan, Step
 from quantkit.engine.rearrangement import Rearrangement
 from quantkit.graph.edit import attribute, is_op
 
@@ -20,7 +20,7 @@ def samples_are_independent(whole: Plan, single: Plan, batch: int) -> bool:
         return False
     for step, twin in zip(whole.steps, single.steps, strict=True):
         tensors, twins = (*step.inputs, *step.outputs), (*twin.inputs, *twin.outputs)
-        if (step.name, len(tensors)) != (twin.name, len(twins)) or not _works_on_each_sample(step):
+        if (step.name, len(tensors)) != (twin.name, len(twins)) or not _works_on_each_sample(step, twin):
             return False
         for tensor, other in zip(tensors, twins, strict=True):
             if not other.known_shape or other.shape[0] != 1 or tensor.known_shape != (batch, *other.shape[1:]):
@@ -28,16 +28,21 @@ def samples_are_independent(whole: Plan, single: Plan, batch: int) -> bool:
     return True
 
 
-def _works_on_each_sample(step: Step) -> bool:
-    if isinstance(step.action, Rearrangement):
-        return step.action.view.keeps_samples_apart
+def _works_on_each_sample(step: Step, twin: Step) -> bool:
+    if isinstance(step.action, Rearrangement) and isinstance(twin.action, Rearrangement):
+        return step.action.view.repeats(twin.action.view)
+    if isinstance(step.action, HostNode):
+        return is_op(step.action.node, "Conv")
     if not isinstance(step.action, FloatNodes):
         return True
     (node,) = step.action.reasons
     ranks = {len(tensor.known_shape or ()) for tensor in (*step.inputs, *step.outputs)}
     if step.action.constants and not is_op(node, "Reshape"):
         return False
-    if is_op(node, *ELEMENTWISE_OPS, "Cast") or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        per_channel = attribute(node, "axis", 1) == 1 and not attribute(node, "block_size")
+        return len(step.inputs) == 1 and (step.action.elementwise or per_channel)
+    if is_op(node, *ELEMENTWISE_OPS, "Cast"):
         return len(ranks) == 1
     if is_op(node, "Softmax", "LogSoftmax"):
         return min(ranks) > 1 and attribute(node, "axis", 1) % min(ranks) != 0

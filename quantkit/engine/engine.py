@@ -16,7 +16,7 @@ from quantkit.engine.executable import Executable, Outputs
 from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
 from quantkit.engine.kernels.code.cpus import select_cpu
-from quantkit.engine.lowering.parameters import find_parameters
+from quantkit.engine.lowering.parameters import find_parameters, weight_stand_ins
 from quantkit.engine.lowering.qoperators import spell_as_qdq
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
@@ -98,6 +98,8 @@ class Engine:
         key = tuple(getattr(array, "shape", None) for array in feed.values()), self._digest(feed)
         runner = self._runners.get(key) or self._new_runner(key, feed)
         results = runner(feed)
+        if len(set(names)) < len(names):
+            return [results[name].copy() for name in names]
         return [results[name] for name in names]
 
     def inspect(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Inspection:
@@ -105,8 +107,8 @@ class Engine:
         chosen = example_shapes(self.get_inputs(), shapes or {})
         stand_ins = {name: np.broadcast_to(0, shape) for name, shape in chosen.items()}
         with self._planning:
-            plan = _lowered(self._source, self._checker.shapes(stand_ins))
-            executable = Executable(plan, self._source, self._workers.threads)
+            source = self._source_with(weight_stand_ins(self._parameters, chosen))
+            executable = Executable(_lowered(source, self._checker.shapes(stand_ins)), source, self._workers.threads)
         return inspect_executable(executable, chosen, self.options, self.adapter)
 
     def integer_share(self, input_feed: Mapping[str, Any]) -> float:
@@ -141,13 +143,17 @@ class Engine:
         return runner
 
     def _source_for(self, feed: Mapping[str, Any]) -> Source:
-        if not self._parameters:
-            return self._source
-        given = {value: feed[name_of(value)].copy() for value in self._parameters}
-        return Source(self._model, self._source.outputs, self.options, given)
+        return self._source_with({value: feed[name_of(value)].copy() for value in self._parameters})
+
+    def _source_with(self, given: Mapping[ir.Value, Any]) -> Source:
+        return Source(self._model, self._source.outputs, self.options, given) if given else self._source
 
     def _runner(self, source: Source, shapes: Shapes) -> Runner:
-        whole, threads = _lowered(source, shapes), self._workers.threads
+        threads = self._workers.threads
+        if not source.has_integer_work:
+            any_shape = source.remember(Executable, lambda: Executable(_lowered(source, shapes), source, threads))
+            return partial(self._workers.run, any_shape)
+        whole = lower(source, shapes)
         batches = {shape[0] if shape else 0 for shape in shapes.values()}
         batch = batches.pop() if len(batches) == 1 and not self._parameters else 0
         single = _single_sample_plan(source, shapes) if batch > 1 else None
@@ -175,7 +181,7 @@ def _with_batch(shapes: Shapes, batch: int) -> Shapes:
 
 def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
     try:
-        return _lowered(source, _with_batch(shapes, 1))
+        return lower(source, _with_batch(shapes, 1))
     except ModelError:  # The model is written for its one batch size.
         return None
 

@@ -10,8 +10,6 @@ import onnx_ir as ir
 from quantkit.errors import DataError, suggestion
 from quantkit.graph.edit import name_of
 
-_DENSE = ("C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY")
-
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -71,7 +69,8 @@ class FeedChecker:
                 raise DataError(f"Input {name!r} is no array of {dtype}: {error}") from error
         if given.dtype != dtype:
             raise DataError(f"Input {name!r} must be {dtype}, not {given.dtype}. Convert it with .astype('{dtype}').")
-        return given if type(given) is np.ndarray and given.flags.carray else np.require(given, requirements=_DENSE)
+        dense = type(given) is np.ndarray and given.flags.c_contiguous and given.flags.aligned
+        return given if dense else np.array(given, order="C")
 
 
 def _fits(shape: Sequence[int], expected: Sequence[object]) -> bool:

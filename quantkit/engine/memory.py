@@ -58,7 +58,7 @@ def plan_memory(tasks: Sequence[Task], inputs: Sequence[Tensor], kept: Collectio
         spare = [owner[tensor] for tensor in replaceable_inputs(task) if owner[tensor] in finished]
         if spare and len(set(read)) == len(read):
             # Writing over what the task before wrote is what lets the kernel fuse the two.
-            replaced = previous if previous in spare else spare[0]
+            replaced = next((tensor for tensor in spare if tensor is previous), spare[0])
             finished.remove(replaced)
             places[output] = places[replaced]
         elif is_levels(output):

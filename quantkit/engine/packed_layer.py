@@ -101,7 +101,7 @@ def convolve(matrix: PackedMatrix, bias: Array | None, window: Window, x: Array)
     top, left, bottom, right = window.pads
     padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right))) if any(window.pads) else x
     patches = sliding_window_view(padded, (window.span(0), window.span(1)), axis=(2, 3)).transpose(0, 1, 4, 5, 2, 3)
-    patches = patches[(..., *(slice(None, None, step) for step in (*window.dilations, *window.strides)))]
+    patches = patches[:, :, :: window.dilations[0], :: window.dilations[1], :: window.strides[0], :: window.strides[1]]
     y = np.empty((len(x), count, height * width), np.float32)
     band = max(_BAND_VALUES // (depth * width), 1)
     for sample, result in zip(patches, y, strict=True):

@@ -133,6 +133,21 @@ class Operation:
         return self.build(layouts)
 
 
+@dataclass(frozen=True)
+class HostNode:
+    """A float node that numpy runs."""
+
+    node: ir.Node
+    call: HostCall
+
+    @property
+    def choices(self) -> Choices:
+        return NEEDS_ORIGINAL
+
+    def configure(self, layouts: Layouts) -> HostCall:
+        return self.call
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """An action on tensors."""

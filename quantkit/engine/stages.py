@@ -25,7 +25,7 @@ _WORTH_THREADS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "ConvInteger", "Mat
 class Stage(Protocol):
     """`kernels` names what runs each task. The stage needs `arena_size` bytes, which are its own during `run`."""
 
-    kernels: Sequence[str]
+    kernels: list[str]
     arena_size: int
 
     def run(self, values: Values, arena: Array) -> None:
@@ -108,9 +108,9 @@ class FloatStage:
     """One ONNX Runtime session."""
 
     arena_size = 0
-    kernels: Sequence[str] = ("ONNX Runtime",)
 
     def __init__(self, task: Task, nodes: FloatNodes, source: Source, threads: int) -> None:
+        self.kernels = ["ONNX Runtime"]
         self._task, self._names = task, list(nodes.reads)
         self._constants = {**source.constants.feed, **nodes.constants}
         heavy = any(node.op_type in _WORTH_THREADS or any(bodies(node)) for node in nodes.reasons)

@@ -32,12 +32,13 @@ class View:
     def shape(self) -> Shape:
         return tuple(len(axis) for axis in self.axes)
 
-    @property
-    def keeps_samples_apart(self) -> bool:
-        """Whether each index of the first axis reads that index of the source, and all read it alike."""
-        first, *others = self.axes
-        in_order = np.array_equal(first[:, 0], np.arange(self.source_shape[0]))
-        return in_order and bool((first[:, 1:] == first[0, 1:]).all()) and not any(a[:, 0].any() for a in others)
+    def repeats(self, single: "View") -> bool:
+        """Whether this does to each index of the first axis what `single` does to a source that has only one."""
+        if len(self.source_shape) != len(single.source_shape):
+            return False
+        samples = View.of(self.source_shape).axes[0]
+        expected = (single.axes[0][:1] + samples, *single.axes[1:])
+        return len(self.axes) == len(expected) and all(map(np.array_equal, self.axes, expected))
 
     def transposed(self, order: Sequence[int]) -> "View":
         return replace(self, axes=tuple(self.axes[axis] for axis in order))

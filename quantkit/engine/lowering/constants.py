@@ -32,16 +32,24 @@ class QuantizedConstant:
 
     def real(self) -> Array:
         levels = self.levels.numpy().astype(np.float32)
-        scale, zero_point = (self._spread(values, levels.shape) for values in (self.scale, self.zero_point))
+        scale, zero_point = (spread(v, levels.shape, self.axis, self.block) for v in (self.scale, self.zero_point))
         return np.asarray((levels - zero_point) * scale).reshape(self.shape)
 
-    def _spread(self, values: Array, shape: Shape) -> Array:
-        values = values.astype(np.float32)
-        if values.size == 1:
-            return values.reshape(())
-        if self.block:
-            return np.take(values, np.arange(shape[self.axis]) // self.block, self.axis)
-        return values.reshape(-1, *(1,) * (len(shape) - self.axis - 1))
+
+def spread(values: Array, shape: Shape, axis: int, block: int) -> Array:
+    """Scales or zero points as float32, in a form that broadcasts against a tensor of this shape."""
+    values = values.astype(np.float32)
+    if values.size == 1:
+        return values.reshape(())
+    if block:
+        return np.take(values, np.arange(shape[axis]) // block, axis)
+    return values.reshape(-1, *(1,) * (len(shape) - axis - 1))
+
+
+def scales_fit(scale: Array, shape: Shape, axis: int, block: int) -> bool:
+    """Whether there is one scale, or one for each index or block of the axis."""
+    blocks = tuple(-(-size // block) if i == axis else size for i, size in enumerate(shape)) if block else None
+    return scale.size == 1 or scale.shape == (blocks or shape[axis : axis + 1])
 
 
 def is_qdq(node: ir.Node | None, op_type: str) -> bool:
@@ -145,14 +153,12 @@ class Constants:
         if scale.dtype != np.float32 or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
             return None
         levels = value.const_value or ir.Tensor(np.asarray(self.array(value)))
-        shape, block = levels.shape.numpy(), attribute(node, "block_size", 0)
+        shape, block = tuple(levels.shape.numpy()), attribute(node, "block_size", 0)
         axis = attribute(node, "axis", 1) % max(len(shape), 1)
         if not block and scale.size == prod(shape) == max(shape, default=0):
             # ONNX Runtime's quantizer gives a [1, N] bias axis 0, and its runtime takes that.
             axis = shape.index(scale.size)
-        blocks = tuple(-(-size // block) if i == axis else size for i, size in enumerate(shape)) if block else None
-        fits = scale.size == 1 or scale.shape == (blocks or shape[axis : axis + 1])
-        if not fits or (zero_point is not None and zero_point.size != scale.size):
+        if not scales_fit(scale, shape, axis, block) or (zero_point is not None and zero_point.size != scale.size):
             return None
         zero_point = np.zeros((), levels.dtype.numpy()) if zero_point is None else zero_point
         return QuantizedConstant(levels, scale, zero_point, axis, block, shape)

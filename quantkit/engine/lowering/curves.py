@@ -43,7 +43,7 @@ class Curve:
                 readers[operand] += 1
                 if readers[operand] == 1:
                     pending.append(operand)
-        levels = (np.arange(256) + np.iinfo(np.dtype(self.source.dtype)).min).astype(self.source.dtype)
+        levels = (np.arange(256) + np.iinfo(str(self.source.dtype)).min).astype(self.source.dtype)
         values = {curve: levels.reshape(256, *(1,) * len(self.source.shape)) for curve in readers if not curve.operands}
         pending = [self]
         while pending:
@@ -59,7 +59,7 @@ class Curve:
                 readers[operand] -= 1
                 if not readers[operand]:
                     del values[operand]
-        return values[self]
+        return np.asarray(values[self])
 
 
 def varying_axes(constant: Shape, shape: Shape) -> set[int]:

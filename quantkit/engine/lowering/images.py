@@ -65,8 +65,8 @@ def resize(builder: Builder, node: ir.Node) -> None:
     image = slice(2, 4) if kept[1] else slice(1, 3)
     if before_opset_11:
         require(mode != "nearest" or min(scales or (1,)) >= 1, "It shrinks by the rule of an old opset.")
-    coordinates = "asymmetric" if before_opset_11 else attribute(node, "coordinate_transformation_mode", "half_pixel")
-    nearest = "floor" if before_opset_11 else attribute(node, "nearest_mode", "round_prefer_floor")
+    coordinates = attribute(node, "coordinate_transformation_mode", "asymmetric" if before_opset_11 else "half_pixel")
+    nearest = attribute(node, "nearest_mode", "floor" if before_opset_11 else "round_prefer_floor")
     held = operand(builder, node.inputs[0])
     result = held if mode == "nearest" else replace(held, affine=builder.target(node.outputs[0]).affine, clamp=NO_CLAMP)
     require(mode == "nearest" or not held.is_integer, "It interpolates integers.")
@@ -81,7 +81,7 @@ def resize(builder: Builder, node: ir.Node) -> None:
 def _resized(builder: Builder, node: ir.Node, shape: Shape, old: bool) -> tuple[list[int], list[float] | None]:
     """The output's shape, and the scale of each axis if the node gives scales."""
     axes = list(attribute(node, "axes") or range(4))
-    given = attribute(node, "scales") or builder.known(optional_input(node, 1 if old else 2))
+    given = builder.known(optional_input(node, 1 if old else 2))
     if given is not None and len(given) == len(axes):
         scales = np.ones(4, np.float32)
         scales[axes] = given

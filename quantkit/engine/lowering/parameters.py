@@ -1,9 +1,14 @@
 """Model inputs that are weights, scales or zero points. A plan takes their contents as constants."""
 
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import is_qdq
-from quantkit.graph.edit import is_op
+from quantkit.engine.ops.operator import Shape
+from quantkit.graph.edit import is_op, name_of
+from quantkit.numerics.affine import Array
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -11,6 +16,12 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 def find_parameters(graph: ir.Graph) -> list[ir.Value]:
     """The inputs that only configure integer layers."""
     return [value for value in graph.inputs if _configures(value)]
+
+
+def weight_stand_ins(parameters: Sequence[ir.Value], shapes: Mapping[str, Shape]) -> dict[ir.Value, Array]:
+    """Ones for the weights among the parameters. A layer's offsets, multiplier and clamp do not depend on those."""
+    weights = [value for value in parameters if len(shapes[name_of(value)]) > 1]
+    return {value: np.ones(shapes[name_of(value)], value.dtype.numpy()) for value in weights if value.dtype is not None}
 
 
 def _configures(value: ir.Value, quantized: bool = False, depth: int = 4) -> bool:

@@ -80,7 +80,7 @@ def _with_producer(builder: Builder, found: _Preparation) -> _Preparation | None
     elif source.shape != shape:
         return None
     elif (clamp := clamp_of(node, builder.constants)) is not None:
-        is_last = found.gain is found.offset is found.widths is None and found.clamp == NO_CLAMP
+        is_last = found.gain is None and found.offset is None and found.widths is None and found.clamp == NO_CLAMP
         earlier = replace(found, clamp=clamp) if is_last else None
     else:
         earlier = _with_terms(builder, node, found)

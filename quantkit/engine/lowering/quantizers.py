@@ -11,6 +11,7 @@ from quantkit.engine.lowering.builder import Builder, Quantized
 from quantkit.engine.lowering.channel_scales import ChannelAffine, channel_affine_of
 from quantkit.engine.lowering.curves import Curve, channel_choices
 from quantkit.engine.lowering.floats import add_float_node
+from quantkit.engine.lowering.last_quantizers import convert_with_numpy
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.targets import affine_of, quantizer_of
 from quantkit.engine.ops.operator import require
@@ -23,6 +24,8 @@ BETWEEN_FLOATS = "It stands between float nodes."
 
 
 def quantize_linear(builder: Builder, node: ir.Node) -> None:
+    if convert_with_numpy(builder, node):
+        return
     value = required_input(node)
     affine = quantizer_of(node, builder.constants)
     if affine is not None:
@@ -42,6 +45,8 @@ def _levels_by_channel(builder: Builder, node: ir.Node, affine: ChannelAffine) -
 
 
 def dequantize_linear(builder: Builder, node: ir.Node) -> None:
+    if convert_with_numpy(builder, node):
+        return
     shape, held = builder.shape(node.inputs[0]), builder.quantized.get(required_input(node))
     if held is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
         raise ModelError("It does not turn 8-bit levels into float32.")

@@ -53,7 +53,6 @@ RULES: dict[str, Rule] = {
     "Squeeze": movement.squeeze,
     "Transpose": movement.transpose,
     "Unsqueeze": movement.unsqueeze,
-    "Upsample": images.resize,
 }
 
 

@@ -80,7 +80,7 @@ def find_targets(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], constant
 def _passed_back(node: ir.Node, later: set[Target | None], constants: Constants) -> Target | None:
     if is_qdq(node, "QuantizeLinear"):
         affine = quantizer_of(node, constants)
-        return affine and Target(affine)
+        return None if affine is None else Target(affine)
     target = later.pop() if len(later) == 1 else None
     if target is None:
         return None
@@ -89,6 +89,6 @@ def _passed_back(node: ir.Node, later: set[Target | None], constants: Constants)
         return Target(target.affine, Clamp(low, high))
     if is_op(node, "Pad"):
         return Target(target.affine)
-    nearest = is_op(node, "Resize", "Upsample") and attribute(node, "mode", "nearest") == "nearest"
+    nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     pools = is_op(node, "MaxPool", "GlobalMaxPool") and len(node.outputs) == 1
     return target if nearest or pools or is_op(node, "Concat", *MOVING_OPS) else None

@@ -1,6 +1,5 @@
 """Layers with quantized weights and float inputs. In normal memory mode they are ordinary float nodes."""
 
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 
@@ -12,24 +11,9 @@ from quantkit.engine.lowering.floats import infer_outputs
 from quantkit.engine.lowering.layer_constants import output_axis
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.packed_layer import PackedMatrix, convolve, multiply
-from quantkit.engine.plan import NEEDS_ORIGINAL, Choices, HostCall, Layouts, Step, Tensor
+from quantkit.engine.plan import HostCall, HostNode, Step, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input
 from quantkit.numerics.affine import Array
-
-
-@dataclass(frozen=True)
-class PackedLayer:
-    """A float layer that numpy runs from the packed weights."""
-
-    node: ir.Node
-    call: HostCall
-
-    @property
-    def choices(self) -> Choices:
-        return NEEDS_ORIGINAL
-
-    def configure(self, layouts: Layouts) -> HostCall:
-        return self.call
 
 
 def pack_nibbles(graph: ir.Graph) -> None:
@@ -38,7 +22,7 @@ def pack_nibbles(graph: ir.Graph) -> None:
         tensor = value.const_value
         if tensor is not None and tensor.dtype in (ir.DataType.INT4, ir.DataType.UINT4):
             packed = np.frombuffer(tensor.tobytes(), np.uint8)
-            value.const_value = ir.PackedTensor(packed, tensor.dtype, shape=tensor.shape, name=tensor.name)
+            value.const_value = ir.PackedTensor(packed, tensor.dtype, shape=tensor.shape.numpy(), name=tensor.name)
 
 
 def keep_weights_packed(builder: Builder, node: ir.Node) -> bool:
@@ -47,7 +31,7 @@ def keep_weights_packed(builder: Builder, node: ir.Node) -> bool:
         return False
     x, bias_value = builder.tensors.get(required_input(node)), optional_input(node, 2)
     weights, bias = builder.constants.quantized(node.inputs[1]), builder.constants.array(bias_value)
-    matrix = weights and PackedMatrix.of(weights, output_axis(node))
+    matrix = None if weights is None else PackedMatrix.of(weights, output_axis(node))
     if x is None or weights is None or matrix is None or (bias is None and bias_value is not None):
         return False
     if is_op(node, "Conv"):
@@ -61,7 +45,7 @@ def keep_weights_packed(builder: Builder, node: ir.Node) -> bool:
         return False
     output = Tensor(name_of(node.outputs[0]), infer_outputs(builder, node)[0][0], "float32")
     call = HostCall(function, f"{node.op_type}, with {weights.levels.dtype.name.lower()} weights expanded tile by tile")
-    builder.steps.append(Step(name_of(node), PackedLayer(node, call), (x,), (output,)))
+    builder.steps.append(Step(name_of(node), HostNode(node, call), (x,), (output,)))
     builder.tensors[node.outputs[0]] = output
     return True
 

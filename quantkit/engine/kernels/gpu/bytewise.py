@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, stored
-from quantkit.engine.ops.arithmetic import Binary
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
-from quantkit.engine.ops.operator import Shape
+from quantkit.engine.ops.operator import Operator, Shape
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Affine, Array
@@ -39,13 +38,13 @@ def _every_level(dtype: str) -> Array:
     return (np.arange(256) + np.iinfo(dtype).min).astype(dtype)
 
 
-def pair_table(operator: Binary) -> Array:
+def pair_table(operator: Operator) -> Array:
     """[second, first] -> result. Looking it up is exact on any GPU, whatever its float32 arithmetic does."""
     first, second = map(_every_level, operator.types[:2])
     return stored(operator.reference(first[None, :], second[:, None]))
 
 
-def look_up(operator: Table | Binary, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
+def look_up(operator: Operator, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
     strides = np.array([_strides(x.shape) for x in (inputs[0], inputs[-1])], np.int32)
     table = stored(operator.entries) if isinstance(operator, Table) else pair_table(operator)
     parameters = {"table_stride": 256 * (table.ndim == 2)}

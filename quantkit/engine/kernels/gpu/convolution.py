@@ -17,7 +17,7 @@ from quantkit.engine.kernels.gpu.dispatch import (
 )
 from quantkit.engine.kernels.gpu.output_stage import rule_number, stage_parameters
 from quantkit.engine.kernels.gpu.packing import Packed, packed
-from quantkit.engine.ops.arithmetic import Binary
+from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.output_stage import Requantize
@@ -54,7 +54,7 @@ class Followers:
     """A table, and then an Add or Mul with `other`, which is its first operand if `other_first`."""
 
     table: Table | None = None
-    binary: Binary | None = None
+    binary: Add | Mul | None = None
     other: Image | None = None
     other_first: bool = False
 

@@ -9,7 +9,7 @@ from quantkit.engine.kernels.gpu import bytewise
 from quantkit.engine.kernels.gpu.convolution import Followers, convolution, takes_followers
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
 from quantkit.engine.kernels.gpu.pooling import pool
-from quantkit.engine.ops.arithmetic import Add, Binary, Mul
+from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import Operator
@@ -68,7 +68,7 @@ def _followers(result: Image, later: Sequence[GpuStep], readers: Counter[Slot]) 
         alike = all(x.shape == result.shape for x in step.inputs)
         if result not in step.inputs or readers[result.slot] > 1 or not alike:
             break
-        if isinstance(step.operator, Binary):
+        if isinstance(step.operator, Add | Mul):
             other_first = step.inputs[1] == result
             other = step.inputs[0 if other_first else 1]
             return replace(followers, binary=step.operator, other=other, other_first=other_first), count + 1

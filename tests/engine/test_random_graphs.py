@@ -1,0 +1,9 @@
+import pytest
+
+from tests.engine.models import check
+from tests.engine.random_graphs import random_graph
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_engine_equals_onnx_runtime(seed):
+    check(random_graph(seed), N=1 + seed % 3)
