@@ -87,12 +87,13 @@ def against_peers(title, models, cases):
     for label, (name, x) in cases.items():
         ms = medians(models.contenders(name, x))
         best = min(time for peer, time in ms.items() if peer not in ("engine", "float"))
-        ratios.append([time / ms["engine"] for time in (ms["float"], ms["ort-u8u8"], best)])
+        ratios.append([time / ms["engine"] for time in (ms["float"], ms["ort-u8u8"], ms["nncf-default"], best)])
         times = (ms.get(peer) for peer in ("engine", "float", "ort-u8u8", "ort-7bit", "nncf-default"))
         rows.append([label, *(f"{time:.3g}" if time else "" for time in times), *(f"{x:.2f}x" for x in ratios[-1])])
     rows.append(["geometric mean", *[""] * 5, *(f"{geometric_mean(x):.2f}x" for x in zip(*ratios, strict=True))])
     runtimes = ["engine", "ORT float", "ORT `ort-u8u8`", "ORT `ort-7bit`", "OpenVINO `nncf-default`"]
-    print_table(f"{title}, ms, one thread", ["Model", *runtimes, "vs float", "vs `ort-u8u8`", "vs fastest int8"], rows)
+    gains = ["vs float", "vs `ort-u8u8`", "vs OpenVINO", "vs fastest int8"]
+    print_table(f"{title}, ms, one thread", ["Model", *runtimes, *gains], rows)
 
 
 def classifiers(models):

@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import partial
+from itertools import product
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from quantkit.engine.kernels.code.builder import I32, Variable
 from quantkit.engine.kernels.code.cpus import select_cpu
 from quantkit.engine.kernels.code.kernel import Kernel
 from quantkit.engine.kernels.loader import addresses
+from quantkit.engine.kernels.steps import allocate
 
 # (height, width, input channels, output channels, kernel, stride, groups)
 LAYERS = {
@@ -76,21 +78,24 @@ def qlinear_conv(x, weights, zero_point, **attributes):
 
 def multiply_peak(cpu_name):
     """The CPU's fastest instruction for 8-bit weights, and its GMAC/s in a loop that does nothing else."""
-    cpu, turns, sums = select_cpu(cpu_name), 10**6, 12
+    cpu, turns, sums = select_cpu(cpu_name), 10**5, 12
     dot = next(dot for dot in cpu.dots if not dot.sums_in_int16)
     kernel = Kernel(only_multiply, cpu, (dot, sums))
-    data = np.zeros((2 * sums, cpu.lanes), np.int32)
+    data = allocate(2 * sums * cpu.width)
     arguments = np.array([data.ctypes.data, turns], np.int64)
     run = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(addresses([kernel])[kernel]), arguments.ctypes.data)
     return dot.name, turns * sums * cpu.lanes * dot.depth / medians({"peak": run})["peak"] / 1e6
 
 
 def only_multiply(b, cpu, dot, sums, *, data, turns):
-    totals = [Variable(b.load(data + index * cpu.width, I32, cpu.lanes)) for index in range(sums)]
+    def load(index):
+        return b.load(data + index * cpu.width, I32, cpu.lanes)
+
+    inputs, totals = [load(0), load(1)], [Variable(load(index)) for index in range(sums)]
     with b.loop(turns) as turn:
-        # Operands that change with the turn cannot be multiplied ahead of the loop.
-        w = b.load(data + (turn & 1) * cpu.width, I32, cpu.lanes)
-        for index, total in enumerate(totals):
-            total.value = dot.apply(total.value, w, b.load(data + (index + 2) * cpu.width, I32, cpu.lanes))
+        # Weights that change with the turn cannot be multiplied ahead of the loop.
+        weights = [load((turn & 1) + index) for index in range(sums // 2)]
+        for total, (w, x) in zip(totals, product(weights, inputs), strict=True):
+            total.value = dot.apply(total.value, x, w)
     for index, total in enumerate(totals):
         b.store(data + index * cpu.width, total.value)

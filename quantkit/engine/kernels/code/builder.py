@@ -130,12 +130,15 @@ Operand = Value | int | float
 
 
 class Variable:
-    """A value that changes inside a loop. LLVM keeps it in a register."""
+    """A value that changes inside a loop. LLVM keeps it in a register, unless it is to stay `in_memory`."""
 
-    def __init__(self, initial: Value) -> None:
-        self._b = initial.b
-        with self._b.ir.goto_entry_block():
-            self._slot = self._b.ir.alloca(initial.raw.type)
+    def __init__(self, initial: Value, in_memory: bool = False) -> None:
+        self._b = b = initial.b
+        if in_memory:
+            self._slot = b.pointer(b.stack(initial.view(I8).lanes), initial.raw.type)
+        else:
+            with b.ir.goto_entry_block():
+                self._slot = b.ir.alloca(initial.raw.type)
         self.value = initial
 
     @property

@@ -21,6 +21,7 @@ class Tile:
     vectors: int
     form: Form
     depthwise: bool  # Each lane has its own four bytes of input, where otherwise all lanes share them.
+    totals_in_memory: bool = False  # Leaves the registers to a chain's weights, which pays over many steps.
 
 
 def multiply(
@@ -78,6 +79,7 @@ class _Sums:
             self._add_singly(offsets, steps, weights)
             return
         chains, record_size = steps / CHAIN, (1 + CHAIN) * self.row_size
+        self._move_totals(self.tile.totals_in_memory)
         with b.when(chains > 0), b.loop(chains) as chain:
             own, record = offsets + chain * (4 * CHAIN), weights + chain * record_size
             with b.either(b.load(record, I16).differs(UNCHAINED)) as (chained, apart):
@@ -85,8 +87,12 @@ class _Sums:
                     self._add_chain(own, record)
                 with apart:
                     self._add_singly(own, b.constant(CHAIN), record + self.row_size)
+        self._move_totals(in_memory=False)
         with b.when(chains * CHAIN < steps):
             self._add_singly(offsets + chains * (4 * CHAIN), steps - chains * CHAIN, weights + chains * record_size)
+
+    def _move_totals(self, in_memory: bool) -> None:
+        self.totals = [[Variable(total.value, in_memory) for total in row] for row in self.totals]
 
     def _add_singly(self, offsets: Value, steps: Value, weights: Value) -> None:
         with self.b.loop(steps) as step:

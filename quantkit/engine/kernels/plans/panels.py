@@ -121,7 +121,8 @@ def pack(
             parts.append(weights.reshape(-1, steps)[own].swapaxes(1, 2))
             if dot.sums_in_int16 and steps >= CHAIN:
                 parts[0], parts[-1] = _chained(parts[0], parts[-1])
-            tile = Tile(dot, cpu.tile_rows[width // cpu.lanes - 1], width // cpu.lanes, finish.form, depthwise)
+            vectors, long_chains = width // cpu.lanes, dot.sums_in_int16 and steps >= 6 * CHAIN
+            tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, finish.form, depthwise, long_chains)
             packed.append(described(cpu, tile, steps, laid_out(header, parts), first, finish.bounds))
     return packed
 
