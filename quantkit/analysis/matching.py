@@ -94,17 +94,23 @@ def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart
         if name := next((name for name in _float_names(value, stored) if name in floats), None):
             found.setdefault(name, Counterpart(name, name_of(value), affine, factors.get(name)))
     for name in floats.keys() & stored.keys():
-        is_quantized = any(
-            is_op(node, "QuantizeLinear") and node.outputs[0] in levels for node in stored[name].consumers()
-        )
-        if stored[name] not in levels and not is_quantized:
-            found.setdefault(name, Counterpart(name, name, None, factors.get(name)))
+        value = stored[name]
+        quantized_as = [node.outputs[0] for node in value.consumers() if node.op_type == "QuantizeLinear"]
+        if levels.keys().isdisjoint([value, *quantized_as]):
+            found.setdefault(name, Counterpart(name, name_of(_as_read(value)), None, factors.get(name)))
     for counterpart in list(found.values()):
         clamp = sole_consumer(floats[counterpart.name])
         if clamp and clamp.outputs[0].name not in found and _clamps_like(counterpart, clamp):
             del found[counterpart.name]
             found[name_of(clamp.outputs[0])] = replace(counterpart, name=name_of(clamp.outputs[0]))
     return found
+
+
+def _as_read(value: ir.Value) -> ir.Value:
+    """The tensor after a quantizer that is not one 8-bit map, such as a 16-bit one, since that may clamp it."""
+    quantizer = sole_consumer(value)
+    restorer = quantizer and quantizer.op_type == "QuantizeLinear" and sole_consumer(quantizer.outputs[0])
+    return restorer.outputs[0] if restorer and restorer.op_type == "DequantizeLinear" else value
 
 
 def _float_names(levels: ir.Value, stored: Collection[str]) -> list[str]:

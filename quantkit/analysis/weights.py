@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.results import WeightRanges
-from quantkit.graph.edit import attribute, constant, optional_input, producer
+from quantkit.graph.edit import attribute, constant, optional_input
 from quantkit.numerics.affine import Array
 from quantkit.quantization.layers import LAYER_OPS
 
@@ -56,7 +56,7 @@ def _gain(exact: Array | None, stored: Array | None) -> float:
 def _by_channel(node: ir.Node) -> Array | None:
     if node.op_type in _OPERATOR_FORMS:
         weights = _dequantized(node, 3, axis=_output_axis(node))
-    elif source := producer(node.inputs[1], "DequantizeLinear"):
+    elif source := _source(node.inputs[1], "DequantizeLinear"):
         weights = _dequantized(source, 0, axis=attribute(source, "axis", 1))
     else:
         weights = constant(node.inputs[1])
@@ -64,6 +64,12 @@ def _by_channel(node: ir.Node) -> Array | None:
         return None
     weights = np.moveaxis(weights, _output_axis(node), 0)
     return weights.reshape(len(weights), -1)
+
+
+def _source(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The node of this type that computes the value. ONNX Runtime has quantizers in a domain of its own, too."""
+    node = value.producer() if value else None
+    return node if node and node.op_type == op_type else None
 
 
 def _output_axis(node: ir.Node) -> int:
@@ -74,7 +80,7 @@ def _output_axis(node: ir.Node) -> int:
 
 def _dequantized(node: ir.Node, index: int, axis: int) -> Array | None:
     """The real values of the levels at input `index`. Some tools store floats, and quantize those in the graph."""
-    quantizer = producer(node.inputs[index], "QuantizeLinear")
+    quantizer = _source(node.inputs[index], "QuantizeLinear")
     stored = constant(quantizer.inputs[0] if quantizer else node.inputs[index])
     scale, zero = (constant(optional_input(node, index + step)) for step in (1, 2))
     if stored is None or scale is None:

@@ -6,6 +6,8 @@ from quantkit.numerics.affine import Array
 
 Range = tuple[float, float]
 _FINE_BINS_PER_LEVEL = 8
+# With fewer values than this for each fine bin, a divergence measures chance and not the distribution.
+_LEAST_COUNT_PER_BIN = 4
 
 
 def _running(values: Array) -> Array:
@@ -60,7 +62,7 @@ def entropy_range(counts: Array, edges: Array, levels: int = 256) -> Range:
     """
     low, high = float(edges[0]), float(edges[-1])
     running = _running(np.where(np.diff(edges) > 0, counts, 0))
-    if not running[-1]:
+    if running[-1] < levels * _FINE_BINS_PER_LEVEL * _LEAST_COUNT_PER_BIN:
         return low, high
     fine = np.linspace(min(low, 0), max(high, 0), levels * _FINE_BINS_PER_LEVEL + 1)
     below = np.interp(fine, edges, running)

@@ -81,6 +81,17 @@ def test_no_layer_of_a_random_model_is_wrongly_accused(seed):
     assert result.layers[0].own_sqnr_db > 20 and not result.notes + result.warnings
 
 
+def test_a_16_bit_quantizer_that_stands_in_for_a_relu():
+    head = '<ir_version: 10, opset_import: ["": 21]> g (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y)'
+    constants = "<float[1, 8, 1, 1] w = {1, 2, 3, 4, 5, 6, 7, 8}, float s = {0.001}, uint16 z = {0}>"
+    bodies = (
+        "c = Conv(x, w) r = Relu(c) y = Sub(x, r)",
+        "r = Conv(x, w) q = QuantizeLinear(r, s, z) d = DequantizeLinear(q, s, z) y = Sub(x, d)",
+    )
+    exact, rounded = (onnx.parser.parse_model(f"{head} {constants} {{ {body} }}") for body in bodies)
+    assert 80 < layers_of(rounded, exact)[0].own_sqnr_db < 100
+
+
 def test_clipping_that_the_activation_hides_is_no_error():
     layers = chain(("HardSwish", None), gain=5)
     assert np.mean(layers[0].linear(DATA) < -3) > 0.2

@@ -60,3 +60,8 @@ def test_entropy_clips_little(name):
     low, high = entropy_range(*bins(values))
     assert values.min() <= low < high <= values.max()
     assert np.mean((values < low) | (values > high)) < 0.002
+
+
+def test_entropy_keeps_all_of_a_few_values():
+    values = DISTRIBUTIONS["heavy"][:300].astype(np.float32)
+    assert entropy_range(*bins(values)) == (values.min(), values.max())
