@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, is_op, name_of, required_input
+from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, required_input
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization.layers import LAYER_OPS, Layer, why_not_a_layer
@@ -30,17 +30,26 @@ class Trace:
         array = constant(value)
         return self.tensors[name_of(value)] if array is None else array
 
+    def noise_like(self, value: ir.Value) -> Array:
+        """Noise of unit variance, in the value's shape."""
+        return np.asarray(self.random.standard_normal(self[value].shape, np.float32))
+
 
 Gradients = list[tuple[ir.Value | None, Array]]
-# Takes the forward pass and the gradient of each output, and returns the gradients of inputs.
-Adjoint = Callable[[Trace, list[Array]], Gradients]
+Arrived = Mapping[ir.Value, Array]
+# Takes the forward pass and the gradients that have arrived at a node's outputs, and returns those of its inputs.
+Adjoint = Callable[[Trace, Arrived], Gradients]
 
 
 def adjoint_of(node: ir.Node) -> Adjoint:
     """The node's adjoint, which threads may share."""
+    if node.domain or node.op_type not in _BUILDERS or not is_float(node.outputs[0]):
+        return _unknown(node)
     if is_op(node, *LAYER_OPS) and why_not_a_layer(node):
         return _unknown(node)
-    return _BUILDERS.get(node.op_type if node.domain == "" else "", _unknown)(node)
+    if is_op(node, *MOVING_OPS, *UNARY_OPS) and constant(node.inputs[0]) is not None:
+        return _unknown(node)
+    return _BUILDERS[node.op_type](node)
 
 
 def _layer(node: ir.Node) -> Adjoint:
@@ -53,8 +62,8 @@ def _layer(node: ir.Node) -> Adjoint:
         by_group = gradient.reshape(-1, *weights.shape[:2]).swapaxes(0, 1)
         return np.asarray(by_group @ weights).swapaxes(0, 1).reshape(*gradient.shape[:-1], -1)
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
-        x, gradient = layer.channel_first(trace[layer.input]), layer.channel_first(gradients[0])
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
+        x, gradient = layer.channel_first(trace[layer.input]), layer.channel_first(arrived[node.outputs[0]])
         window = layer.window(x.shape, gradient.shape)
         # Channels go last, where they make long rows however small the image is.
         gradient = np.ascontiguousarray(np.moveaxis(gradient, 1, -1))
@@ -67,15 +76,15 @@ def _layer(node: ir.Node) -> Adjoint:
 
 
 def _pool(node: ir.Node) -> Adjoint:
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
         x, y = trace[node.inputs[0]], trace[node.outputs[0]]
         total = np.zeros(x.shape, np.float32)
         if y[0, 0].size == 1 and "Average" in node.op_type:
-            return [(node.inputs[0], total + gradients[0] / x[0, 0].size)]
+            return [(node.inputs[0], total + arrived[node.outputs[0]] / x[0, 0].size)]
         regions = list(Window.of(node, x.shape[2:], y.shape[2:]).regions())
         for _, outputs, inputs in regions:
             share = x[..., *inputs] == y[..., *outputs] if "Max" in node.op_type else 1 / len(regions)
-            total[..., *inputs] += gradients[0][..., *outputs] * share
+            total[..., *inputs] += arrived[node.outputs[0]][..., *outputs] * share
         return [(node.inputs[0], total)]
 
     return adjoint
@@ -83,15 +92,18 @@ def _pool(node: ir.Node) -> Adjoint:
 
 def _unary(node: ir.Node) -> Adjoint:
     source, result = required_input(node), node.outputs[0]
-    session = Session.of_nodes([node], [name_of(result)])
+    session = Session.of_nodes([node], [name_of(result)], optimize=False)
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
         x = trace[source]
         step = np.float32(max(float(x.max()), -float(x.min()), 1e-20) / 2048)
-        slope = np.asarray(session.run({**trace.tensors, name_of(source): np.asarray(x + step)})[name_of(result)])
+        (shifted,) = session.run({**trace.tensors, name_of(source): np.asarray(x + step)}).values()
+        slope = np.asarray(shifted)
         slope -= trace[result]
-        slope += _LEAK * slope.mean()
-        slope *= gradients[0]
+        mean = slope.mean()
+        slope *= 1 - _LEAK
+        slope += _LEAK * mean
+        slope *= arrived[node.outputs[0]]
         slope /= step
         return [(source, slope)]
 
@@ -107,10 +119,10 @@ def _binary(node: ir.Node) -> Adjoint:
         "PRelu": lambda a, b, side: np.minimum(a, 0) if side else np.where(a > 0, 1, b),
     }
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
         a, b = (trace[value] for value in node.inputs)
         return [
-            (value, _sum_to(gradients[0] * slopes[node.op_type](a, b, side), trace[value].shape))
+            (value, _sum_to(arrived[node.outputs[0]] * slopes[node.op_type](a, b, side), trace[value].shape))
             for side, value in enumerate(node.inputs)
             if constant(value) is None
         ]
@@ -126,19 +138,19 @@ def _sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _concat(node: ir.Node) -> Adjoint:
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
         axis = attribute(node, "axis")
         ends = np.cumsum([trace[value].shape[axis] for value in node.inputs])
-        return list(zip(node.inputs, np.split(gradients[0], ends[:-1], axis), strict=True))
+        return list(zip(node.inputs, np.split(arrived[node.outputs[0]], ends[:-1], axis), strict=True))
 
     return adjoint
 
 
 def _softmax(node: ir.Node) -> Adjoint:
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
-        y, gradient = trace[node.outputs[0]], gradients[0]
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
+        y, gradient = trace[node.outputs[0]], arrived[node.outputs[0]]
         exact = y * (gradient - (y * gradient).sum(attribute(node, "axis", -1), keepdims=True))
-        return [(node.inputs[0], exact + _LEAK * np.abs(exact).mean() * trace.random.standard_normal(y.shape, "f"))]
+        return [(node.inputs[0], exact + _LEAK * np.abs(exact).mean() * trace.noise_like(node.outputs[0]))]
 
     return adjoint
 
@@ -146,8 +158,8 @@ def _softmax(node: ir.Node) -> Adjoint:
 def _resize(node: ir.Node) -> Adjoint:
     """Interpolation is taken as a copy of the nearest value, which spreads a gradient almost alike."""
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
-        gradient = gradients[0]
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
+        gradient = arrived[node.outputs[0]]
         for axis, size in enumerate(trace[node.inputs[0]].shape):
             if size != gradient.shape[axis]:
                 gradient = np.add.reduceat(gradient, np.arange(size) * gradient.shape[axis] // size, axis)
@@ -159,14 +171,14 @@ def _resize(node: ir.Node) -> Adjoint:
 def _move(node: ir.Node) -> Adjoint:
     """Running the node on the numbers of the elements shows where each one went."""
     source = required_input(node)
-    session = Session.of_nodes([node], list(map(name_of, node.outputs)))
+    session = Session.of_nodes([node], list(map(name_of, node.outputs)), optimize=False)
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
         x = trace[source]
         numbers = np.arange(1, x.size + 1, dtype=x.dtype).reshape(x.shape)
-        moved = session.run({**trace.tensors, name_of(source): numbers}).values()
-        origins = np.concatenate([part.ravel() for part in moved]).clip(0, x.size).astype(np.int64)
-        total = np.bincount(origins, np.concatenate([gradient.ravel() for gradient in gradients]), x.size + 1)
+        moved = session.run({**trace.tensors, name_of(source): numbers})
+        origins = np.concatenate([moved[name_of(value)].ravel() for value in arrived]).clip(0, x.size).astype(np.int64)
+        total = np.bincount(origins, np.concatenate([gradient.ravel() for gradient in arrived.values()]), x.size + 1)
         return [(source, total[1:].astype(np.float32).reshape(x.shape))]
 
     return adjoint
@@ -175,14 +187,12 @@ def _move(node: ir.Node) -> Adjoint:
 def _unknown(node: ir.Node) -> Adjoint:
     """Assume that an error keeps its size relative to the signal, and loses its pattern."""
 
-    def adjoint(trace: Trace, gradients: list[Array]) -> Gradients:
-        pairs = zip(gradients, node.outputs, strict=True)
-        energy = sum(np.square(gradient).sum() * trace[value].var() for gradient, value in pairs if gradient.any())
-        inputs = [(value, trace[value]) for value in variables(node) if name_of(value) in trace.tensors]
+    def adjoint(trace: Trace, arrived: Arrived) -> Gradients:
+        energy = sum(np.square(gradient).sum() * trace[value].var() for value, gradient in arrived.items())
+        inputs = {value: trace[value] for value in variables(node) if is_float(value) and value.shape is not None}
+        spreads = {value: x.size * x.var() for value, x in inputs.items() if x.size}
         return [
-            (value, trace.random.standard_normal(x.shape, np.float32) * np.float32(np.sqrt(energy / x.var() / x.size)))
-            for value, x in inputs
-            if x.dtype.kind == "f" and x.size and x.var() > 0
+            (v, trace.noise_like(v) * np.float32(np.sqrt(energy / spread))) for v, spread in spreads.items() if spread
         ]
 
     return adjoint

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization.placement import Placement, Role
-from quantkit.quantization.pointwise import clamp_bounds, variables
+from quantkit.quantization.pointwise import Activation, clamp_bounds, variables
 
 T = TypeVar("T", bound=Hashable)
 Ranges = Mapping[str, TensorRange]
@@ -30,17 +30,22 @@ class Channels:
     # Tensors that are rescaled together or not at all.
     families: list[list[ir.Value]]
 
+    def without(self, families: Iterable[list[ir.Value]]) -> "Channels":
+        """The same, but with these families left as they are."""
+        fixed = {value: np.zeros_like(self.factor_numbers[value]) for family in families for value in family}
+        return replace(self, factor_numbers=self.factor_numbers | fixed)
 
-def trace_channels(placement: Placement, ranges: Ranges, fixed: Collection[ir.Value] = ()) -> Channels:
-    """Follow channels through the integer nodes between layers. Tensors in `fixed` are not rescaled."""
+
+def trace_channels(placement: Placement, ranges: Ranges, gates: Collection[Activation]) -> Channels:
+    """Follow channels through the integer nodes between layers, and through activations that run as gates."""
     numbers, count = {}, 1
     for value in placement.tensors:
         channels = ranges[name_of(value)].channel_low
         numbers[value] = np.arange(count, count + (1 if channels is None else len(channels)))
         count += len(numbers[value])
-    fixed = {*fixed, *(value for value in placement.tensors if ranges[name_of(value)].channel_low is None)}
-    same: list[tuple[Array, Array]] = []
-    related, shared = [], []
+    fixed = {value for value in placement.tensors if ranges[name_of(value)].channel_low is None}
+    same = [(numbers[gate.input], numbers[gate.output]) for gate in gates]
+    related, shared = [[gate.input, gate.output] for gate in gates], []
     for node, role in placement.roles.items():
         operands, results = placement.operands(node), [placement.result(value) for value in node.outputs]
         if role is Role.MOVE:
@@ -50,7 +55,7 @@ def trace_channels(placement: Placement, ranges: Ranges, fixed: Collection[ir.Va
             fixed.update(() if bounds and bounds[0] == 0 else operands + results)
         elif role is not Role.LAYER:
             carried = _carried(node, operands, ranges)
-            fixed.update(set(operands) - set(carried) if len(set(operands)) == len(operands) else operands * is_op(node, "Mul"))
+            fixed.update(value for value in operands if value not in carried)
             pairs = None if fixed.intersection(carried + results) else _pairs(node, carried, results, numbers, ranges)
             fixed.update(() if pairs else carried + results)
             same += pairs or []
@@ -58,11 +63,12 @@ def trace_channels(placement: Placement, ranges: Ranges, fixed: Collection[ir.Va
 
     labels = _connected_labels(count, same)
     numbers = {value: labels[own] for value, own in numbers.items()}
-    families = partition(placement.tensors, related)
-    for family in families:
-        if fixed.intersection(family) or _has_rival_clips(placement, family, numbers):
-            numbers.update({value: np.zeros_like(numbers[value]) for value in family})
-    return Channels(numbers, count, partition(placement.tensors, shared), families)
+    channels = Channels(numbers, count, partition(placement.tensors, shared), partition(placement.tensors, related))
+    return channels.without(
+        family
+        for family in channels.families
+        if fixed.intersection(family) or _has_rival_clips(placement, family, numbers)
+    )
 
 
 def upper_bound(placement: Placement, value: ir.Value) -> float:
@@ -116,7 +122,7 @@ def _pairs(
     (source,), shape = operands, shapes[operands[0]]
     marked = np.empty(shape, np.float32)
     np.moveaxis(marked, 1, -1)[:] = np.arange(shape[1])
-    moved = Session.of_nodes([node], list(map(name_of, results))).run({name_of(source): marked})
+    moved = Session.of_nodes([node], list(map(name_of, results)), optimize=False).run({name_of(source): marked})
     pairs = []
     for value in results:
         by_channel = np.moveaxis(moved[name_of(value)], 1, 0).reshape(len(numbers[value]), -1)

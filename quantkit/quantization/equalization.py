@@ -23,7 +23,9 @@ def filling_factors(channels: Channels, activations: ActivationNoise) -> Array:
     ones = np.ones(channels.count)
     size = activations.extent.sum(axis=0) + 1e-30
     fill = np.zeros(channels.count)
-    np.maximum.at(fill, activations.numbers, size / (activations.ends(ones).sum(axis=0) + 1e-30)[activations.grid_numbers])
+    np.maximum.at(
+        fill, activations.numbers, size / (activations.ends(ones).sum(axis=0) + 1e-30)[activations.grid_numbers]
+    )
     return _centred(np.where(fill > 0, np.maximum(fill, _LARGEST**-2) ** -knob("init", 0.75), 1), channels)
 
 
@@ -43,7 +45,9 @@ def equalize(
             source.pull(factors, pulls)
         slight = 1e-9 * (pulls.raised + pulls.lowered) + 1e-300
         # Each factor moves to where its two pulls would balance if the others stood still.
-        factors = factors * ((pulls.lowered + slight) / (pulls.raised + slight)) ** (knob("eta", 1.0) / (RANGE_POWER + 2))
+        factors = factors * ((pulls.lowered + slight) / (pulls.raised + slight)) ** (
+            knob("eta", 1.0) / (RANGE_POWER + 2)
+        )
         factors[0] = 1
         factors = _saturating_in_time(factors, channels, activations, bounds)
     factors = recordable(np.clip(_centred(factors, channels), 1 / _LARGEST, _LARGEST)).astype(float)
@@ -61,7 +65,11 @@ def _centred(factors: Array, channels: Channels) -> Array:
 
 
 def _saturating_in_time(
-    factors: Array, channels: Channels, activations: ActivationNoise, bounds: Mapping[ir.Value, float], exact: bool = False
+    factors: Array,
+    channels: Channels,
+    activations: ActivationNoise,
+    bounds: Mapping[ir.Value, float],
+    exact: bool = False,
 ) -> Array:
     """ReLU6 on a rescaled channel is a ReLU, provided that the grid ends no later than 6 times the channel's factor."""
     tops = activations.ends(factors)[1]

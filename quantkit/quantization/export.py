@@ -1,153 +1,136 @@
-"""Writes a plan into a copy of the float graph as QuantizeLinear and DequantizeLinear nodes."""
-
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""Writes a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes."""
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import is_op, name_of, new_constant, rank, remove_unused, values_by_name
-from quantkit.graph.names import Names
+from quantkit.graph.edit import is_op, name_of, remove_unused, required_input, values_by_name
 from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from quantkit.numerics.affine import Affine, Array
+from quantkit.quantization.editor import Editor
 from quantkit.quantization.layers import Layer
-from quantkit.quantization.placement import Role
+from quantkit.quantization.placement import is_odd_pool
 from quantkit.quantization.plan import Plan
-from quantkit.quantization.pointwise import clamp_bounds
+from quantkit.quantization.pointwise import Activation, clamp_bounds
+from quantkit.quantization.weight_nodes import gate_weights, give_weights
 from quantkit.quantization.weights import QuantizedWeights
 
 
 class QdqModel:
-    """A model whose activations are quantized. Each layer gets its weights through `set_weights`."""
+    """A model whose activations are quantized. Each layer then gets its weights through `set_weights`.
 
-    def __init__(self, source: ir.Model, plan: Plan, ranks: Mapping[ir.Value, int]) -> None:
-        self.model, self._plan, self._ranks = source.clone(), plan, ranks
-        graph = self._graph = self.model.graph
-        self._nodes, self._values = {node.name: node for node in graph}, values_by_name(graph)
-        self._node_names, self._tensor_names = Names.of_nodes(graph), Names.of_tensors(graph)
+    A tensor keeps its name, and is followed by its quantizer. Only at the model's inputs and outputs, where the name
+    must stay with the true values, does the quantizer read another name.
+    """
+
+    def __init__(self, source: ir.Model, plan: Plan) -> None:
+        self.model, self._plan = source.clone(), plan
+        graph, self._editor = self.model.graph, Editor(self.model)
+        self._nodes, self._values = {name_of(node): node for node in graph}, values_by_name(graph)
         self._recorded: dict[ir.Value, Array] = {}
-        # What each layer's input is stored as: the levels behind it, or the float tensor itself.
-        self.stored_inputs = {layer: self._values[name_of(layer.input)] for layer in plan.placement.layers}
-        levels = {value: self._quantize(value) for value in plan.placement.tensors}
-        self.stored_inputs |= {layer: levels[layer.input] for layer in self.stored_inputs if layer.input in levels}
+        self._levels: dict[ir.Value, ir.Value] = {}
+        self._real: dict[ir.Value, ir.Value] = {}
+        gates = {gate.output: gate for gate in plan.gates}
+        for value in plan.placement.tensors:
+            if value in gates:
+                self._gate(gates[value])
+            self._quantize(value, plan.placement.comes_as_levels(value) or value in gates)
+        self._keep_apart()
+        remove_unused(graph)
         graph.sort()
         if self._recorded:
             self.model.metadata_props[METADATA_KEY] = encode_factors({name_of(v): f for v, f in self._recorded.items()})
 
-    def finished(self) -> ir.Model:
-        """The model, without what its rewriting left unused."""
-        remove_unused(self._graph)
-        return self.model
+    def stored_input(self, layer: Layer) -> ir.Value:
+        """The levels that a layer reads, or its float input where activations are not quantized."""
+        return self._levels.get(layer.input) or self._values[name_of(layer.input)]
 
     def set_weights(self, layer: Layer, weights: QuantizedWeights) -> None:
-        """Give a layer its weights and bias, in place of any that it had."""
-        node, encoding, grid = self._nodes[layer.name], self._plan.encodings[layer], weights.grid
-        scale = grid.scale.ravel() if encoding.per_channel else grid.scale.ravel()[0]
-        offset = grid.zero_point + (128 if encoding.levels.dtype == "uint8" else 0)
-        levels = layer.as_stored((weights.levels + np.int16(offset)).astype(encoding.levels.dtype))
-        zero_point = np.full(scale.shape, offset, encoding.levels.dtype)
-        self._dequantize_input(node, 1, levels, scale, zero_point, layer.output_axis)
-        if weights.bias is None:
-            return
-        input_scale = self._plan.input_scale(layer)
-        if input_scale is None or encoding.float_bias:
-            node.replace_input_with(2, self._constant(f"{layer.name}_bias", weights.bias.astype(np.float32)))
-        else:
-            bias_scale = np.float32(input_scale) * scale
-            bias = np.rint(weights.bias.astype(float) / bias_scale).astype(np.int32)
-            self._dequantize_input(node, 2, bias, bias_scale, None, 0)
+        """Put a layer's quantized weights and bias in place of its float ones."""
+        plan = self._plan
+        give_weights(
+            self._editor, self._nodes[layer.name], layer, plan.encodings[layer], weights, plan.input_scale(layer)
+        )
 
-    def _dequantize_input(
-        self, node: ir.Node, index: int, levels: Array, scale: Array, zero_point: Array | None, axis: int
-    ) -> None:
-        name = f"{node.name}_{'weight' if index == 1 else 'bias'}"
-        parts = {"quantized": levels, "scale": scale, "zero_point": zero_point}
-        inputs = [self._constant(f"{name}_{part}", array) for part, array in parts.items() if array is not None]
-        real = self._add("DequantizeLinear", inputs, name, {"axis": axis} if scale.ndim else {}, before=node)
-        node.replace_input_with(index, real)
+    def finished(self) -> ir.Model:
+        """The model, without the float weights that it no longer uses."""
+        remove_unused(self.model.graph)
+        return self.model
 
-    def _quantize(self, original: ir.Value) -> ir.Value:
-        """Put a quantizer on a tensor, and return its levels."""
+    def _quantize(self, original: ir.Value, comes_as_levels: bool) -> None:
+        """Integer nodes read the tensor rescaled and rounded. Float nodes read it as true as it is to be had."""
         placement, name = self._plan.placement, name_of(original)
         value, factors = self._values[name], self._plan.factors.get(original)
-        readers = [self._nodes[node.name] for node in original.consumers() if original in placement.operands(node)]
         uses = list(value.uses())
-        from_integers = original.producer() in placement.roles and not _ends_in_float(original, self._plan)
-        source = value
-        if from_integers and placement.before_clamp(original) is not original:
+        integer_readers = {node.name for node in original.consumers() if original in placement.operands(node)}
+        rescaled = value if comes_as_levels or factors is None else self._times(value, factors, original, "rescaled")
+        if placement.before_clamp(original) is not original:
             self._settle_clamp(original)
-        elif not from_integers and factors is not None:
-            source = self._times(value, factors, original, f"{name}_rescaled")
-        levels, real = self._round_trip(source, self._plan.affines[original], name)
-        restored = value
-        if from_integers:
-            restored = real if factors is None else self._times(real, 1 / factors, original, f"{name}_restored")
+        self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
+        self._real[original], true = real, value
+        if comes_as_levels:
+            true = real if factors is None else self._times(real, 1 / factors, original, "restored")
         for node, index in uses:
-            node.replace_input_with(index, real if node in readers or is_op(node, "Shape") and from_integers else restored)
-        if value.is_graph_output() and from_integers:
-            self._swap_names(value, restored, f"{name}_unrounded")
-            for index, output in enumerate(self._graph.outputs):
-                if output is value:
-                    self._graph.outputs[index] = restored
-            restored.type, restored.shape, restored.doc_string = value.type, value.shape, value.doc_string
-        elif source is not value and not (value.is_graph_output() or value.is_graph_input()):
-            self._swap_names(value, source, f"{name}_unscaled")
+            reads_levels = node.name in integer_readers or (comes_as_levels and is_op(node, "Shape", "Size"))
+            node.replace_input_with(index, real if reads_levels else true)
+        if value.is_graph_output() and comes_as_levels:
+            self._editor.pass_name(value, true, "unrounded")
+        elif rescaled is not value and not (value.is_graph_output() or value.is_graph_input()):
+            self._editor.pass_name(value, rescaled, "unscaled")
         if factors is not None:
-            self._recorded[source] = factors
-            if from_integers:
+            self._recorded[rescaled] = factors
+            if placement.before_clamp(original) is not original:
                 self._recorded[self._values[name_of(placement.before_clamp(original))]] = factors
-        return levels
+
+    def _gate(self, gate: Activation) -> None:
+        """HardSwish(x) = x * Clip(x / 6 + 1/2, 0, 1). A depthwise Conv makes the gate, and its quantizer clips it."""
+        name, x, affine = name_of(gate.output), self._real[gate.input], self._plan.affines[gate.input]
+        channels, rank = self._plan.shapes[gate.input][1], len(self._plan.shapes[gate.input])
+        factors = self._plan.factors.get(gate.input, np.ones(channels, np.float32))
+        constants = gate_weights(self._editor, f"{name}_gate", factors, rank, affine.scale)
+        attributes = {"group": channels, "kernel_shape": [1] * (rank - 2)}
+        opening = self._editor.add("Conv", f"{name}_gate", [x, *constants], attributes)
+        levels = Affine.covering(0, 1, affine.dtype)
+        node = self._nodes[name_of(gate.nodes[0])]
+        node.op_type = "Mul"
+        node.resize_inputs(2)
+        node.replace_input_with(0, x)
+        node.replace_input_with(1, self._round_trip(opening, levels, f"{name}_gate")[1])
 
     def _settle_clamp(self, original: ir.Value) -> None:
         """Make a Relu or Clip right for rescaled channels, and keep it from pushing its layer back into float."""
         clamp, affine = self._values[name_of(original)].producer(), self._plan.affines[original]
         bounds = clamp_bounds(clamp)
         assert clamp is not None and bounds is not None
-        if original in self._plan.factors and is_op(clamp, "Clip"):
+        if original in self._plan.factors:
+            # Equalization has seen to it that the quantizer saturates no later than the Clip did.
             clamp.op_type, bounds = "Relu", (0.0, np.inf)
             clamp.resize_inputs(1)
-        saturates = bounds[0] <= affine.bounds[0] and np.float32(affine.bounds[1]) <= bounds[1]
-        if not (saturates or self._plan.target.merges_any_clamp):
-            unclamped = clamp.inputs[0]
-            assert unclamped is not None
+        low, high = np.float32(affine.bounds)
+        if not (self._plan.target.merges_any_clamp or (bounds[0] <= low and high <= bounds[1])):
+            unclamped = required_input(clamp)
             clamp.replace_input_with(0, self._round_trip(unclamped, affine, name_of(unclamped))[1])
 
+    def _keep_apart(self) -> None:
+        """ONNX Runtime quantizes a float layer that lies between quantizers by itself, to weights that saturate.
+
+        A Sum of one input changes no value, and is the one such node that it does not look through.
+        """
+        for original in self._plan.placement.float_reasons:
+            if self._levels and (is_op(original, "Conv", "ConvTranspose", "Gemm") or is_odd_pool(original)):
+                node = self._nodes[name_of(original)]
+                if not required_input(node).is_graph_input():
+                    apart = self._editor.add("Sum", f"{node.name}_float_input", node.inputs[:1])
+                    apart.type = required_input(node).type
+                    node.replace_input_with(0, apart)
+
     def _round_trip(self, value: ir.Value, affine: Affine, name: str) -> tuple[ir.Value, ir.Value]:
-        scale = self._constant(f"{name}_scale", np.float32(affine.scale))
-        zero_point = self._constant(f"{name}_zero_point", np.array(affine.zero_point, affine.dtype))
-        levels = self._add("QuantizeLinear", [value, scale, zero_point], f"{name}_quantized")
+        scale = self._editor.constant(f"{name}_scale", np.float32(affine.scale))
+        zero_point = self._editor.constant(f"{name}_zero_point", np.array(affine.zero_point, affine.dtype))
+        levels = self._editor.add("QuantizeLinear", f"{name}_quantized", [value, scale, zero_point])
         levels.type = zero_point.type
-        return levels, self._add("DequantizeLinear", [levels, scale, zero_point], f"{name}_dequantized")
+        return levels, self._editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
 
-    def _times(self, value: ir.Value, factors: Array, like: ir.Value, name: str) -> ir.Value:
-        shaped = factors.reshape(1, -1, *(1,) * (self._ranks[like] - 2))
-        return self._add("Mul", [value, self._constant(f"{name}_factors", shaped)], name)
-
-    def _swap_names(self, old: ir.Value, new: ir.Value, old_becomes: str) -> None:
-        name, old.name = old.name, self._tensor_names.fresh(old_becomes)
-        new.name = name
-
-    def _constant(self, name: str, array: Array | np.generic) -> ir.Value:
-        value = new_constant(self._tensor_names.fresh(name), array)
-        self._graph.register_initializer(value)
-        return value
-
-    def _add(
-        self,
-        op_type: str,
-        inputs: Sequence[ir.Value],
-        name: str,
-        attributes: Mapping[str, Any] | None = None,
-        before: ir.Node | None = None,
-    ) -> ir.Value:
-        output = ir.Value(name=self._tensor_names.fresh(name), type=ir.TensorType(ir.DataType.FLOAT))
-        node = ir.node(op_type, inputs, attributes, outputs=[output], name=self._node_names.fresh(name))
-        if before is None:
-            self._graph.append(node)
-        else:
-            self._graph.insert_before(before, node)
-        return output
-
-
-def _ends_in_float(value: ir.Value, plan: Plan) -> bool:
-    return is_op(value.producer(), "MatMul")
+    def _times(self, value: ir.Value, factors: Array, original: ir.Value, suffix: str) -> ir.Value:
+        name, inner_axes = f"{original.name}_{suffix}", len(self._plan.shapes[original]) - 2
+        shaped = self._editor.constant(f"{name}_factors", factors.reshape(1, -1, *(1,) * inner_axes))
+        return self._editor.add("Mul", name, [value, shaped])

@@ -1,60 +1,90 @@
-"""One layer's integer weights and bias, from rows of its quantized input and of the float layer's output."""
+"""Fits one layer's integer weights and bias, so that on its quantized inputs it does what the float layer did."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from quantkit.numerics.affine import Array
+from quantkit.quantization.effort import Effort
 from quantkit.quantization.knobs import knob
+from quantkit.quantization.layers import Layer
+from quantkit.quantization.plan import Plan
 from quantkit.quantization.rounding import Curvature
-from quantkit.quantization.weights import Encoding, Grid, QuantizedWeights, covering_grid
+from quantkit.quantization.rows import Pair, RowReader, Rows
+from quantkit.quantization.weights import Grid, QuantizedWeights, covering_grid
 
-
-@dataclass(frozen=True)
-class Rows:
-    """[groups, depth, rows] inputs and the [groups, outputs, rows] that the layer should make of them."""
-
-    inputs: Array
-    outputs: Array
-
-    def residual(self, weights: Array) -> Array:
-        """What the weights leave unexplained."""
-        return np.asarray(self.outputs - weights @ self.inputs)
+# Fixed, so that sums are taken in the same order however many cores there are.
+_TASKS = 2
+# A row of few weights may fall luckily or unluckily on a grid, so several are tried.
+_FEW_WEIGHTS = 32
+_STRETCHES = np.linspace(0.9, 1.1, 12, dtype=np.float32)
 
 
 def fit_layer(
-    weights: Array, bias: Array | None, encoding: Encoding, input_scale: float | None, fitted: Rows, held: Rows, mean: Rows, samples: int
+    layer: Layer, plan: Plan, fitted: Sequence[Pair], held: Sequence[Pair], effort: Effort, pool: Executor
 ) -> QuantizedWeights:
-    """`fitted` and `held` are centred on `mean`, which is exact over all positions of the fitted samples."""
+    """Refit by least squares, round with error feedback, and put what is left of the mean into the bias."""
+    weights, bias = plan.rescaled(layer)
+    reader = RowReader(layer, plan, [*fitted, *held])
+    parts = [part for task in range(_TASKS) if (part := fitted[task::_TASKS])]
+    inputs, outputs, counts = zip(*pool.map(reader.sums, parts), strict=True)
+    mean = Rows(*((np.sum(sums, axis=0) / sum(counts)).astype(np.float32) for sums in (inputs, outputs)))
+
+    # The cost grows with the square of the depth, so a deep layer is taken in blocks that ignore each other.
     depth = weights.shape[2]
-    count = -(-depth // knob("block", 1280))
-    blocks = [slice(depth * i // count, depth * (i + 1) // count) for i in range(count)]
-    curvatures = [Curvature.of(fitted.inputs[:, block]) for block in blocks]
-    refitted = weights
-    if knob("refit", 1) and count <= knob("refitblocks", 9):
-        gradient = fitted.residual(weights) @ fitted.inputs.swapaxes(1, 2)
+    blocks = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
+    refits = effort.refits and len(blocks) <= knob("refitblocks", 1)
+    moments = list(pool.map(partial(_moments, reader, mean, blocks, weights if refits else None), parts))
+    rows = sum(len(excerpt.places) for _, excerpt in fitted)
+    by_block = zip(*(covariances for covariances, _ in moments), strict=True)
+    curvatures = list(pool.map(lambda sums: Curvature.of(sum(sums[1:], sums[0]), rows), by_block))
+    if refits:
+        gradient = sum(gradient for _, gradient in moments)
         change = np.concatenate([c.solve(gradient[..., b]) for c, b in zip(curvatures, blocks, strict=True)], axis=2)
-        effect = change @ held.inputs
-        trust = np.clip((effect * held.residual(weights)).sum() / (np.square(effect).sum() + 1e-30), 0, 1)
-        refitted = weights + np.float32(trust) * change
-    grid = covering_grid(refitted, bias, encoding, input_scale)
+        weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
 
-    def rounded(grid: Grid) -> tuple[Array, Array]:
+    grid = covering_grid(weights, bias, plan.encodings[layer], plan.input_scale(layer))
+    if not effort.feeds_errors_on:
+        result = QuantizedWeights(grid, grid.nearest(weights), bias)
+    elif depth <= _FEW_WEIGHTS and plan.encodings[layer].per_channel:
+        result = QuantizedWeights(*_on_luckiest_grid(weights, grid, curvatures[0]), bias)
+    else:
         steps = grid.steps(depth)
-        parts = [c.round(refitted[..., b], steps[..., b], grid.low, grid.high) for c, b in zip(curvatures, blocks, strict=True)]
-        return np.concatenate([levels for levels, _ in parts], axis=2), sum(error for _, error in parts)
+        levels = pool.map(
+            lambda c, b: c.round(weights[..., b], steps[..., b], grid.low, grid.high)[0], curvatures, blocks
+        )
+        result = QuantizedWeights(grid, np.concatenate(list(levels), axis=2), bias)
+    return (
+        replace(result, bias=mean.residual(result.real).ravel())
+        if bias is not None and effort.corrects_bias
+        else result
+    )
 
-    levels, error = rounded(grid)
-    if encoding.per_channel and depth <= knob("searchdepth", 32):
-        base = grid.scale
-        for stretch in np.linspace(0.9, 1.1, 12, dtype=np.float32):
-            other, other_error = rounded(replace(grid, scale=base * stretch))
-            better = (other_error < error)[..., None]
-            levels, error = np.where(better, other, levels), np.minimum(error, other_error)
-            grid = replace(grid, scale=np.where(better, base * stretch, grid.scale))
-    if not knob("gptq", 1):
-        levels = grid.nearest(refitted)
-    result = QuantizedWeights(grid, levels, bias)
-    if bias is None or not knob("bias", 1):
-        return result
-    return replace(result, bias=mean.residual(result.real).ravel())
+
+def _moments(
+    reader: RowReader, mean: Rows, blocks: list[slice], weights: Array | None, pairs: Sequence[Pair]
+) -> tuple[list[Array], Array]:
+    """The inputs' covariance in each block and, given weights, the inputs' covariance with the weights' error."""
+    rows = reader.rows(pairs, mean)
+    covariances = [rows.inputs[:, block] @ rows.inputs[:, block].swapaxes(1, 2) for block in blocks]
+    return covariances, np.zeros(0) if weights is None else rows.residual(weights) @ rows.inputs.swapaxes(1, 2)
+
+
+def _trust(weights: Array, change: Array, held: Rows) -> np.float32:
+    """The share of a change that serves samples which it was not fitted on best. An overfitted one gets none."""
+    effect = change @ held.inputs
+    return np.float32(np.clip((effect * held.residual(weights)).sum() / (np.square(effect).sum() + 1e-30), 0, 1))
+
+
+def _on_luckiest_grid(weights: Array, grid: Grid, curvature: Curvature) -> tuple[Grid, Array]:
+    groups, outputs, depth = weights.shape
+    scales = grid.scale * _STRETCHES
+    tries = replace(grid, scale=scales.reshape(groups, -1, 1))
+    levels, cost = curvature.round(weights.repeat(len(_STRETCHES), axis=1), tries.steps(depth), grid.low, grid.high)
+    best = cost.reshape(groups, outputs, -1).argmin(axis=2, keepdims=True)
+    chosen = np.take_along_axis(levels.reshape(groups, outputs, -1, depth), best[..., None], axis=2)[:, :, 0]
+    return replace(grid, scale=np.take_along_axis(scales, best, axis=2)), chosen

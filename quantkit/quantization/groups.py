@@ -1,49 +1,59 @@
 """Splits a grouped convolution into one convolution for each group, for targets that have no groups."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import is_op, name_of, new_constant, remove_if_unused, sole_consumer
-from quantkit.graph.names import Names
-from quantkit.graph.shapes import infer_node
-from quantkit.numerics.affine import Array
+from quantkit.calibration.table import CalibrationTable
+from quantkit.calibration.tensor_range import TensorRange
+from quantkit.graph.edit import is_op, name_of, remove_if_unused, sole_consumer
+from quantkit.quantization.editor import Editor
 from quantkit.quantization.layers import Layer, why_not_a_layer
 from quantkit.quantization.pointwise import clamp_bounds
 
 
-def split_groups(model: ir.Model, excluded: Collection[str]) -> None:
-    """Conv(x, group=g) = Concat(Conv(x_1), ..., Conv(x_g)), in place. The Concat's output keeps the tensor's name."""
-    graph = model.graph
-    node_names, tensor_names = Names.of_nodes(graph), Names.of_tensors(graph)
+def split_groups(model: ir.Model, table: CalibrationTable, excluded: Collection[str]) -> CalibrationTable:
+    """Conv(x, group=g) = Concat(Conv(x_1), ..., Conv(x_g)), in place. Returns the table with the new tensors."""
+    editor, ranges = Editor(model), dict(table.tensors)
+    convolutions = (node for node in list(model.graph) if is_op(node, "Conv") and node.name not in excluded)
+    for layer in (Layer(node) for node in convolutions if why_not_a_layer(node) is None):
+        if layer.is_grouped:
+            clamp = sole_consumer(layer.output)
+            last = clamp if clamp is not None and clamp_bounds(clamp) and clamp.name not in excluded else layer.node
+            names = name_of(layer.input), name_of(last.outputs[0])
+            table.require(names)
+            for name, parts in zip(names, _split(editor, layer, last), strict=True):
+                ranges |= {name_of(part): _part_of(ranges[name], index, len(parts)) for index, part in enumerate(parts)}
+    return replace(table, tensors=ranges)
 
-    def add_constant(name: str, array: Array) -> ir.Value:
-        value = new_constant(tensor_names.fresh(name), array)
-        graph.register_initializer(value)
-        return value
 
-    def add(before: ir.Node, op_type: str, name: str, inputs: list[ir.Value], attributes: dict[str, object], outputs: int = 1) -> ir.Node:
-        values = [ir.Value(name=tensor_names.fresh(name)) for _ in range(outputs)]
-        node = ir.node(op_type, inputs, attributes, outputs=values, name=node_names.fresh(name))
-        graph.insert_before(before, node)
-        infer_node(node, model.opset_imports)
-        return node
+def _split(editor: Editor, layer: Layer, last: ir.Node) -> tuple[list[ir.Value], list[ir.Value]]:
+    """Each group takes a copy of the clamp that follows, so that it can still be merged."""
+    assert layer.bias is not None
+    sizes = editor.constant(f"{layer.name}_groups", np.full(layer.groups, layer.weights.shape[2], np.int64))
+    inputs = editor.add_many("Split", f"{layer.name}_split", [layer.input, sizes], {"axis": 1}, last, layer.groups)
+    outputs = []
+    shares = zip(inputs, np.split(layer.stored, layer.groups), np.split(layer.bias, layer.groups), strict=True)
+    for index, (part, weights, bias) in enumerate(shares):
+        name = f"{layer.name}_group{index}"
+        operands = [part, editor.constant(f"{name}_weight", weights), editor.constant(f"{name}_bias", bias)]
+        outputs.append(editor.add("Conv", name, operands, {**layer.node.attributes, "group": 1}, last))
+        if last is not layer.node:
+            outputs[-1] = editor.add(last.op_type, f"{name}_clamped", [outputs[-1], *last.inputs[1:]], {}, last)
+    joined = editor.add("Concat", f"{layer.name}_concat", outputs, {"axis": 1}, last)
+    editor.replace(last.outputs[0], joined)
+    remove_if_unused(last)
+    return inputs, outputs
 
-    for node in list(graph):
-        if not is_op(node, "Conv") or node.name in excluded or why_not_a_layer(node) or not Layer(node).is_grouped:
-            continue
-        layer = Layer(node)
-        assert layer.bias is not None
-        sizes = add_constant(f"{layer.name}_groups", np.full(layer.groups, layer.weights.shape[2], np.int64))
-        parts = add(node, "Split", f"{layer.name}_split", [layer.input, sizes], {"axis": 1}, layer.groups).outputs
-        results = []
-        for index, (part, weights, bias) in enumerate(zip(parts, np.split(layer.stored, layer.groups), np.split(layer.bias, layer.groups), strict=True)):
-            name = f"{layer.name}_group{index}"
-            inputs = [part, add_constant(f"{name}_weight", weights), add_constant(f"{name}_bias", bias)]
-            results.append(add(node, "Conv", name, inputs, {**node.attributes, "group": 1}).outputs[0])
-        joined = add(node, "Concat", f"{layer.name}_concat", results, {"axis": 1}).outputs[0]
-        name, layer.output.name = name_of(layer.output), tensor_names.fresh("replaced")
-        joined.name, joined.type, joined.shape = name, layer.output.type, layer.output.shape
-        layer.output.replace_all_uses_with(joined, replace_graph_outputs=True)
-        remove_if_unused(node)
+
+def _part_of(whole: TensorRange, index: int, parts: int) -> TensorRange:
+    shape = (whole.shape[0], whole.shape[1] // parts, *whole.shape[2:])
+    figures = whole.channel_low, whole.channel_high, whole.channel_mean, whole.channel_variance
+    if whole.channel_low is None:
+        return TensorRange(whole.low, whole.high, shape)
+    low, high, mean, variance = np.split(np.array(figures), parts, axis=1)[index]
+    return TensorRange(
+        max(whole.low, float(low.min())), min(whole.high, float(high.max())), shape, low, high, mean, variance
+    )

@@ -4,7 +4,7 @@ Rounding to a step s adds noise of variance s^2 / 12, and a gain carries that to
 largest value that shares it. The largest is taken as a high power mean, so that every value near it feels a pull.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from quantkit.numerics.affine import Array
 from quantkit.quantization.channels import Channels
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.reach import Reach
 from quantkit.quantization.weights import Encoding
 
 RANGE_POWER = 16
+_LEFT_BY_ERROR_FEEDBACK = 0.5
 _TINY = 1e-300
 
 
@@ -40,12 +40,14 @@ class ActivationNoise:
     def __init__(self, channels: Channels, reaches: Mapping[ir.Value, Reach], symmetric: bool) -> None:
         members = [[value for value in grid if value in reaches] for grid in channels.grids]
         values = [value for grid in members for value in grid]
+        self._values = values
+        self._tensor_starts = np.cumsum([0, *(len(reaches[value].gain) for value in values[:-1])])
         self.numbers = np.concatenate([channels.factor_numbers[value] for value in values])
         sizes = [sum(len(reaches[value].gain) for value in grid) for grid in members]
         self.grid_numbers = np.repeat(np.arange(len(sizes)), sizes)
         self._starts = np.cumsum([0, *sizes[:-1]])
         self._gain = np.concatenate([reaches[value].gain for value in values])
-        self.extent = np.concatenate([[reaches[value].below, reaches[value].above] for value in values], axis=1)
+        self.extent = np.concatenate([reaches[value].extent for value in values], axis=1)
         if symmetric:
             self.extent[:] = self.extent.max(axis=0)
 
@@ -58,9 +60,10 @@ class ActivationNoise:
         step = self.ends(factors).sum(axis=0)[self.grid_numbers] / 255 / factors[self.numbers]
         return np.asarray(self._gain * np.square(step) / 12)
 
-    def by_grid(self, factors: Array) -> Array:
-        """The output noise that each grid causes."""
-        return np.asarray(np.add.reduceat(self.by_channel(factors), self._starts))
+    def by_tensor(self, factors: Array) -> dict[ir.Value, float]:
+        """The output noise that each tensor's rounding causes."""
+        noise = np.add.reduceat(self.by_channel(factors), self._tensor_starts)
+        return dict(zip(self._values, noise.tolist(), strict=True))
 
     def pull(self, factors: Array, pulls: Pulls) -> None:
         """A larger factor makes its own channel's step finer, and every channel's coarser if it stretches the grid."""
@@ -75,15 +78,14 @@ class WeightNoise:
     """The noise of one layer's weights, which are divided by its input's factors and multiplied by its output's."""
 
     def __init__(
-        self, layer: Layer, encoding: Encoding, numbers: tuple[Array, Array], variance: Array, gain: Array, start: Array
+        self, layer: Layer, encoding: Encoding, numbers: Sequence[Array], variance: Array, gain: Array, start: Array
     ) -> None:
-        groups, outputs, inputs, taps = layer.weights.shape
+        """`numbers` are those of the input's and output's factors. They, `variance` and `gain` are by group."""
+        taps = layer.weights.shape[3]
         self._per_channel = encoding.per_channel
-        self._inputs = np.broadcast_to(numbers[0], groups * inputs).reshape(groups, inputs)
-        self._outputs = np.broadcast_to(numbers[1], groups * outputs).reshape(groups, outputs)
-        self._variance = np.broadcast_to(variance, groups * inputs).reshape(groups, inputs) * taps
-        self._gain = np.broadcast_to(gain / (groups * outputs / len(gain)), groups * outputs).reshape(groups, outputs)
-        self._gain = self._gain / (12 * encoding.levels.limit**2) * knob("rho", 0.5)
+        self._inputs, self._outputs = numbers
+        self._variance = variance * taps
+        self._gain = gain * _LEFT_BY_ERROR_FEEDBACK / (12 * encoding.levels.limit**2)
         # Powers are taken once, of the weights under the starting factors, where float32 can hold them.
         self._start = start[self._inputs]
         sizes = np.abs(layer.weights[..., 0])

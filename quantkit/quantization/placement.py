@@ -1,6 +1,6 @@
 """Decides which nodes run in integers, and so which tensors are quantized."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -26,10 +26,6 @@ MOVING_OPS = (
     *("DepthToSpace", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 )
-HEAD = "it comes before the first integer layer"
-TAIL = "it comes after the last integer layer"
-NO_KERNEL = "it has no integer form"
-ACTIVATION = "an activation between integer layers, which the engine runs as a table"
 
 
 class Role(Enum):
@@ -53,7 +49,7 @@ class Placement:
 
     def operands(self, node: ir.Node) -> list[ir.Value]:
         """The inputs that a node reads as 8-bit levels."""
-        return _operands(node) if self.roles.get(node) not in (None, Role.CLAMP) else []
+        return [] if self.roles.get(node) in (None, Role.CLAMP) else _operands(node)
 
     def result(self, value: ir.Value) -> ir.Value:
         """A node's output after the clamp that is merged into it, if any."""
@@ -64,6 +60,10 @@ class Placement:
         """The inverse of `result`."""
         node = value.producer()
         return variables(node)[0] if node is not None and self.roles.get(node) is Role.CLAMP else value
+
+    def comes_as_levels(self, value: ir.Value) -> bool:
+        """Whether an integer node computes the tensor, so that it never exists in float."""
+        return value.producer() in self.roles and not is_op(value.producer(), "MatMul")
 
     def rounds(self, value: ir.Value) -> bool:
         """Whether quantizing this tensor loses anything. What is only moved has been rounded before."""
@@ -79,47 +79,61 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
     """
     placement = Placement()
     pointwise = pointwise_nodes(graph)
-    layers = {n for n in graph if is_op(n, *LAYER_OPS) and n.name not in excluded and why_not_a_layer(n) is None}
-    leading = _values_leading_to(graph, layers)
-    fed: set[ir.Value] = set()
+    free = [node for node in graph if node.name not in excluded]
+    layers = {node: Layer(node) for node in free if is_op(node, *LAYER_OPS) and why_not_a_layer(node) is None}
+    roles = {node: role for node in free if node not in pointwise and (role := _role(node))}
+    before_layers = _values_leading_to(graph, layers, lambda node: not is_op(node, "Shape", "Size"))
+    # Between float nodes, an integer op would add rounding and conversions, and save nothing.
+    wanted = _values_leading_to(graph, layers, lambda node: node in roles or node in pointwise)
+    near_integers: set[ir.Value] = set()
+    after_layers: set[ir.Value] = set()
     for node in graph:
-        follows_layer = not fed.isdisjoint(values_read(node))
-        if node in layers or follows_layer:
-            fed.update(node.outputs)
-        if node.name in excluded:
-            placement.float_reasons[node] = excluded[name_of(node)]
+        if node in layers and target.activations:
+            _add(placement, node, Role.LAYER, excluded, _ends_in_float(layers[node], target, before_layers))
         elif node in layers:
-            placement.layers.append(Layer(node))
-            _add(placement, node, Role.LAYER, excluded, _ends_in_float(placement.layers[-1], target, leading))
-        elif node in placement.roles:
-            continue
-        elif is_op(node, *LAYER_OPS) or any(bodies(node)):
-            placement.float_reasons[node] = "its bodies stay float" if any(bodies(node)) else str(why_not_a_layer(node))
-        elif not follows_layer or leading.isdisjoint(node.outputs):
-            placement.float_reasons[node] = TAIL if follows_layer else HEAD
-        elif node not in pointwise and (role := _role(node)) and _worth_integers(placement, node, pointwise):
-            _add(placement, node, role, excluded)
-        else:
-            placement.float_reasons[node] = ACTIVATION if node in pointwise else NO_KERNEL
+            placement.roles[node] = Role.LAYER
+        elif node in roles and near_integers.issuperset(_operands(node)) and not wanted.isdisjoint(node.outputs):
+            _add(placement, node, roles[node], excluded)
+        elif node not in placement.roles:
+            inside = (not after_layers.isdisjoint(values_read(node)), not before_layers.isdisjoint(node.outputs))
+            placement.float_reasons[node] = excluded.get(name_of(node)) or _why_float(node, *inside, pointwise, roles)
+        if node in layers or not after_layers.isdisjoint(values_read(node)):
+            after_layers.update(node.outputs)
+        passes_on = node in pointwise and near_integers.issuperset(variables(node))
+        near_integers.update(v for v in (*variables(node), *node.outputs) if passes_on or v in placement.tensors)
+    placement.layers = list(layers.values())
     allowed = pointwise - placement.roles.keys()
     found = (activation_after(value, allowed) for value in placement.tensors)
     placement.activations = {activation.input: activation for activation in found if activation}
     return placement
 
 
-def _values_leading_to(graph: ir.Graph, layers: set[ir.Node]) -> set[ir.Value]:
+def _values_leading_to(
+    graph: ir.Graph, layers: Container[ir.Node], through: Callable[[ir.Node], bool]
+) -> set[ir.Value]:
     leading: set[ir.Value] = set()
     for node in reversed(graph):
-        if node in layers or not (leading.isdisjoint(node.outputs) or is_op(node, "Shape", "Size")):
+        if node in layers or (not leading.isdisjoint(node.outputs) and through(node)):
             leading.update(values_read(node))
     return leading
 
 
-def _ends_in_float(layer: Layer, target: Target, leading: set[ir.Value]) -> bool:
+def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node], capable: Container[ir.Node]) -> str:
+    if is_op(node, *LAYER_OPS):
+        return str(why_not_a_layer(node))
+    if any(bodies(node)):
+        return "the bodies of If, Loop and Scan stay float"
+    if not (after and before):
+        return "after the last integer layer" if after else "before the first integer layer"
+    if node in pointwise:
+        return "activations between integer layers, which the engine runs as tables"
+    return "next to other float nodes" if node in capable else "no integer form"
+
+
+def _ends_in_float(layer: Layer, target: Target, before_layers: set[ir.Value]) -> bool:
     if layer.channels_last:
         return True  # Its bias is a separate float Add, so rounding here would only add noise.
-    depthwise = layer.groups > 1
-    return layer.node.op_type in target.float_output_ops and layer.output not in leading and not depthwise
+    return layer.node.op_type in target.float_output_ops and layer.output not in before_layers and layer.groups == 1
 
 
 def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str, str], to_float: bool = False) -> None:
@@ -139,6 +153,12 @@ def _operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in inputs if value is not None]
 
 
+def is_odd_pool(node: ir.Node) -> bool:
+    """ONNX Runtime's integer pool has no dilation, and miscounts a window that hangs over the padding."""
+    overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    return is_op(node, "AveragePool") and bool(overhangs or set(attribute(node, "dilations", (1,))) != {1})
+
+
 def _role(node: ir.Node) -> Role | None:
     """The role of a node between layers, if it has an integer form."""
     if node.domain or not all(is_float(value) and value.const_value is None for value in _operands(node)):
@@ -146,7 +166,7 @@ def _role(node: ir.Node) -> Role | None:
     if is_op(node, "Add", "Mul", "GlobalAveragePool"):
         return Role.ARITHMETIC
     if is_op(node, "AveragePool"):
-        return Role.ARITHMETIC if set(attribute(node, "dilations", (1,))) == {1} else None
+        return None if is_odd_pool(node) else Role.ARITHMETIC
     if is_op(node, "Concat"):
         return Role.MOVE if attribute(node, "axis") in (1, 1 - (rank(node.outputs[0]) or 0)) else Role.ARITHMETIC
     if not is_op(node, *MOVING_OPS) or (is_op(node, "MaxPool") and len(node.outputs) > 1):
@@ -156,14 +176,3 @@ def _role(node: ir.Node) -> Role | None:
     if is_op(node, "Pad") and (fill := optional_input(node, 2)) is not None:
         return Role.MOVE if (array := constant(fill)) is not None and not array.any() else None
     return Role.MOVE
-
-
-def _worth_integers(placement: Placement, node: ir.Node, pointwise: set[ir.Node]) -> bool:
-    """Between float nodes, an integer op would add rounding and conversions, and save nothing."""
-
-    def is_near_integers(value: ir.Value) -> bool:
-        while value not in placement.tensors and (source := value.producer()) in pointwise and source is not None:
-            value = variables(source)[0]
-        return value in placement.tensors
-
-    return any(map(is_near_integers, _operands(node)))

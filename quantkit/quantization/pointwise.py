@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import constant, is_op, optional_input, scalar
+from quantkit.graph.edit import constant, is_op
+from quantkit.graph.patterns import clip_bounds
 
 UNARY_OPS = (
     *("Abs", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish"),
@@ -19,7 +20,7 @@ def variables(node: ir.Node) -> list[ir.Value]:
 
 
 def pointwise_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """The elementwise nodes whose inputs all stem, elementwise, from one tensor. SiLU's Mul is one; a residual is not."""
+    """The elementwise nodes whose inputs all stem, elementwise, from one tensor, as those of SiLU's Mul do."""
     origins: dict[ir.Value, ir.Value] = {}
     found = set()
     for node in graph:
@@ -31,14 +32,9 @@ def pointwise_nodes(graph: ir.Graph) -> set[ir.Node]:
 
 
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
-    """The bounds of a Relu, or of a Clip whose bounds are constants on either side of zero."""
-    if is_op(node, "Relu"):
-        return 0.0, float("inf")
-    if node is None or not is_op(node, "Clip"):
-        return None
-    given = optional_input(node, 1), optional_input(node, 2)
-    low, high = (sign * float("inf") if bound is None else scalar(bound) for sign, bound in zip((-1, 1), given, strict=True))
-    return (low, high) if low is not None and high is not None and low <= 0 < high else None
+    """The bounds of a Relu or Clip, if they are constants on either side of zero."""
+    bounds = clip_bounds(node)
+    return bounds if bounds and bounds[0] <= 0 < bounds[1] else None
 
 
 @dataclass(frozen=True)
@@ -58,16 +54,16 @@ class Activation:
 
 def activation_after(value: ir.Value, allowed: set[ir.Node]) -> Activation | None:
     """The longest activation of `value` that is made of allowed pointwise nodes."""
-    nodes: list[ir.Node] = []
-    known, waiting, longest = {value}, [value], None
-    while waiting and not any(open_value.is_graph_output() for open_value in waiting):
-        readers = [node for open_value in waiting for node in open_value.consumers() if node not in nodes]
-        ready = [node for node in readers if node in allowed and known.issuperset(variables(node))]
-        if not ready:
+    nodes: dict[ir.Node, None] = {}
+    known, unread, longest = {value}, [value], None
+    while not any(open_value.is_graph_output() for open_value in unread):
+        readers = (node for open_value in unread for node in open_value.consumers() if node not in nodes)
+        ready = next((node for node in readers if node in allowed and known.issuperset(variables(node))), None)
+        if ready is None:
             break
-        nodes.append(ready[0])
-        known.add(ready[0].outputs[0])
-        waiting = [v for v in waiting if any(node not in nodes for node in v.consumers())] + [ready[0].outputs[0]]
-        if len(waiting) == 1:
-            longest = Activation(value, tuple(nodes), waiting[0])
+        nodes[ready] = None
+        known.add(ready.outputs[0])
+        unread = [*(v for v in unread if any(node not in nodes for node in v.consumers())), ready.outputs[0]]
+        if len(unread) == 1:
+            longest = Activation(value, tuple(nodes), unread[0])
     return longest

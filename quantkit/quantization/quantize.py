@@ -1,6 +1,8 @@
 """Quantization, from a float model and samples or a table to a QDQ model."""
 
 import os
+from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,26 +14,31 @@ from threadpoolctl import threadpool_limits
 from quantkit.calibration.calibrate import build_table
 from quantkit.calibration.mapping import peek
 from quantkit.calibration.table import CalibrationTable
-from quantkit.data.dataset import open_dataset
+from quantkit.calibration.workers import thread_count
+from quantkit.data.dataset import Batch, Dataset, open_dataset
 from quantkit.data.progress import Progress
-from quantkit.errors import ModelError, OptionError
+from quantkit.errors import DataError, ModelError, OptionError
 from quantkit.files import PathLike, check_output
 from quantkit.graph.edit import name_of
 from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
 from quantkit.graph.save import save, to_proto
+from quantkit.graph.upgrade import upgrade
 from quantkit.options.calibration import CalibrationOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import resolve
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.quantization.budget import meet_budget
+from quantkit.quantization.builder import Builder
+from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.exclusion import excluded_nodes
 from quantkit.quantization.groups import split_groups
 from quantkit.quantization.placement import place
 from quantkit.quantization.samples import Reservoir, Samples
-from quantkit.quantization.score import Referee
-from quantkit.quantization.summary import FloatNode, Summary
-from quantkit.quantization.targets import TARGETS
-from quantkit.quantization import sensitivity, sequential, export, plan as P, unfitted
+from quantkit.quantization.summary import Summary, summarize
+from quantkit.quantization.targets import TARGETS, WEIGHTS_ONLY
+
+_INT4_OPSET = 21
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Quantized:
 
     summary: Summary
     _model: ir.Model = field(repr=False)
-    _inputs: list[Any] = field(repr=False)
+    _sources: list[str | os.PathLike[str]] = field(repr=False)
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -49,50 +56,101 @@ class Quantized:
 
     def save(self, path: PathLike) -> None:
         """Write the model atomically, and never over a file that it was made from."""
-        check_output(path, self._inputs)
-        save(self._model, path, [source for source in self._inputs if isinstance(source, str | os.PathLike)])
+        save(self._model, path, self._sources)
 
 
-def quantize(model: ModelSource, data: Any = None, output: PathLike | None = None, *, calibration: CalibrationTable | PathLike | None = None, progress: Progress | None = None, **options: Any) -> Quantized:
+def quantize(
+    model: ModelSource,
+    data: Any = None,
+    output: PathLike | None = None,
+    *,
+    calibration: CalibrationTable | PathLike | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Quantized:
+    """Quantize a float model, and write it to `output` if that is given.
+
+    Ranges come from the `calibration` table if there is one, and else from `data`. Weights are fitted on `data`.
+    `options` are those of `quantkit quantize`.
+    """
     reading, ranging, chosen = resolve(options, DataOptions, CalibrationOptions, QuantizationOptions)
+    _check_sources(data is not None, calibration is not None, chosen, options)
     loaded = load(model)
     if is_quantized(loaded):
         raise ModelError("The model is already quantized. Quantize the float model that it was made from.")
-    inputs = [*source_files(loaded), data, calibration, options.get("recipe"), reading.labels]
+    given = [*source_files(loaded), data, calibration, options.get("recipe"), reading.labels]
+    sources = [source for source in given if isinstance(source, str | os.PathLike)]
     if output is not None:
-        check_output(output, inputs)
-    if data is None and calibration is None:
-        raise OptionError("Give samples with --data, or a table with --calibration.")
-    first, batches = peek(open_dataset(data, input_specs(loaded), reading), 1) if data is not None else ([], [])
-    normal = normalize(loaded, first[0].feed if first else None)
-    excluded, target = excluded_nodes(loaded, normal, chosen), TARGETS[chosen.target]
-    if not target.runs_groups:
-        split_groups(normal, excluded)
-    placement = place(normal.graph, target, excluded)
-    reservoir = Reservoir(128)
-    if calibration is None:
-        table = build_table("", normal, reservoir.watch(batches), ranging, map(name_of, placement.tensors), progress)
-    else:
-        table = calibration if isinstance(calibration, CalibrationTable) else CalibrationTable.load(calibration)
+        check_output(output, sources)
+    table = CalibrationTable.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
+    if table is not None:
         table.check(loaded)
-        list(reservoir.watch(batches))
-    samples = Samples.split(reservoir.batches) if first else None
-    fits = samples and samples.held and chosen.effort != "fast"
-    with ThreadPoolExecutor(2) as pool, threadpool_limits(1):
-        feeds = [b.feed for b in samples.all] if samples else []
-        watched = {*placement.tensors, *(layer.output for layer in placement.layers), *map(placement.before_clamp, placement.tensors)}
-        gains = sensitivity.measure_gains(normal, feeds[:8], watched, pool) if fits else {}
-        plan = P.make_plan(placement, table, gains, chosen)
-        qdq = export.QdqModel(normal, plan, {v: len(table.tensors[v.name].shape) for v in placement.tensors})
-        if fits:
-            sequential.fit_in_order(qdq, plan, feeds, sequential.take_excerpts(normal, placement.layers, feeds, pool), len(samples.held), pool)
-        else:
-            for layer in placement.layers:
-                qdq.set_weights(layer, unfitted.round_unfitted(layer, plan, table))
-        done = qdq.finished()
-        score = Referee(normal, samples.held or samples.all, pool).score(done) if samples else None
-    floats = tuple(FloatNode(name_of(n), n.op_type, why, n.op_type in ("Conv", "Gemm")) for n, why in placement.float_reasons.items())
-    result = Quantized(Summary(chosen.target, to_proto(loaded).ByteSize(), to_proto(done).ByteSize(), None, score and score.sqnr_db, None, score.samples if score else 0, False, floats), done, inputs)
+    first, batches = _open(data, loaded, reading, chosen) if data is not None else (None, [])
+
+    normal = normalize(loaded, first.feed if first else None)
+    if chosen.weight_bits == 4:
+        upgrade(normal, _INT4_OPSET)
+    target, effort = WEIGHTS_ONLY if chosen.weights_only else TARGETS[chosen.target], EFFORTS[chosen.effort]
+    excluded = excluded_nodes(loaded, normal, chosen)
+    placement = place(normal.graph, target, excluded)
+
+    # A budget is checked again and again, so it needs all of a stream that allows only one pass.
+    batches = list(batches) if chosen.has_budget and not isinstance(batches, Dataset) else batches
+    reservoir = Reservoir(effort.samples)
+    stream = reservoir.watch(batches)
+    if table is None and placement.tensors:
+        table = build_table("", normal, stream, ranging, map(name_of, placement.tensors), _counting(progress, batches))
+    deque(stream, maxlen=0)
+    if table is not None and not target.runs_groups:
+        table = split_groups(normal, table, excluded)
+
+    # Our own threads divide the work in a fixed way. Those of BLAS would make the bytes depend on their number.
+    with ThreadPoolExecutor(thread_count()) as pool, threadpool_limits(1):
+        samples = Samples.split(reservoir.batches)
+        builder = Builder(normal, excluded, target, chosen, effort, table, samples, pool, progress or _unreported)
+        candidate = meet_budget(builder, batches) if chosen.has_budget else builder.build(builder.default_plan())
+    result = Quantized(summarize(loaded, builder, candidate), candidate.model, sources)
     if output is not None:
         result.save(output)
     return result
+
+
+def _check_sources(has_data: bool, has_table: bool, options: QuantizationOptions, given: dict[str, Any]) -> None:
+    if not (has_data or has_table or options.weights_only):
+        raise OptionError("Give samples with --data, or a table with --calibration. Only --weights-only needs neither.")
+    if options.has_budget and not has_data:
+        raise OptionError("--min-sqnr and --max-drop are measured on samples. Give some with --data.")
+    if has_table and (given.get("method") or given.get("percentile")):
+        raise OptionError("A table's ranges are already chosen. Give the method to `quantkit calibrate` instead.")
+
+
+def _open(
+    data: Any, model: ir.Model, reading: DataOptions, options: QuantizationOptions
+) -> tuple[Batch, Iterable[Batch]]:
+    """The first batch, and all of them. Labels are read only where they are asked for."""
+    wants_labels = options.max_drop is not None or reading.labels is not None
+    dataset = open_dataset(data, input_specs(model), reading, _classes(model) if wants_labels else None)
+    (first,), batches = peek(dataset, 1)
+    if options.max_drop is not None and first.labels is None:
+        raise DataError(
+            f"--max-drop needs labels: give --labels, or a folder for each class. {dataset.label_note}".strip()
+        )
+    return first, batches
+
+
+def _classes(model: ir.Model) -> int:
+    shape = model.graph.outputs[0].shape
+    sizes = [size for size in (list(shape)[1:] if shape is not None else ()) if size != 1]
+    if len(sizes) != 1 or not isinstance(sizes[0], int):
+        raise OptionError("Labels are for classifiers, but the first output is not one score a class. Use --min-sqnr.")
+    return sizes[0]
+
+
+def _counting(progress: Progress | None, batches: Iterable[Batch]) -> Progress | None:
+    """A stream cannot say how long it is, but the data behind it can."""
+    total = batches.count if isinstance(batches, Dataset) else None
+    return (lambda stage, done, _: progress(stage, done, total)) if progress else None
+
+
+def _unreported(stage: str, done: int, total: int | None) -> None:
+    pass

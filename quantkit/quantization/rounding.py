@@ -1,13 +1,11 @@
-"""Fits a layer's weights to the inputs that it really gets, and rounds them so that their errors cancel."""
+"""Rounds weights so that their errors cancel on the inputs that they will meet."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
 
 from quantkit.numerics.affine import Array
 from quantkit.quantization.knobs import knob
-from quantkit.quantization.weights import Grid
 
 _LAPACK_FROM = 64
 _PANEL = 64
@@ -15,52 +13,70 @@ _PANEL = 64
 
 @dataclass(frozen=True)
 class Curvature:
-    """The damped covariance H of [groups, depth, rows] inputs, as H[order][:, order] = upper.T @ upper."""
+    """The covariance H of each group's inputs, as H[order][:, order] = upper.T @ upper.
+
+    An error e in one output's weights costs e @ H @ e in that output.
+    """
 
     upper: Array
     order: Array
 
     @classmethod
-    def of(cls, inputs: Array) -> "Curvature":
-        """With few rows for their depth, most of what the covariance shows is chance, so it is damped more."""
-        groups, depth, rows = inputs.shape
-        covariance = inputs @ inputs.swapaxes(1, 2) if groups > 1 else (inputs[0] @ inputs[0].T)[None]
+    def of(cls, covariance: Array, rows: int) -> "Curvature":
+        """Factor [groups, depth, depth] sums over some rows. The fewer rows, the more is chance and is damped."""
         diagonal = np.einsum("gii->gi", covariance)
         # The inputs that vary most are rounded first, while the most others are left to make up for them.
         order = np.argsort(diagonal.sum(axis=0), kind="stable")
-        mean = diagonal.mean(axis=1, keepdims=True)
-        diagonal += (knob("damp", 0.003) + knob("dampn", 0.05) * depth / rows) * mean + knob("dampd", 0.1) * depth / rows * diagonal + 1e-6 * mean.mean() + 1e-30
-        covariance = covariance.take(order, axis=1).take(order, axis=2)
-        if depth < _LAPACK_FROM:
-            return cls(np.linalg.cholesky(covariance, upper=True), order)
-        return cls(np.stack([lapack.spotrf(matrix.T, lower=True, overwrite_a=True)[0].T for matrix in covariance]), order)
+        chance, mean = len(order) / rows, diagonal.mean(axis=1, keepdims=True)
+        damping = (
+            (knob("damp", 0.003) + knob("dampn", 0.05) * chance) * mean
+            + knob("dampd", 0.1) * chance * diagonal
+            + 1e-6 * mean.mean()
+            + 1e-30
+        )
+        ordered = covariance.take(order, axis=1).take(order, axis=2)
+        np.einsum("gii->gi", ordered)[:] += damping[:, order]
+        if len(order) < _LAPACK_FROM:
+            return cls(np.linalg.cholesky(ordered, upper=True), order)
+        from scipy.linalg import cholesky  # Imported late, since `--effort fast` would wait for it in vain.
+
+        return cls(
+            np.stack([cholesky(h.T, lower=True, overwrite_a=True, check_finite=False).T for h in ordered]), order
+        )
 
     def solve(self, right: Array) -> Array:
         """right @ inverse(H), for [groups, outputs, depth]."""
-        ordered = right.take(self.order, axis=2).swapaxes(1, 2)
-        if self.upper.shape[1] < _LAPACK_FROM:
-            solved = np.linalg.solve(self.upper.swapaxes(1, 2) @ self.upper, ordered)
-        else:
-            solved = np.stack([lapack.spotrs(u.T, r, lower=True)[0] for u, r in zip(self.upper, ordered, strict=True)])
-        return np.asarray(solved.swapaxes(1, 2).take(np.argsort(self.order), axis=2))
+        ordered = self._ordered(right)
+        if len(self.order) < _LAPACK_FROM:
+            return self._restored(np.linalg.solve(self.upper.swapaxes(1, 2) @ self.upper, ordered))
+        from scipy.linalg import cho_solve
+
+        pairs = zip(self.upper, ordered, strict=True)
+        return self._restored(np.stack([cho_solve((upper.T, True), part, check_finite=False) for upper, part in pairs]))
 
     def round(self, weights: Array, steps: Array, low: int, high: int) -> tuple[Array, Array]:
-        """Round one input's weights at a time, passing the error on to those that are left (Babai's nearest plane).
+        """Round [groups, outputs, depth] weights to whole numbers of their steps, and give each output's cost too.
 
-        Returns the levels, and each output's error as H measures it.
+        This is Babai's nearest plane, which GPTQ also computes: one input's weights are rounded at a time, after taking
+        on as much of the errors so far as they can undo.
         """
-        pivots = np.einsum("gii->gi", self.upper)
-        feedback = self.upper / pivots[..., None]
-        wanted, step = (np.ascontiguousarray(a.take(self.order, axis=2).swapaxes(1, 2)) for a in (weights, steps))
-        levels, errors, aims = np.empty_like(wanted), np.zeros_like(wanted), np.empty_like(wanted)
+        pivots = np.einsum("gii->gi", self.upper)[..., None]
+        feedback = self.upper / pivots
+        wanted, steps = (np.ascontiguousarray(self._ordered(array)) for array in (weights, steps))
+        levels, errors, aims = (np.empty_like(wanted) for _ in range(3))
         for end in range(wanted.shape[1], 0, -_PANEL):
             start = max(0, end - _PANEL)
             aims[:, start:end] = wanted[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
             for k in range(end - 1, start - 1, -1):
-                aim, level = aims[:, k], levels[:, k]
+                aim, level, step = aims[:, k], levels[:, k], steps[:, k]
                 aim += (feedback[:, k : k + 1, k + 1 : end] @ errors[:, k + 1 : end])[:, 0]
-                np.rint(np.divide(aim, step[:, k], out=level), out=level)
-                np.minimum(np.maximum(level, low, out=level), high, out=level)
-                np.subtract(wanted[:, k], level * step[:, k], out=errors[:, k])
-        error = np.square((aims - levels * step) * pivots[..., None]).sum(axis=1)
-        return levels.swapaxes(1, 2).take(np.argsort(self.order), axis=2), error
+                np.minimum(np.maximum(np.rint(aim / step), low), high, out=level)
+                np.subtract(wanted[:, k], level * step, out=errors[:, k])
+        aims -= levels * steps
+        return self._restored(levels), np.einsum("gko,gko,gk->go", aims, aims, np.square(pivots[..., 0]))
+
+    def _ordered(self, by_output: Array) -> Array:
+        return by_output.swapaxes(1, 2)[:, self.order]
+
+    def _restored(self, by_input: Array) -> Array:
+        return by_input[:, np.argsort(self.order)].swapaxes(1, 2)

@@ -8,7 +8,8 @@ from quantkit.data.dataset import Batch
 
 _GOLDEN_RATIO = 0.6180339887498949
 _HELD_OUT_ONE_IN = 8
-_MOST_BYTES = 1 << 27
+# Samples, and any one tensor that they give rise to, may take this much memory for each sample of the limit.
+_BYTES_A_SAMPLE = 2 << 20
 _FEWEST = 4
 
 
@@ -26,7 +27,7 @@ class Reservoir:
             # The indices with the lowest such keys are always evenly spread, so data sorted by class is no problem.
             heapq.heappush(self._heap, (-(index * _GOLDEN_RATIO % 1), index, batch))
             samples, size = samples + batch.count, size + _bytes(batch)
-            while len(self._heap) > _FEWEST and (samples > self._limit or size > _MOST_BYTES * max(1, self._limit / 128)):
+            while len(self._heap) > _FEWEST and (samples > self._limit or size > _BYTES_A_SAMPLE * self._limit):
                 dropped = heapq.heappop(self._heap)[2]
                 samples, size = samples - dropped.count, size - _bytes(dropped)
             yield batch
@@ -51,8 +52,13 @@ class Samples:
     @classmethod
     def split(cls, batches: list[Batch]) -> "Samples":
         """Hold out one batch in eight, and one at least."""
-        held = min(-(-len(batches) // _HELD_OUT_ONE_IN), len(batches) - 1)
+        held = -(-len(batches) // _HELD_OUT_ONE_IN) if len(batches) > 1 else 0
         return cls(batches[held:], batches[:held])
+
+    def within_memory(self, largest_tensor_bytes: int, limit: int) -> "Samples":
+        """Fitting holds a few tensors of every batch at once, so very large ones leave room for fewer batches."""
+        room = max(_FEWEST, _BYTES_A_SAMPLE * limit // max(largest_tensor_bytes, 1))
+        return self if room >= len(self.all) else Samples.split((self.held + self.fitted)[:room])
 
     @property
     def all(self) -> list[Batch]:

@@ -1,8 +1,8 @@
-"""Measures a quantized model against the float one, in ONNX Runtime."""
+"""Measures quantized models against the float one, in ONNX Runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
@@ -13,47 +13,51 @@ from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.numerics.metrics import ErrorEnergy
 
-# Weights of 8 bits beside 8-bit activations would saturate on some x86 CPUs, which is not what a target computes.
+# Weights of 8 bits beside 8-bit activations would saturate on some x86 CPUs, which is not what any target computes.
 EXACT_KERNELS = {"session.x64quantprecision": "1"}
+_BATCHES_AT_ONCE = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Score:
-    """The worst output's SQNR, and the top-1 points lost where there are labels. None if it cannot be measured."""
+    """A model's errors by output and, where samples have labels, how many fewer it gets right than the float model."""
 
-    sqnr_db: float | None
-    top1_drop: float | None
-    samples: int
+    errors: dict[str, ErrorEnergy] = field(default_factory=dict)
+    lost: int | None = None
+    samples: int = 0
 
+    @property
+    def sqnr_db(self) -> float | None:
+        """The worst output's SQNR; None if no output could be compared."""
+        return min((error.sqnr_db for error in self.errors.values()), default=None)
 
-class Referee:
-    """Holds the float model's outputs on some batches."""
+    @property
+    def top1_drop(self) -> float | None:
+        """The points of top-1 that are lost."""
+        return None if self.lost is None else 100 * self.lost / self.samples
 
-    def __init__(self, model: ir.Model, batches: list[Batch], pool: Executor) -> None:
-        self._batches, self._pool = batches, pool
-        self._expected = self._outputs(Session(model, optimize=len(batches) > 16))
-
-    def score(self, quantized: ir.Model) -> Score:
+    def add(self, batch: Batch, expected: dict[str, Array], actual: dict[str, Array]) -> None:
         """Outputs whose shape has changed, such as a list of detections, cannot be compared and are passed over."""
-        results = self._outputs(Session(quantized, config=EXACT_KERNELS))
-        errors: dict[str, ErrorEnergy] = {}
-        for expected, actual in zip(self._expected, results, strict=True):
-            for name, wanted in expected.items():
-                if wanted.dtype.kind == "f" and wanted.shape == actual[name].shape:
-                    errors.setdefault(name, ErrorEnergy()).add(wanted, actual[name])
-        samples = sum(batch.count for batch in self._batches)
-        labelled = self._batches[0].labels is not None
-        drop = 100 * (self._right(self._expected) - self._right(results)) / samples if labelled else None
-        return Score(min((error.sqnr_db for error in errors.values()), default=None), drop, samples)
+        self.samples += batch.count
+        for name, wanted in expected.items():
+            if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f" and wanted.shape == actual[name].shape:
+                self.errors.setdefault(name, ErrorEnergy()).add(batch.real(wanted), batch.real(actual[name]))
+        if batch.labels is not None:
+            scores = (batch.real(next(iter(side.values()))).reshape(batch.count, -1) for side in (expected, actual))
+            before, after = (int((side.argmax(axis=1) == batch.labels).sum()) for side in scores)
+            self.lost = (self.lost or 0) + before - after
 
-    def _outputs(self, session: Session) -> list[dict[str, Array]]:
-        def run(batch: Batch) -> dict[str, Array]:
-            outputs = session.run(batch.feed).items()
-            return {name: batch.real(array).copy() for name, array in outputs if isinstance(array, np.ndarray)}
 
-        return list(self._pool.map(run, self._batches))
-
-    def _right(self, results: list[dict[str, Array]]) -> int:
-        scores = (next(iter(outputs.values())) for outputs in results)
-        pairs = zip(scores, self._batches, strict=True)
-        return sum(int((score.reshape(batch.count, -1).argmax(axis=1) == batch.labels).sum()) for score, batch in pairs)
+def score_models(
+    reference: ir.Model, models: Sequence[ir.Model], batches: Iterable[Batch], pool: Executor
+) -> list[Score]:
+    """One streaming pass for all the models."""
+    starting = [pool.submit(Session, model, config=EXACT_KERNELS) for model in models]
+    sessions = [Session(reference, optimize=False), *(session.result() for session in starting)]
+    scores, stream = [Score() for _ in models], iter(batches)
+    while chunk := list(islice(stream, _BATCHES_AT_ONCE)):
+        results = pool.map(lambda batch: [session.run(batch.feed) for session in sessions], chunk)
+        for batch, (expected, *others) in zip(chunk, results, strict=True):
+            for score, actual in zip(scores, others, strict=True):
+                score.add(batch, expected, actual)
+    return scores

@@ -10,72 +10,100 @@ from concurrent.futures import Executor
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Feed
-from quantkit.graph.edit import is_used, name_of
+from quantkit.graph.edit import is_float, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.adjoints import Trace, adjoint_of
+from quantkit.quantization.adjoints import Adjoint, Trace, adjoint_of
+from quantkit.quantization.knobs import knob
 
 # By tensor name, for each channel: the output noise, as a share of the output's energy, per unit of noise variance.
 Gains = dict[str, Array]
 
 
-def measure_gains(
-    model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
-) -> Gains:
+def measure_gains(model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor) -> Gains:
     """The gains of the tensors, from one backward pass for each feed. Each output counts equally, whatever its size."""
-    graph = model.graph
-    affected = set(tensors)
-    nodes = []
-    for node in graph:
+    affected, nodes = set(tensors), []
+    for node in model.graph:
         if not affected.isdisjoint(node.inputs):
             affected.update(node.outputs)
             nodes.append(node)
+    everything = [name_of(value) for node in model.graph for value in node.outputs if value.name]
+    starting = pool.submit(Session, model, everything, optimize=False)
     adjoints = {node: adjoint_of(node) for node in reversed(nodes)}
-    session = Session(model, [name_of(v) for node in graph for v in node.outputs if v.name], optimize=False)
-    energies = _output_energies(model, feeds, pool)
+    session = starting.result()
+    outputs = [value for value in model.graph.outputs if value in affected]
+    energies = _energies(outputs, list(pool.map(lambda feed: _energy_of_each(outputs, session.run(feed)), feeds)))
 
-    def backward(seed: int, feed: Feed) -> Gains:
+    def one_pass(seed: int, feed: Feed) -> Gains:
         trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
-        pending = {
-            value: trace.random.standard_normal(trace[value].shape, np.float32) * np.float32(energies[value] ** -0.5)
-            for value in energies
-        }
-        gains = {}
-        with np.errstate(all="ignore"):
-            for node, adjoint in adjoints.items():
-                if pending.keys().isdisjoint(node.outputs) or any(np.size(trace[v]) == 0 for v in node.outputs if v.name):
-                    continue
-                gains |= {name_of(v): _energy_by_channel(pending[v]) for v in node.outputs if v in pending and v in tensors}
-                gradients = [pending.pop(v) if v in pending else np.zeros(np.shape(trace[v]), "f") for v in node.outputs if v.name]
-                for value, gradient in adjoint(trace, gradients):
-                    if value in affected and trace[value].dtype.kind == "f":
-                        pending[value] = pending[value] + gradient if value in pending else gradient
-        return gains | {name_of(value): _energy_by_channel(gradient) for value, gradient in pending.items()}
+        directions = {value: trace.noise_like(value) * np.float32(energy**-0.5) for value, energy in energies.items()}
+        with np.errstate(all="ignore"):  # Gains that come out as NaN or infinite are not used.
+            return _pass_back(trace, directions, adjoints, tensors)
 
-    return _mean(list(pool.map(backward, range(len(feeds)), feeds)))
+    return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
 
 
-def _output_energies(model: ir.Model, feeds: Sequence[Feed], pool: Executor) -> dict[ir.Value, float]:
-    results = list(pool.map(Session(model, optimize=False).run, feeds))
-    energies = {}
-    for value in model.graph.outputs:
-        arrays = [result[name_of(value)] for result in results]
-        if all(isinstance(array, np.ndarray) and array.dtype.kind == "f" for array in arrays):
-            energies[value] = float(np.mean([np.square(array, dtype=np.float64).sum() for array in arrays]))
-    return {value: energy for value, energy in energies.items() if 0 < energy < np.inf}
+def stand_in_feeds(model: ir.Model, table: CalibrationTable, count: int) -> list[Feed]:
+    """Noise with each input channel's mean and variance. Without samples, it still shows which paths amplify."""
+    entries = {name_of(value): table.tensors.get(name_of(value)) for value in model.graph.inputs}
+    if not all(map(is_float, model.graph.inputs)):
+        return []
+    feeds: list[Feed] = [{} for _ in range(count)]
+    random = np.random.default_rng(0)
+    for name, entry in entries.items():
+        if entry is None:
+            return []
+        for feed in feeds:
+            noise = random.standard_normal(entry.shape)
+            if knob("smooth", 1):
+                for axis in range(2, noise.ndim):
+                    noise = noise.cumsum(axis)
+                noise = (noise - noise.mean()) / (noise.std() + 1e-30)
+            if entry.channel_mean is not None and entry.channel_variance is not None:
+                noise = (noise.swapaxes(1, -1) * np.sqrt(entry.channel_variance) + entry.channel_mean).swapaxes(1, -1)
+            feed[name] = np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
+    return feeds
 
 
-def _energy_by_channel(gradient: Array) -> Array:
+def _energy_of_each(values: Sequence[ir.Value], tensors: Mapping[str, Array]) -> list[float]:
+    """The energy of each of the values; none for one that does not hold floats."""
+    arrays = (
+        np.asarray(tensors[name_of(value)]) if isinstance(value.type, ir.TensorType) else np.zeros(0)
+        for value in values
+    )
+    return [float(np.square(array, dtype=float).sum()) if array.dtype.kind == "f" else 0.0 for array in arrays]
+
+
+def _energies(values: Sequence[ir.Value], by_feed: list[list[float]]) -> dict[ir.Value, float]:
+    means = np.mean(by_feed, axis=0).tolist()
+    return {value: energy for value, energy in zip(values, means, strict=True) if 0 < energy < np.inf}
+
+
+def _pass_back(
+    trace: Trace, pending: dict[ir.Value, Array], adjoints: Mapping[ir.Node, Adjoint], tensors: Collection[ir.Value]
+) -> Gains:
+    gains = {}
+    for node, adjoint in adjoints.items():
+        arrived = {value: pending.pop(value) for value in node.outputs if value in pending}
+        gains |= {name_of(value): _gain(gradient) for value, gradient in arrived.items() if value in tensors}
+        if not any(gradient.size for gradient in arrived.values()):
+            continue
+        for value, gradient in adjoint(trace, arrived):
+            if value is not None and trace[value].dtype.kind == "f":
+                pending[value] = pending[value] + gradient if value in pending else gradient
+    return gains | {name_of(value): _gain(gradient) for value, gradient in pending.items() if value in tensors}
+
+
+def _gain(gradient: Array) -> Array:
     rows = gradient.reshape(*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
-    return np.asarray(np.einsum("rcp,rcp->c", rows, rows), np.float64)
+    coherent = np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
+    return np.asarray(np.einsum("rcp,rcp->c", rows, rows) + knob("dc", 0.01) * coherent, float)
 
 
 def _mean(passes: list[Gains]) -> Gains:
     names = dict.fromkeys(name for gains in passes for name in gains)
     found = {name: [gains[name] for gains in passes if name in gains] for name in names}
-    return {
-        name: np.sum(parts, axis=0) / len(passes)
-        for name, parts in found.items()
-        if len({part.shape for part in parts}) == 1
-    }
+    steady = {name: parts for name, parts in found.items() if len({part.shape for part in parts}) == 1}
+    return {name: np.sum(parts, axis=0) / len(passes) for name, parts in steady.items()}

@@ -3,6 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
+from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.save import saved_bytes
+from quantkit.graph.work import integer_share
+from quantkit.quantization.builder import Builder, Candidate
+from quantkit.quantization.layers import LAYER_OPS
+
 _NAMES_SHOWN = 5
 
 
@@ -18,7 +26,7 @@ class FloatNode:
 
 @dataclass(frozen=True)
 class Summary:
-    """`int8_share` is of the multiply-adds. `sqnr_db` is the worst output's, and None where there were no samples."""
+    """`int8_share` is of the multiply-adds, and `sqnr_db` is the worst output's. What was not measured is None."""
 
     target: str
     float_bytes: int
@@ -27,12 +35,12 @@ class Summary:
     sqnr_db: float | None
     top1_drop: float | None
     checked_samples: int
-    checked_on_fitted: bool
+    held_out: bool
     float_nodes: tuple[FloatNode, ...]
 
     def __str__(self) -> str:
         sizes = f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"
-        share = "none: only weights are quantized" if self.int8_share is None else f"{100 * self.int8_share:.1f}% of the multiply-adds"
+        share = "not measured" if self.int8_share is None else f"{100 * self.int8_share:.1f}% of the multiply-adds"
         lines = [f"Target    {self.target}", f"Size      {sizes}", f"In int8   {share}", f"Error     {self._error()}"]
         by_reason: dict[str, list[FloatNode]] = {}
         for node in self.float_nodes:
@@ -45,7 +53,35 @@ class Summary:
             return "not measured; `quantkit compare` measures it on samples"
         samples = f"{self.checked_samples} sample{'s' * (self.checked_samples != 1)}"
         drop = "" if self.top1_drop is None else f", top-1 drop {self.top1_drop:.2f} points"
-        return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{'' if self.checked_on_fitted else ' held out of the fit'}"
+        return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{' held out of the fit' * self.held_out}"
+
+
+def summarize(original: ir.Model, builder: Builder, candidate: Candidate) -> Summary:
+    """The summary of a finished model."""
+    options, score, reasons = builder.options, candidate.score, candidate.plan.placement.float_reasons
+    nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
+    return Summary(
+        target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
+        float_bytes=saved_bytes(original),
+        quantized_bytes=saved_bytes(candidate.model),
+        int8_share=0.0 if options.weights_only else _int8_share(builder, candidate),
+        sqnr_db=score.sqnr_db if score else None,
+        top1_drop=score.top1_drop if score else None,
+        checked_samples=score.samples if score else 0,
+        held_out=builder.effort.fits and bool(builder.samples.held) and not options.has_budget,
+        float_nodes=tuple(node for node in nodes if node.has_weights or not options.weights_only),
+    )
+
+
+def _int8_share(builder: Builder, candidate: Candidate) -> float | None:
+    options = builder.options
+    if options.target == "portable" and options.activations == "int8":
+        # ONNX Runtime fuses only some int8 layers on x86, so it has to be asked.
+        return integer_share(candidate.model, builder.samples.all[0].feed) if builder.samples.all else None
+    layers = (
+        layer for layer in candidate.plan.placement.layers if layer.node.op_type not in builder.target.float_kernels
+    )
+    return sum(builder.work[layer] for layer in layers) if any(builder.macs.values()) else None
 
 
 def _size(count: int) -> str:

@@ -1,6 +1,7 @@
 """What each runtime can run fast and right. A target is data: the other stages only read these fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from quantkit.numerics.affine import LevelType
 
@@ -10,7 +11,7 @@ class WeightLevels:
     """Weights take the levels from -limit to limit. As uint8 they are stored 128 higher."""
 
     limit: int
-    dtype: LevelType
+    dtype: LevelType | Literal["int4"]
 
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 still fits.
@@ -18,13 +19,15 @@ SEVEN_BIT = WeightLevels(64, "int8")
 # -128 is left out because one of ACL's kernels overflows on two products of -128 * -128.
 INT8 = WeightLevels(127, "int8")
 UINT8 = WeightLevels(127, "uint8")
+INT4 = WeightLevels(7, "int4")
 
 
 @dataclass(frozen=True)
 class Target:
     """The encodings and fusions of one runtime."""
 
-    activations: LevelType
+    # None leaves activations in float.
+    activations: LevelType | None
     weights: WeightLevels
     depthwise_weights: WeightLevels
     # Slower than `weights`, and so given only to the layers that gain most.
@@ -35,10 +38,12 @@ class Target:
     # Ops that may end in float, and whether they then need a single weight scale and a float bias.
     float_output_ops: frozenset[str]
     float_output_is_per_tensor: bool
+    # Ops that take quantized weights and inputs, but multiply them in float.
+    float_kernels: frozenset[str]
     runs_groups: bool
     # Whether a Relu or Clip merges into a layer even where the output's own range would not do the same.
     merges_any_clamp: bool
-    # Whether hard-swish and SiLU are faster as integer ops than as the float ops that they were.
+    # Whether hard-swish is faster as a depthwise Conv and a Mul in integers than as a float op.
     integer_gates: bool
 
 
@@ -52,6 +57,7 @@ TARGETS = {
         per_tensor_ops=frozenset(),
         float_output_ops=frozenset({"Gemm", "MatMul", "ConvTranspose"}),
         float_output_is_per_tensor=False,
+        float_kernels=frozenset({"ConvTranspose"}),
         runs_groups=True,
         merges_any_clamp=False,
         integer_gates=True,
@@ -65,8 +71,11 @@ TARGETS = {
         per_tensor_ops=frozenset({"Gemm", "MatMul"}),
         float_output_ops=frozenset({"Conv", "Gemm", "MatMul"}),
         float_output_is_per_tensor=True,
+        float_kernels=frozenset(),
         runs_groups=False,
         merges_any_clamp=True,
         integer_gates=False,
     ),
 }
+
+WEIGHTS_ONLY = replace(TARGETS["acl"], activations=None, per_tensor_ops=frozenset(), runs_groups=True)

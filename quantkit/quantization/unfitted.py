@@ -8,20 +8,23 @@ import numpy as np
 from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.edit import name_of
 from quantkit.numerics.affine import Array
-from quantkit.quantization.knobs import knob
+from quantkit.quantization.effort import Effort
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.rounding import Curvature
 from quantkit.quantization.weights import Grid, QuantizedWeights, covering_grid
 
+_NEIGHBOUR_CORRELATION = 0.8
+_MOST_TAPS = 1024
 
-def round_unfitted(layer: Layer, plan: Plan, table: CalibrationTable | None) -> QuantizedWeights:
+
+def round_unfitted(layer: Layer, plan: Plan, table: CalibrationTable | None, effort: Effort) -> QuantizedWeights:
     """Let the errors of each kernel cancel, and take what is left of their mean out of the bias."""
     weights, bias = plan.rescaled(layer)
     grid = covering_grid(weights, bias, plan.encodings[layer], plan.input_scale(layer))
-    is_plain_kernel = layer.node.op_type == "Conv" and layer.weights.shape[3] > 1
-    rounded = QuantizedWeights(grid, _by_kernel(layer, weights, grid) if is_plain_kernel and knob("kernelwise", 1) else grid.nearest(weights), bias)
-    entry = table.tensors.get(name_of(layer.input)) if table else None
+    by_kernel = effort.feeds_errors_on and layer.node.op_type == "Conv" and 1 < layer.weights.shape[3] <= _MOST_TAPS
+    rounded = QuantizedWeights(grid, _by_kernel(layer, weights, grid) if by_kernel else grid.nearest(weights), bias)
+    entry = table.tensors.get(name_of(layer.input)) if table and effort.corrects_bias else None
     if bias is None or entry is None or entry.channel_mean is None or layer.node.op_type == "ConvTranspose":
         return rounded
     mean = entry.channel_mean.reshape(layer.groups, -1) * plan.input_factors(layer)
@@ -32,7 +35,7 @@ def round_unfitted(layer: Layer, plan: Plan, table: CalibrationTable | None) -> 
 def _by_kernel(layer: Layer, weights: Array, grid: Grid) -> Array:
     """Neighbouring pixels are alike, so a kernel's errors do least harm where they sum to nearly nothing."""
     offsets = (np.arange(size) for size in layer.stored.shape[2:])
-    covariance = reduce(np.kron, (knob("corr", 0.8) ** np.abs(offset[:, None] - offset) for offset in offsets))
+    covariance = reduce(np.kron, (_NEIGHBOUR_CORRELATION ** np.abs(offset[:, None] - offset) for offset in offsets))
     taps = len(covariance)
     curvature = Curvature(np.linalg.cholesky(covariance, upper=True).astype(np.float32)[None], np.arange(taps))
     kernels, steps = (array.reshape(1, -1, taps) for array in (weights, grid.steps(weights.shape[2])))

@@ -7,11 +7,12 @@ import numpy as np
 from quantkit.numerics.affine import Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.layers import Layer
-from quantkit.quantization.targets import Target, WeightLevels
+from quantkit.quantization.targets import INT4, Target, WeightLevels
 
 # Half of int32, which leaves room for rounding and for the corrections that fitting makes.
 _ACCUMULATOR_LIMIT = 2.0**30
 _SMALLEST_SCALE = 1e-20
+_INT4_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,14 @@ class Encoding:
 
 def choose_encoding(layer: Layer, target: Target, options: QuantizationOptions, ends_in_float: bool) -> Encoding:
     """The fastest encoding of the layer that the target computes correctly."""
-    to_float = ends_in_float and target.float_output_is_per_tensor
+    # Rows of few weights would save few bytes, and are the ones that suffer most.
+    if (
+        options.weight_bits == 4
+        and layer.weights[0, 0].size >= 2 * _INT4_BLOCK
+        and layer.node.op_type != "ConvTranspose"
+    ):
+        return Encoding(INT4, per_channel=True, block=_INT4_BLOCK)
+    to_float = not options.weights_only and ends_in_float and target.float_output_is_per_tensor
     if not options.symmetric_weights:
         return Encoding(target.asymmetric_weights, per_channel=False, symmetric=False, float_bias=to_float)
     per_tensor = options.per_channel is False or to_float or layer.node.op_type in target.per_tensor_ops

@@ -1,0 +1,146 @@
+"""Builds quantized models from one float model, for any choice of the nodes that stay float."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantkit.calibration.table import CalibrationTable
+from quantkit.data.progress import Progress
+from quantkit.graph.work import macs
+from quantkit.options.quantization import QuantizationOptions
+from quantkit.quantization.effort import Effort
+from quantkit.quantization.excerpts import Excerpts, take_excerpts
+from quantkit.quantization.export import QdqModel
+from quantkit.quantization.fitting import fit_layer
+from quantkit.quantization.knobs import knob
+from quantkit.quantization.placement import place
+from quantkit.quantization.plan import Plan
+from quantkit.quantization.planning import Planner
+from quantkit.quantization.relief import reliefs
+from quantkit.quantization.samples import Samples
+from quantkit.quantization.score import Score, score_models
+from quantkit.quantization.sensitivity import Gains, measure_gains, stand_in_feeds
+from quantkit.quantization.shapes import layer_shapes
+from quantkit.quantization.stages import run_in_stages
+from quantkit.quantization.targets import Target
+from quantkit.quantization.unfitted import round_unfitted
+
+# Unasked, layers stay float only in a model that is estimated to be this poor, and only for this much less noise.
+_POOR_NOISE = 10 ** (-20 / 10)
+_WORTHWHILE_NOISE_LEFT = 10 ** (-1.5 / 10)
+# A float layer costs conversions on both sides, however little it multiplies.
+_LEAST_FLOAT_COST = 0.005
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A quantized model, and its score on the held-out samples if there are any."""
+
+    model: ir.Model
+    plan: Plan
+    score: Score | None
+
+
+@dataclass
+class Builder:
+    """Measures the float model once, on first need. `excluded` holds the nodes that the user left in float."""
+
+    model: ir.Model
+    excluded: Mapping[str, str]
+    target: Target
+    options: QuantizationOptions
+    effort: Effort
+    table: CalibrationTable | None
+    all_samples: Samples
+    pool: Executor
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.placement = place(self.model.graph, self.target, self.excluded)
+        first = self.all_samples.all[0].feed if self.all_samples.all else None
+        shapes = layer_shapes(self.model, first, self.table)
+        self.macs = {node: macs(node, shapes) for node in self.model.graph} if shapes is not None else {}
+        sizes = [math.prod(shape) for shape in (shapes or {}).values()]
+        self.samples = self.all_samples.within_memory(
+            max(sizes, default=0) * (1 if self.target.activations else 4), self.effort.samples
+        )
+        total = sum(self.macs.values())
+        self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
+        self._planner = Planner(self.target, self.options, self.effort, self.table, self._gains(), self.work)
+
+    def plan(self, in_float: Mapping[str, str]) -> Plan:
+        """The plan with these further nodes left in float."""
+        return self._planner.plan(place(self.model.graph, self.target, {**self.excluded, **in_float}))
+
+    def default_plan(self) -> Plan:
+        """The plan with every layer in integers, but for a few that would do most of the harm."""
+        plan = self.plan({})
+        noise = sum(plan.tensor_noise.values()) + sum(plan.weight_noise.values())
+        if noise < knob("poor", _POOR_NOISE) or not self._planner.gains:
+            return plan
+        allowance = self.effort.float_share - (1 - sum(self.work.values()))
+        found = reliefs(
+            self.model.graph, plan, self.excluded, lambda layer: max(self.work[layer], _LEAST_FLOAT_COST), allowance
+        )
+        worthwhile = None
+        for relief in found:
+            if relief.noise_left < _WORTHWHILE_NOISE_LEFT * (worthwhile.noise_left if worthwhile else 1):
+                worthwhile = relief
+        if worthwhile is None:
+            return plan
+        return self.plan({layer.name: "rounding there would cause much of the error" for layer in worthwhile.layers})
+
+    def build(self, plan: Plan) -> Candidate:
+        """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
+        models = [self._unfitted(plan)]
+        if self.effort.fits and self.samples.held and plan.placement.layers:
+            models.insert(0, self._fitted(plan))
+        checked = self.samples.held if self.effort.fits and self.samples.held else self.samples.all
+        if not checked:
+            return Candidate(models[0], plan, None)
+        scores = score_models(self.model, models, checked, self.pool)
+        best = max(range(len(models)), key=lambda index: scores[index].sqnr_db or 0.0)
+        return Candidate(models[best], plan, scores[best])
+
+    def _gains(self) -> Gains:
+        if self.table is None or not self.effort.probes or not self.placement.tensors:
+            return {}
+        feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, self.effort.probes)
+        tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
+        tensors.update(layer.output for layer in self.placement.layers)
+        self.progress("Measuring sensitivity", 0, None)
+        return measure_gains(self.model, feeds[: self.effort.probes], tensors, self.pool) if feeds else {}
+
+    @cached_property
+    def _excerpts(self) -> Excerpts:
+        feeds = [batch.feed for batch in self.samples.all]
+        return take_excerpts(self.model, self.placement.layers, feeds, self.effort.rows, self.pool)
+
+    def _unfitted(self, plan: Plan) -> ir.Model:
+        qdq, layers = QdqModel(self.model, plan), plan.placement.layers
+        rounded = self.pool.map(lambda layer: round_unfitted(layer, plan, self.table, self.effort), layers)
+        for layer, weights in zip(layers, rounded, strict=True):
+            qdq.set_weights(layer, weights)
+        return qdq.finished()
+
+    def _fitted(self, plan: Plan) -> ir.Model:
+        """Layer after layer, each on what the quantized layers before it really produce."""
+        qdq, layers, fitted = QdqModel(self.model, plan), plan.placement.layers, len(self.samples.fitted)
+        feeds = [batch.feed for batch in self.samples.all]
+        self.progress("Fitting layers", 0, len(layers))
+        excerpts = self._excerpts
+        stages = run_in_stages(qdq.model.graph, list(map(qdq.stored_input, layers)), feeds, self.pool)
+        for done, layer in enumerate(layers, 1):
+            pairs = list(zip(map(layer.channel_first, next(stages)), excerpts[layer], strict=True))
+            parts = [[pair for pair in part if len(pair[1].places)] for part in (pairs[:fitted], pairs[fitted:])]
+            if all(parts):
+                qdq.set_weights(layer, fit_layer(layer, plan, parts[0], parts[1], self.effort, self.pool))
+            else:
+                qdq.set_weights(layer, round_unfitted(layer, plan, self.table, self.effort))
+            del pairs, parts  # They would keep this stage's tensors alive through the next.
+            self.progress("Fitting layers", done, len(layers))
+        return qdq.finished()

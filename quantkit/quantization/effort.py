@@ -1,0 +1,32 @@
+"""How much each effort level does. Every step has a field, so that the ablation can leave it out."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The defaults are those of `--effort default`."""
+
+    # Samples that are kept from the stream, and backward passes over them that measure sensitivity.
+    samples: int = 128
+    probes: int = 8
+    headroom: bool = True
+    trims_flat_ends: bool = True
+    equalizing_rounds: int = 24
+    # The most of the multiply-adds that may use slower, finer weights, and that may stay float.
+    precise_share: float = 0.08
+    float_share: float = 0.08
+    fits: bool = True
+    refits: bool = True
+    feeds_errors_on: bool = True
+    corrects_bias: bool = True
+    # A layer is fitted on at most this many positions, and on at most this many inputs at once.
+    rows: int = 6144
+    block: int = 1280
+
+
+EFFORTS = {
+    "fast": Effort(samples=4, probes=2, equalizing_rounds=12, float_share=0, fits=False),
+    "default": Effort(),
+    "max": replace(Effort(), samples=512, probes=32, equalizing_rounds=64, rows=32768, block=4608),
+}
