@@ -88,6 +88,7 @@ def _tiles(result: Comparison) -> list[str]:
 
 
 def _by_depth(result: Comparison) -> str:
+    marked = min(_CLOSE_UPS, 1 + len(result.layers) // 8)
     return _section(
         "Error by depth",
         _note(
@@ -98,7 +99,7 @@ def _by_depth(result: Comparison) -> str:
         _legend(
             bar="own error", worst="own error of the worst layers, by rank", dot="at the output", line="built-up error"
         ),
-        element("div", charts.error_by_depth(result.layers, _CLOSE_UPS), class_="scroll wide"),
+        element("div", charts.error_by_depth(result.layers, marked), class_="scroll wide"),
     )
 
 

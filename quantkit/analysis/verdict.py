@@ -116,4 +116,4 @@ def _blame(layer: LayerError, charge: str) -> Blame:
         charge += f". It clips {layer.clipped_percent:.1f}% of its values"
     elif layer.range_used_percent is not None and layer.range_used_percent < _LITTLE_USED_PERCENT:
         charge += f". It uses only {layer.range_used_percent:.0f}% of its range"
-    return Blame(f"{layer.name} {charge}. To leave it in float, quantize with", layer.option)
+    return Blame(f"Layer {layer.name} {charge}. To leave it in float, quantize with", layer.option)

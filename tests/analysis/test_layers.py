@@ -92,6 +92,21 @@ def test_a_16_bit_quantizer_that_stands_in_for_a_relu():
     assert 80 < layers_of(rounded, exact)[0].own_sqnr_db < 100
 
 
+def test_blocked_int4_weights_without_quantized_activations():
+    head = '<ir_version: 10, opset_import: ["": 21]> g (float[N, 4] x) => (float[N, 2] y)'
+    exact = onnx.parser.parse_model(
+        f"{head} <float[2, 4] w = {{1, 2, 30, -40, -5, 6, 7, 9}}> {{ y = Gemm<transB = 1>(x, w) }}"
+    )
+    body = "w = DequantizeLinear<axis = 1, block_size = 2>(q, s) y = Gemm<transB = 1>(x, w)"
+    rounded = onnx.parser.parse_model(f"{head} <float[2, 2] s = {{1, 10, 1, 2}}> {{ {body} }}")
+    rounded.graph.initializer.append(
+        onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [2, 4], [1, 2, 3, -4, -5, 6, 4, 4])
+    )
+    (layer,) = quantkit.compare(exact, rounded, np.eye(4, dtype=np.float32)).layers
+    assert layer.own_sqnr_db == pytest.approx(10 * np.log10(2696 / 2))
+    assert (layer.weights.file_low.tolist(), layer.weights.file_high.tolist()) == ([-40, -5], [30, 8])
+
+
 def test_clipping_that_the_activation_hides_is_no_error():
     layers = chain(("HardSwish", None), gain=5)
     assert np.mean(layers[0].linear(DATA) < -3) > 0.2

@@ -40,7 +40,7 @@ def test_the_page_is_self_contained_and_names_stay_text(command, cli, tmp_path):
     page = Page(markup)
     assert not {"script", "link", "img", "iframe"} & set(page.tags)
     assert not {"src", "href"} & {name for name, _ in page.attributes} and "url(" not in markup
-    assert any(text.startswith(f"{SPELLED_OUT} adds the most error") for text in page.texts)
+    assert any(text.startswith(f"Layer {SPELLED_OUT} adds the most error") for text in page.texts)
     assert page.texts.index("Far from the float model") < page.texts.index("Error by depth")
     charts = [value for name, value in page.attributes if name == "aria-label"]
     assert charts[:3] == ["Error by depth", f"Histogram of {SPELLED_OUT}.act", "Weight range by channel"]
