@@ -58,7 +58,8 @@ class Program:
             return
         counters = ctypes.create_string_buffer(COUNTER_SIZE * len(self._tasks))
         for thread in range(1, self._threads):
-            _helpers().submit(self._work, bases, counters, thread)
+            # Should Ctrl-C stop this thread here, a helper would go on alone, so it keeps the memories alive.
+            _helpers().submit(self._work, bases, counters, thread).add_done_callback(lambda _: memories)
         # Every task is done when this returns. A helper that starts later finds none, and touches only the counters.
         self._work(bases, counters, 0)
 

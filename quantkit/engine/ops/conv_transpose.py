@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.operator import require
 from quantkit.numerics.affine import Array
+
+MOST_PHASES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,10 @@ class ConvTranspose(Convolution):
         require(
             len(self.output_padding) == 2 and min(self.output_padding) >= 0,
             f"output_padding must be 2 numbers from 0 up, not {self.output_padding}.",
+        )
+        require(
+            prod(self.window.strides) <= MOST_PHASES,
+            f"Strides {self.window.strides} make more than the {MOST_PHASES} phases that ConvTranspose may have.",
         )
 
     @property

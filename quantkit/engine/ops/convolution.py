@@ -150,7 +150,7 @@ class Convolution:
             f"Weights of shape {list(self.weights.shape)} do not go with {self.window}.",
         )
         require(
-            isinstance(self.groups, int) and self.groups > 0 and self.output_channels % self.groups == 0,
+            isinstance(self.groups, int | np.integer) and self.groups > 0 and self.output_channels % self.groups == 0,
             f"{self.output_channels} output channels cannot be split into {self.groups} groups.",
         )
         require(

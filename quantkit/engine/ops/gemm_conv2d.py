@@ -47,7 +47,7 @@ class GemmConv2d:
     def configure(
         cls,
         weights: Array | Shape,
-        bias: Array | None = None,
+        bias: ArrayLike | None = None,
         *,
         input: Affine,
         output: Output,
@@ -80,7 +80,8 @@ class GemmConv2d:
         else:
             packed = Weights.of(weights.reshape(cls._weight_shape(weights.shape)), weight_scale, weight_zero_point)
         window = Window(packed.shape[2:], _repeated(strides, 2), _repeated(pads, 4), _repeated(dilations, 2))
-        return cls(Convolution(input, packed, bias, output, window, groups, _clamp(activation), rounding, cls.kind))
+        clamp = _clamp(activation)
+        return cls(Convolution(input, packed, _narrowed(bias), output, window, groups, clamp, rounding, cls.kind))
 
     @classmethod
     def validate(cls, *arguments: Any, **options: Any) -> str | None:
@@ -199,6 +200,16 @@ class _Job:
 
 def _repeated(value: int | Shape, count: int) -> Shape:
     return tuple(np.full(count, value) if np.ndim(value) == 0 else np.asarray(value))
+
+
+def _narrowed(bias: ArrayLike | None) -> Array | None:
+    """numpy's default types as float32 and, where no value is lost, int32."""
+    if bias is None:
+        return None
+    values = np.asarray(bias)
+    if values.dtype.kind in "iu" and np.array_equal(values, values.astype(np.int32)):
+        return values.astype(np.int32)
+    return values.astype(np.float32) if values.dtype.kind == "f" else values
 
 
 def _clamp(activation: Activation) -> Clamp:

@@ -79,21 +79,14 @@ class AveragePool:
         return stage.apply(sum((seen.astype(np.int64) for _, _, seen in self.window.slide(x, 0)), bias))
 
     def _counts(self, height: int, width: int, padding: bool) -> Array:
-        rows, columns = _taps_within(self.window, 0, height, padding), _taps_within(self.window, 1, width, padding)
+        (_, rows), (_, columns) = self.window.inside(0, height, padding), self.window.inside(1, width, padding)
         return np.outer(rows, columns)[..., None]
-
-
-def _taps_within(window: Window, axis: int, size: int, padding: bool) -> Array:
-    """How many taps of each window fall on the input, or on the padded input."""
-    taps = window.taps(axis, size)
-    before, after = window.pads[axis::2] if padding else (0, 0)
-    return np.asarray(((taps >= -before) & (taps < size + after)).sum(1))
 
 
 def _pooled_shape(window: Window, shape: Shape) -> Shape:
     batch, height, width, channels = image_shape(shape)
     require(
-        _taps_within(window, 0, height, False).all() and _taps_within(window, 1, width, False).all(),
+        all(window.pads[axis] < window.span(axis) and window.inside(axis, shape[1 + axis])[1].all() for axis in (0, 1)),
         f"With pads {window.pads}, a pooling window holds nothing but padding.",
     )
     return batch, *window.output_size(height, width), channels

@@ -43,8 +43,14 @@ class Window:
 
     def taps(self, axis: int, size: int) -> Array:
         """[output position, tap] -> input position. Those outside [0, size) are in the padding."""
-        starts = np.arange(self._positions(axis, size)) * self.strides[axis] - self.pads[axis]
-        return np.asarray(starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
+        return np.asarray(self._starts(axis, size)[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
+
+    def inside(self, axis: int, size: int, with_padding: bool = False) -> tuple[Array, Array]:
+        """For each output position, where its first tap on the input lies, and how many taps are on the input."""
+        before, after = self.pads[axis::2] if with_padding else (0, 0)
+        starts, step = self._starts(axis, size), self.dilations[axis]
+        first, stop = (np.clip(-((starts - edge) // step), 0, self.kernel[axis]) for edge in (-before, size + after))
+        return starts + first * step, stop - first
 
     def slide(self, x: Array, fill: int) -> Iterator[tuple[int, int, Array]]:
         """For each tap, its row, its column and what it sees of NHWC `x` at every output position."""
@@ -53,6 +59,9 @@ class Window:
         rows, columns = self.taps(0, height).clip(-1, height) + 1, self.taps(1, width).clip(-1, width) + 1
         for row, column in np.ndindex(*self.kernel):
             yield row, column, bordered[:, rows[:, row, None], columns[:, column]]
+
+    def _starts(self, axis: int, size: int) -> Array:
+        return np.arange(self._positions(axis, size)) * self.strides[axis] - self.pads[axis]
 
     def _positions(self, axis: int, size: int) -> int:
         stride, before = self.strides[axis], self.pads[axis]

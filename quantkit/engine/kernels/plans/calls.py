@@ -17,6 +17,8 @@ from quantkit.numerics.affine import Array
 # What an offset counts from: address 0, the running thread's scratch, or one of a run's memories.
 ABSOLUTE, SCRATCH, FIRST_MEMORY = range(3)
 
+_CYCLES_A_THREAD = 1500
+
 
 class Span(NamedTuple):
     """Bytes that a kernel may touch. `owner` keeps constant data alive."""
@@ -116,7 +118,7 @@ class Machine:
 
     def threads_for(self, cycles: float) -> int:
         """How many threads a piece of work pays for, as handing work to another core is not free."""
-        return max(1, min(self.threads, int(cycles // 1500)))
+        return max(1, min(self.threads, int(cycles // _CYCLES_A_THREAD)))
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -14,6 +14,8 @@ from quantkit.engine.kernels.steps import Tensor
 # A band's input and output should stay in the L2 cache, and have enough pixels to pay for fetching the weights.
 BAND_BYTES = 96 * 1024
 BAND_PIXELS = 384
+# Threads that keep to their own rows keep their data, so they share by channel only where weights far outweigh it.
+CHANNELS_A_PIXEL = 4
 
 
 def pointwise_tasks(
@@ -72,11 +74,11 @@ def windowed_tasks(
 
 
 def _divided(scheme: Scheme, y: Tensor, machine: Machine, bands: int) -> tuple[int, list[range]]:
-    """How many bands to make, and the channel ranges. Threads share the larger of weights and input between them."""
+    """How many bands to make, and the channel ranges."""
     panels, pixels, channels = scheme.products[0].panels, prod(y.shape[:3]), y.shape[3]
     vectors = max(pixels, 4) * channels / machine.cpu.lanes
     threads = machine.threads_for(vectors * (panels[0].steps / 2 + 3))
-    if threads > 1 and bands == 1 and channels > pixels and scheme.slots == 1:
+    if threads > 1 and bands == 1 and channels > CHANNELS_A_PIXEL * pixels:
         starts = [int(first) for own in panels for first in own.first_channels]
         return bands, channel_shares(starts, channels, threads)
     return round_up(bands, threads), [range(channels)]

@@ -31,10 +31,7 @@ from quantkit.numerics.affine import Array
 def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> Plan:
     """Windows are cut to the image, so the padding is never read."""
     _, height, width, channels = step.inputs[0].shape
-    (top, rows), (left, columns) = (
-        _inside(pool.window.taps(0, height), height),
-        _inside(pool.window.taps(1, width), width),
-    )
+    (top, rows), (left, columns) = pool.window.inside(0, height), pool.window.inside(1, width)
     fields = [(top[:, None] * width + left) * channels, rows[:, None], columns]
     finish = None
     if isinstance(pool, AveragePool):
@@ -115,12 +112,6 @@ def _blend_tasks(resize: Resize, step: Step, machine: Machine) -> Iterator[Task]
             terms=numbers,
         )
         yield [blend]
-
-
-def _inside(taps: Array, size: int) -> tuple[Array, Array]:
-    """The first tap of each window that is in the image, and how many are."""
-    inside = (taps >= 0) & (taps < size)
-    return np.where(inside, taps, size).min(1), inside.sum(1)
 
 
 def _records(fields: Sequence[Array]) -> Array:
