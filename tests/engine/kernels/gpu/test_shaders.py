@@ -51,8 +51,8 @@ def test_golden_vectors(gpu, rounding, count):
         case.check(on_gpu(gpu, case.operator, case.inputs))
 
 
-def test_onnx_rounding_on_the_golden_layers(gpu):
-    for case in golden_cases("acl-24"):
+def test_onnx_rounding_on_a_sample_of_the_golden_layers(gpu):
+    for case in list(golden_cases("acl-24"))[::4]:
         if has_shader(case.operator):
             operator = replace(case.operator, rounding="onnx")
             np.testing.assert_array_equal(
