@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from os import cpu_count
+from queue import Empty, SimpleQueue
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -189,11 +190,19 @@ class _Job:
             self._target = Tensor(operator.output_shape(x.shape), operator.types[-1], memory=memory)
             steps.append(Step(operator, (x,), self._target))
         self._program = Program(steps, threads, cpu)
+        # Fresh pages cost more than a small layer does, so all memories but the result's are used again.
+        self._spare: SimpleQueue[list[Array]] = SimpleQueue()
 
     def run(self, x: Array) -> Array:
-        memories = [allocate(size) for size in self._program.sizes]
+        *inner_sizes, result_size = self._program.sizes
+        try:
+            inner = self._spare.get_nowait()
+        except Empty:
+            inner = [allocate(size) for size in inner_sizes]
+        memories = [*inner, allocate(result_size)]
         self._source.write(memories, x)
         self._program.run(memories)
+        self._spare.put(inner)
         y = self._target.take(memories)
         return np.ascontiguousarray(y.transpose(0, 3, 1, 2)) if self._numpy_transposes else y
 

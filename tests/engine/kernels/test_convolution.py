@@ -44,6 +44,30 @@ def test_any_geometry(cpu):
 
 
 @every_cpu
+def test_layers_that_take_several_bands_or_share_their_channels(cpu):
+    rng = np.random.default_rng(7)
+    check(rng, convolution(rng, 64, 64, POINTWISE, weights="7-bit"), (61, 67), cpu)
+    check(rng, convolution(rng, 64, 64, THREE, 64, weights="7-bit"), (61, 67), cpu)
+    check(rng, convolution(rng, 16, 64, THREE, weights="7-bit"), (5, 900), cpu)
+    for groups in (1, 640):
+        layer = convolution(rng, 640, 640, Window((5, 1), pads=(2, 0, 2, 0)), groups, weights="7-bit")
+        check_kernel(layer, [levels(rng, (1, 7, 7, 640), layer.input.dtype)], cpu, threads=2)
+
+
+@every_cpu
+def test_chains_at_the_edge_of_int16(cpu):
+    """Each int16 lane's six weights have sizes that add up to 257 or 258, and meet their worst inputs."""
+    rng = np.random.default_rng(8)
+    for total in (257, 258):
+        sizes = np.broadcast_to(np.array([43, 43, 43, 43, 43, total - 215]).reshape(3, 1, 2), (16, 3, 2, 2))
+        signs = rng.choice([-1, 1], (16, 12))
+        signs[:2] = [[1], [-1]]
+        weights = Weights.of((sizes.reshape(16, 12) * signs).astype(np.int8)[..., None, None], 1)
+        x = np.concatenate([signs > 0, signs < 0]).astype(np.uint8) * 255
+        check_kernel(Convolution(Affine(1, 0, "uint8"), weights, None, "int32", POINTWISE), [x[None, None]], cpu)
+
+
+@every_cpu
 def test_depthwise(cpu):
     rng = np.random.default_rng(2)
     for _ in range(30):
@@ -60,6 +84,9 @@ def test_transposed(cpu):
         more = {"make": ConvTranspose, "output_padding": numbers(rng, 0, 1, 2)}
         layer = convolution(rng, groups * pick(rng, 1, 5), groups * pick(rng, 1, 6), window(rng), groups, **more)
         check(rng, layer, numbers(rng, 5, 30, 2), cpu)
+    for outputs, side in ((1, 2), (3, 2), (24, 2), (2, 3), (70, 2)):
+        upscaling = Window((side, side), (side, side))
+        check(rng, convolution(rng, 9, outputs, upscaling, weights="7-bit", make=ConvTranspose), (2, 7), cpu)
 
 
 @every_cpu

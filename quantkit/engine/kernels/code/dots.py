@@ -65,7 +65,7 @@ def _portable(total: Value, x: Value, w: Value) -> Value:
 
 VPDPBUSD = Dot("vpdpbusd", 4, _vpdpbusd)
 VPDPWSSD = Dot("vpdpwssd", 2, _vpdpwssd)
-VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=0.75, sums_in_int16=True)
+VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=0.8, sums_in_int16=True)
 VPMADDWD = Dot("vpmaddwd", 2, _vpmaddwd, cycles=0.55)
 SDOT = Dot("sdot", 4, _sdot, input_offset=-128)
 INT16_PAIRS = Dot("int16 pairs", 2, _portable, cycles=1)

@@ -23,6 +23,8 @@ Packed = TypeVar("Packed")
 _INPUT_TRANSFORM_CYCLES = 2.5
 _OUTPUT_TRANSFORM_CYCLES = 3.5
 _FETCH_CYCLES = 0.12
+# Winograd weights take more memory and longer to pack, so a near tie goes to the direct product.
+_WORTHWHILE_GAIN = 1.08
 
 _packed: WeakKeyDictionary[Convolution, dict[Hashable, Any]] = WeakKeyDictionary()
 
@@ -61,7 +63,7 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
         positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
         transforms = -(-inputs // (2 * cpu.lanes)) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
         computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
-        cycles[side] = _overlapped(computing, positions * inputs * outputs * 2)
+        cycles[side] = _overlapped(computing, positions * inputs * outputs * 2) * _WORTHWHILE_GAIN
     return min(cycles, key=cycles.__getitem__)
 
 

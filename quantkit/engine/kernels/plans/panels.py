@@ -106,18 +106,19 @@ def pack(
     """Weights [group, channel, step] as panels, sorted by their width and by the fastest finish that suits them.
 
     `origins` [group, channel] is where the input of a panel that starts at that channel lies, in bytes.
+    The finishes repeat if the weights have several pixels' channels side by side.
     """
     groups, channels, steps = weights.shape
     packed, indices = [], np.arange(groups * channels).reshape(groups, channels)
     for firsts, width in _panel_starts(cpu, channels):
         # A last, short panel repeats its last channel in the lanes that are never stored.
         members = indices[:, np.minimum(firsts[:, None] + np.arange(width), channels - 1)].reshape(-1, width)
-        forms = np.argmax([exact[members].all(1) for _, exact in finishes], 0)
+        forms = np.argmax([exact.take(members, mode="wrap").all(1) for _, exact in finishes], 0)
         for form in np.unique(forms):
             own, finish = members[forms == form], finishes[form][0]
             first = own[:, 0]
             header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
-            parts = [values.view(np.int32)[own][:, None] for values in (bias, *finish.parameters)]
+            parts = [values.view(np.int32).take(own, mode="wrap")[:, None] for values in (bias, *finish.parameters)]
             parts.append(weights.reshape(-1, steps)[own].swapaxes(1, 2))
             if dot.sums_in_int16 and steps >= CHAIN:
                 parts[0], parts[-1] = _chained(parts[0], parts[-1])

@@ -10,7 +10,9 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, fastest_dot, in_steps, pack
+from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
 
@@ -54,20 +56,21 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     return Scheme("grouped GEMM" if layer.groups > 1 else name, dot, [product], (window.strides[0], window.strides[1]))
 
 
-def transposed_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
+def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
     """Each phase of a transposed convolution's stride is a small convolution with the taps that reach it."""
     window, weights = layer.window, _merged_groups(layer, cpu)
-    dot, products = fastest_dot(cpu, weights), []
-    for first in np.ndindex(*window.strides):
-        own, sources = weights, []
-        for axis in (0, 1):
-            reach = first[axis] + window.pads[axis] - np.arange(window.kernel[axis]) * window.dilations[axis]
-            (taps,) = np.nonzero(reach % window.strides[axis] == 0)
-            # A phase that no tap reaches still needs its bias, so it gets one tap of zeros.
-            own = own.take(taps, 2 + axis) if len(taps) else own.take([0], 2 + axis) * 0
-            sources.append(reach[taps] // window.strides[axis] if len(taps) else np.zeros(1, int))
-        products.append(_product(layer, cpu, dot, own, (first[0], first[1]), *sources))
-    return Scheme("GEMM by phase", dot, products, (1, 1), periods=(window.strides[0], window.strides[1]))
+    dot, products, stride = fastest_dot(cpu, weights), [], window.strides[1]
+    # Where each input column makes its own run of output columns, a narrow layer fills one panel with the whole run.
+    in_runs = window.kernel[1] == window.span(1) == stride and not any((*window.pads[1::2], layer.output_padding[1]))
+    side_by_side = in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tile_rows) * cpu.lanes
+    for row in range(window.strides[0]):
+        of_row, rows = _phase(window, weights, 0, row)
+        phases = [_phase(window, of_row, 1, column) for column in range(stride)]
+        if side_by_side:
+            phases = [(np.concatenate([own for own, _ in phases], 1), phases[0][1])]
+        for column, (own, columns) in enumerate(phases):
+            products.append(_product(layer, cpu, dot, own, (row, column), rows, columns))
+    return Scheme("GEMM by phase", dot, products, (1, 1), periods=(window.strides[0], stride))
 
 
 def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
@@ -98,7 +101,7 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
 def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:
     """The bias with the input's offset folded in. It may wrap, as the sums may on their way to a result that fits."""
     zero_point = stored(layer.input.zero_point, layer.input.dtype) + dot.input_offset
-    return np.asarray(layer.integer_bias - zero_point * totals).astype(np.int32)
+    return np.asarray(np.resize(layer.integer_bias, len(totals)) - zero_point * totals).astype(np.int32)
 
 
 def _product(
@@ -112,6 +115,16 @@ def _product(
     bias = folded_bias(layer, dot, totals)
     panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins)
     return Product(first, _grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
+
+
+def _phase(window: Window, weights: Array, axis: int, phase: int) -> tuple[Array, Array]:
+    """The taps of a transposed convolution that reach one phase of an axis, and the input offsets that they read."""
+    reach = phase + window.pads[axis] - np.arange(window.kernel[axis]) * window.dilations[axis]
+    (taps,) = np.nonzero(reach % window.strides[axis] == 0)
+    if not len(taps):
+        # The phase still needs its bias, so it gets one tap of zeros.
+        return weights.take([0], 2 + axis) * 0, np.zeros(1, int)
+    return weights.take(taps, 2 + axis), reach[taps] // window.strides[axis]
 
 
 def _merged_groups(layer: Convolution, cpu: Cpu) -> Array:
