@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.kernel import Generator, Kernel, argument_names
+from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, allocate
 from quantkit.engine.ops.operator import require
 from quantkit.numerics.affine import Array
@@ -119,15 +119,3 @@ class Machine:
     def threads_for(self, cycles: float) -> int:
         """How many threads a piece of work pays for, as handing work to another core is not free."""
         return max(1, min(self.threads, int(cycles // _CYCLES_A_THREAD)))
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def split(total: int, parts: int, multiple: int = 1) -> list[range]:
-    """range(total) in at most `parts` pieces of nearly equal size, which start at multiples of `multiple`."""
-    units = -(-total // multiple)
-    parts = min(parts, units)
-    edges = [min(total, -(-units * part // parts) * multiple) for part in range(parts + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges)]

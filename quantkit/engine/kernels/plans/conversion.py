@@ -14,14 +14,13 @@ from quantkit.engine.kernels.plans.calls import (
     call,
     constant,
     readable,
-    round_up,
     scratch,
-    split,
     terms,
     writable,
 )
 from quantkit.engine.kernels.plans.movement import transposed
 from quantkit.engine.kernels.plans.output import stored
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 
@@ -35,7 +34,7 @@ def plan_quantize(quantize: Quantize, step: Step, machine: Machine) -> Plan:
     pixels, size = height * width, prod(y.shape[1:])
     planar = quantize.channels_first and 1 not in (pixels, channels)
     quantizer, tasks = _Quantizer(quantize, cpu, channels, size, planar), []
-    parts = round_up(-(-size // _BAND_VALUES), machine.threads_for(size / 4))
+    parts = round_up(ceil_div(size, _BAND_VALUES), machine.threads_for(size / 4))
     for image, band in ((image, band) for image in range(batch) for band in split(pixels, parts, cpu.width)):
         source, target = readable(x).at(4 * image * size), writable(y).at(image * size + band.start * channels)
         if planar:

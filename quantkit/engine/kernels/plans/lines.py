@@ -7,7 +7,8 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import stage_lines
-from quantkit.engine.kernels.plans.calls import Call, Span, call, constant, readable, round_up, scratch
+from quantkit.engine.kernels.plans.calls import Call, Span, call, constant, readable, scratch
+from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 
 
@@ -17,9 +18,9 @@ class Lines:
 
     cpu: Cpu
     source: Tensor
-    blank: int
-    left: int
-    right: int
+    blank: int = 0
+    left: int = 0
+    right: int = 0
     item_size: int = 1
     slots: int = 1
     top: int = 0

@@ -17,12 +17,11 @@ from quantkit.engine.kernels.plans.calls import (
     call,
     constant,
     readable,
-    round_up,
-    split,
     writable,
 )
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.rows import Rows, copy_rows, gather, shared_table
+from quantkit.engine.kernels.plans.sizes import round_up, split
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.table import Table

@@ -8,9 +8,11 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
-from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, UNCHAINED, Tile, multiply
-from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call, round_up
+from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, Tile, multiply
+from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call
 from quantkit.engine.kernels.plans.output import Finish
+from quantkit.engine.kernels.plans.saturation import chained
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
 from quantkit.engine.kernels.steps import allocate
 from quantkit.numerics.affine import Array
 
@@ -60,7 +62,7 @@ class Panels:
             panels=self.data.at(chosen.start * self.size).holding(len(chosen) * self.size),
             panel_count=len(chosen),
             panel_size=self.size,
-            prefetch_step=-(-self.size // (self.steps * -(-rows // height))),
+            prefetch_step=ceil_div(self.size, self.steps * ceil_div(rows, height)),
             bounds=self.bounds,
         )
 
@@ -73,17 +75,8 @@ def tile_rows(most: int, rows: int) -> int:
 
 def panel_vectors(cpu: Cpu, channels: int) -> int:
     """The width of a layer's panels: the widest, unless one a little narrower leaves no remainder."""
-    needed, widest = -(-channels // cpu.lanes), len(cpu.tile_rows)
+    needed, widest = ceil_div(channels, cpu.lanes), len(cpu.tile_rows)
     return min(needed, widest - 1 if widest > 2 and needed % widest and not needed % (widest - 1) else widest)
-
-
-def fastest_dot(cpu: Cpu, weights: Array) -> Dot:
-    """The first instruction that is exact for centred weights [..., run], whose runs it takes from their start."""
-    low, high = int(weights.min()), int(weights.max())
-    for dot in cpu.dots[:-1]:
-        if low >= -128 and high <= 127 and (not dot.sums_in_int16 or max(-low, high) <= 64 or _pairs_fit(weights)):
-            return dot
-    return cpu.dots[-1]
 
 
 def in_steps(weights: Array, dot: Dot) -> Array:
@@ -121,7 +114,7 @@ def pack(
             parts = [values.view(np.int32).take(own, mode="wrap")[:, None] for values in (bias, *finish.parameters)]
             parts.append(weights.reshape(-1, steps)[own].swapaxes(1, 2))
             if dot.sums_in_int16 and steps >= CHAIN:
-                parts[0], parts[-1] = _chained(parts[0], parts[-1])
+                parts[0], parts[-1] = chained(parts[0], parts[-1])
             vectors, long_chains = width // cpu.lanes, dot.sums_in_int16 and steps >= 6 * CHAIN
             tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, finish.form, depthwise, long_chains)
             packed.append(described(cpu, tile, steps, laid_out(header, parts), first, finish.bounds))
@@ -151,33 +144,3 @@ def _panel_starts(cpu: Cpu, channels: int) -> list[tuple[Array, int]]:
     width, needed = panel_vectors(cpu, channels) * cpu.lanes, round_up(channels, cpu.lanes)
     whole = needed - needed % width
     return [(np.arange(0, whole, width), width), *([(np.array([whole]), needed - whole)] if whole < needed else [])]
-
-
-def _chained(bias: Array, weights: Array) -> tuple[Array, Array]:
-    """Panels [panel, row, channel] with a row of starting values before each chain, which the bias takes back.
-
-    An int16 lane sums to between 255 times its negative weights and 255 times its positive ones. That fits if their
-    sizes add up to 257 or less, provided that the least sum lands on the least int16.
-    """
-    panels, steps, width = weights.shape
-    whole = steps - steps % CHAIN
-    chains = np.ascontiguousarray(weights[:, :whole]).reshape(panels, -1, CHAIN, width)
-    levels = chains.view(np.int8)
-    sizes, totals = (_lane_sums(values) for values in (np.abs(levels).view(np.uint8), levels))
-    fits = sizes.max(2, keepdims=True) <= 257
-    starts = np.where(fits, ((sizes - totals) // 2 * 255) ^ np.int16(-(2**15)), UNCHAINED)
-    taken = (starts * fits).sum(1, np.int32, keepdims=True)
-    records = np.concatenate([starts.view(np.int32)[:, :, None], chains], 2).reshape(panels, -1, width)
-    return bias - taken[..., ::2] - taken[..., 1::2], np.concatenate([records, weights[:, whole:]], 1)
-
-
-def _lane_sums(values: Array) -> Array:
-    """Bytes [panel, chain, step, byte] summed over the steps and over neighbouring bytes."""
-    by_byte = values.sum(2, np.int16)
-    return np.asarray(by_byte[..., ::2] + by_byte[..., 1::2])
-
-
-def _pairs_fit(weights: Array) -> bool:
-    """Whether 255 times two neighbours always fits int16. A single int8 weight does, and so do opposite signs."""
-    paired = weights.shape[-1] // 2 * 2
-    return bool(np.abs(weights[..., 0:paired:2] + weights[..., 1:paired:2]).max(initial=0) <= 128)

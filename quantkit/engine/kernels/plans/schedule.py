@@ -8,11 +8,12 @@ from typing import Any
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
-from quantkit.engine.kernels.plans.calls import Machine, Plan, split
+from quantkit.engine.kernels.plans.calls import Machine, Plan
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
 from quantkit.engine.kernels.plans.movement import plan_concat, plan_gather, plan_pad, plan_transpose
 from quantkit.engine.kernels.plans.regions import RegionPlan, followed
+from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.plans.tables import table_regions
 from quantkit.engine.kernels.plans.windows import plan_pool, plan_resize
 from quantkit.engine.kernels.steps import Step, Tensor

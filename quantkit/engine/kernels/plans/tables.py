@@ -8,9 +8,10 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.tables import CHANNEL_BLOCK, look_up_blocks
 from quantkit.engine.kernels.code.vectors import lookup_entries
-from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, call, constant, readable, round_up, writable
+from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, call, constant, readable, writable
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan
 from quantkit.engine.kernels.plans.rows import Rows, look_up_rows, shared_table, stored_entries
+from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.table import Table
 

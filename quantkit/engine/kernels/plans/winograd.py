@@ -11,24 +11,13 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.finish import output_size
 from quantkit.engine.kernels.code.tile import Tile
 from quantkit.engine.kernels.code.winograd import LOST_BITS, WEIGHT_TRANSFORMS, transform_input, transform_output
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    Machine,
-    Offsets,
-    Span,
-    Task,
-    call,
-    constant,
-    round_up,
-    scratch,
-    split,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, call, constant, scratch, writable
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.output import Finish, finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
-from quantkit.engine.kernels.plans.regions import RegionPlan, channel_shares, followed
+from quantkit.engine.kernels.plans.regions import RegionPlan, followed
 from quantkit.engine.kernels.plans.schemes import folded_bias
+from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Array
@@ -70,8 +59,8 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
     """Transform and pack the weights."""
     outputs, inputs = layer.weights.shape[:2]
     vectors, dot, positions = panel_vectors(cpu, outputs), cpu.dots[-1], (side + 2) ** 2
-    width, steps = vectors * cpu.lanes, -(-inputs // 2)
-    blocks, position_pitch = -(-outputs // width), round_up(2 * inputs, cpu.width)
+    width, steps = vectors * cpu.lanes, ceil_div(inputs, 2)
+    blocks, position_pitch = ceil_div(outputs, width), round_up(2 * inputs, cpu.width)
     weights = np.zeros((blocks * width, 2 * steps, 3, 3), np.int16)
     weights[:outputs, :inputs] = layer.weights.centred()
     taps = np.ascontiguousarray(weights.reshape(blocks, width, steps, 2, 3, 3).transpose(0, 4, 5, 2, 1, 3))
@@ -97,7 +86,7 @@ def winograd_tasks(
     """A band is a number of rows of tiles."""
     batch, height, width, outputs = y.shape
     side, (top, left, _, _) = packed.side, layer.window.pads
-    tile_rows, tile_columns = -(-height // side), -(-width // side)
+    tile_rows, tile_columns = ceil_div(height, side), ceil_div(width, side)
     right = max(0, tile_columns * side + 2 - left - x.shape[2])
     lines = Lines(machine.cpu, x, stored(layer.input.zero_point, layer.input.dtype), left, right, top=-top)
     parts, shares = max(1, tile_rows * tile_columns // BAND_TILES), [range(outputs)]
