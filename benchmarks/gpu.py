@@ -33,7 +33,7 @@ def measure(path, arguments):
     cpu_times, gpu_times = [], []
     for _ in range(arguments.rounds):
         cpu_times.append(seconds(cpu, feed))
-        gpu_times += [seconds(gpu, feed) for _ in range(10)]
+        gpu_times += [seconds(gpu, feed) for _ in range(20)]
     return gpu.adapter, statistics.median(cpu_times), statistics.median(gpu_times)
 
 
@@ -41,7 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path, help="quantized models with one input and a free batch")
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=7, help="each times the CPU once and the GPU ten times")
+    parser.add_argument("--rounds", type=int, default=7, help="each times the CPU once and the GPU twenty times")
     parser.add_argument("--host-threads", type=int, default=os.cpu_count(), help="threads that feed the GPU")
     arguments = parser.parse_args()
     print("| Model | CPU, 2 threads, ms | GPU, ms | Ratio |\n|---|---|---|---|")

@@ -3,40 +3,32 @@
 import hashlib
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
 from threading import Lock
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.batching import samples_are_independent
-from quantkit.engine.executable import Executable, Outputs
+from quantkit.engine.executable import Executable
 from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
 from quantkit.engine.kernels.code.cpus import select_cpu
+from quantkit.engine.lowering.identities import remove_identities
 from quantkit.engine.lowering.parameters import find_parameters, weight_stand_ins
 from quantkit.engine.lowering.qoperators import spell_as_qdq
-from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.weights_only import pack_nibbles
-from quantkit.engine.ops.operator import Shape
-from quantkit.engine.plan import Plan
-from quantkit.engine.runners import SlicedRun, Workers
-from quantkit.errors import ModelError, OptionError, suggestion
+from quantkit.engine.planning import Runner, make_runner, plan_for
+from quantkit.engine.runners import Workers
+from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.limits import check_tensor_size
 from quantkit.graph.load import ModelSource, load
 from quantkit.options.declare import resolve
 from quantkit.options.engine import EngineOptions
 
-Runner = Callable[[Mapping[str, Any]], Outputs]
-Shapes = Mapping[str, Shape | None]
-
 PLANS_KEPT = 16
-# What the tensors of one slice of a batch should fit in: a core's share of the cache, or a modest GPU buffer.
-_CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
 
 
 class Engine:
@@ -60,23 +52,19 @@ class Engine:
         given = {"threads": threads, "rounding": rounding, "device": device, "memory": memory, "cpu": cpu}
         (self.options,) = resolve(given, EngineOptions)
         select_cpu(self.options.cpu)
-        self.adapter: str | None = None
-        self._slice_bytes = _CPU_SLICE_BYTES
-        if self.options.device == "gpu":
-            from quantkit.engine.kernels.gpu.device import open_device
-
-            self.adapter = open_device().description
-            # Padding the channels to blocks of four may make a tensor four times as large.
-            self._slice_bytes = min(_GPU_SLICE_BYTES, open_device().largest_buffer // 4)
+        self.adapter = _gpu_adapter() if self.options.device == "gpu" else None
         self._model = model = load(path_or_model)
         if outputs is not None:
             _replace_outputs(model.graph, outputs)
         self._outputs = [TensorInfo.of(value) for value in model.graph.outputs]
         spell_as_qdq(model)
+        remove_identities(model.graph)
         if self.options.memory == "low":
             pack_nibbles(model.graph)
         self._checker, self._parameters = FeedChecker(model.graph.inputs), find_parameters(model.graph)
         self._source = Source(model, list(model.graph.outputs), self.options, {})
+        if self.adapter and not self._source.has_integer_work:
+            raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
         self._workers = Workers(self.options.threads or _available_cores())
         self._runners: OrderedDict[Hashable, Runner] = OrderedDict()
         self._planning = Lock()
@@ -108,14 +96,14 @@ class Engine:
         stand_ins = {name: np.broadcast_to(0, shape) for name, shape in chosen.items()}
         with self._planning:
             source = self._source_with(weight_stand_ins(self._parameters, chosen))
-            executable = Executable(_lowered(source, self._checker.shapes(stand_ins)), source, self._workers.threads)
+            executable = Executable(plan_for(source, self._checker.shapes(stand_ins)), source, self._workers.threads)
         return inspect_executable(executable, chosen, self.options, self.adapter)
 
     def integer_share(self, input_feed: Mapping[str, Any]) -> float:
         """The share, from 0 to 1, of the multiply-adds for this feed that run in the engine's integer kernels."""
         feed = self._checker.arrays(input_feed)
         with self._planning:
-            plan = _lowered(self._source_for(feed), self._checker.shapes(feed))
+            plan = plan_for(self._source_for(feed), self._checker.shapes(feed))
         return integer_share(plan, self._source, feed)
 
     def _checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
@@ -136,7 +124,7 @@ class Engine:
             check_tensor_size(name, shape or ())
         with self._planning:
             if key not in self._runners:
-                self._runners[key] = self._runner(self._source_for(feed), shapes)
+                self._runners[key] = make_runner(self._source_for(feed), shapes, self._workers)
             runner = self._runners[key]
             if len(self._runners) > PLANS_KEPT:
                 self._runners.popitem(last=False)
@@ -147,51 +135,6 @@ class Engine:
 
     def _source_with(self, given: Mapping[ir.Value, Any]) -> Source:
         return Source(self._model, self._source.outputs, self.options, given) if given else self._source
-
-    def _runner(self, source: Source, shapes: Shapes) -> Runner:
-        threads = self._workers.threads
-        if not source.has_integer_work:
-            any_shape = source.remember(Executable, lambda: Executable(_lowered(source, shapes), source, threads))
-            return partial(self._workers.run, any_shape)
-        whole = lower(source, shapes)
-        batches = {shape[0] if shape else 0 for shape in shapes.values()}
-        batch = batches.pop() if len(batches) == 1 and not self._parameters else 0
-        single = _single_sample_plan(source, shapes) if batch > 1 else None
-        if single is None or not samples_are_independent(whole, single, batch):
-            return partial(self._workers.run, Executable(whole, source, threads))
-        # With fewer samples than threads, the threads share each layer instead.
-        inner_threads, lanes = (1, threads) if batch >= threads and not self.adapter else (threads, 1)
-        size = _slice_size(single, self._slice_bytes, batch, lanes)
-        if size == batch:
-            return partial(self._workers.run, Executable(whole, source, threads))
-        counts = {size, batch % size} - {0}
-        plans = {count: single if count == 1 else lower(source, _with_batch(shapes, count)) for count in counts}
-        by_size = {count: Executable(plan, source, inner_threads) for count, plan in plans.items()}
-        return SlicedRun(self._workers, lanes, batch, by_size)
-
-
-def _lowered(source: Source, shapes: Shapes) -> Plan:
-    """ONNX Runtime needs no shapes ahead of time, so a model that it runs alone is planned without them."""
-    return lower(source, shapes if source.has_integer_work else dict.fromkeys(shapes))
-
-
-def _with_batch(shapes: Shapes, batch: int) -> Shapes:
-    return {name: shape and (batch, *shape[1:]) for name, shape in shapes.items()}
-
-
-def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
-    try:
-        return lower(source, _with_batch(shapes, 1))
-    except ModelError:  # The model is written for its one batch size.
-        return None
-
-
-def _slice_size(single: Plan, limit: int, batch: int, lanes: int) -> int:
-    """The largest number of samples that fits, evened out so that the lanes finish together."""
-    largest = max((sum(t.nbytes for t in (*s.inputs, *s.outputs)) for s in single.steps), default=1)
-    fitting = max(limit // max(int(largest), 1), 1)
-    rounds = -(-batch // (fitting * lanes))
-    return -(-batch // (rounds * lanes))
 
 
 def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
@@ -205,3 +148,9 @@ def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
 
 def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _gpu_adapter() -> str:
+    from quantkit.engine.kernels.gpu.device import open_device
+
+    return open_device().description

@@ -1,4 +1,4 @@
-"""How one set of input shapes runs: as a whole, or in slices of its batch."""
+"""The threads and arenas that runs use."""
 
 from collections import deque
 from collections.abc import Callable, Mapping

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantkit import Engine
-from quantkit.errors import DeviceError
+from quantkit.errors import DeviceError, OptionError
 from tests.engine.models import check, qdq_model, residual_block, weights
 from tests.engine.random_graphs import random_graph
 from tests.graph.support import random_feed
@@ -42,6 +42,11 @@ def test_work_on_the_host_between_two_trips(gpu):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_graphs(gpu, seed):
     check(random_graph(seed), devices=("gpu",))
+
+
+def test_a_float_model_is_not_run_on_the_cpu_in_silence(gpu, sample):
+    with pytest.raises(OptionError, match="no quantized activations"):
+        Engine(sample.model, device="gpu")
 
 
 def test_no_adapter_is_an_error(gpu, monkeypatch):

@@ -54,6 +54,10 @@ def test_a_tail_whose_shapes_depend_on_the_data(threshold):
     assert (len(found.layers), sessions(found)) == (1, 1)
 
 
+def test_nodes_that_only_copy_do_not_leave_the_engine():
+    assert not check(with_tail("d = Sum(c) e = Identity(d) f = Conv(e, v) y = QDQ<3, 128>(f)")).float_nodes
+
+
 def test_an_empty_batch():
     check(with_tail("y = Relu(c)"), N=0)
 

@@ -1,0 +1,85 @@
+"""Decides how one set of input shapes runs: as a whole, or in slices of its batch."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from quantkit.engine.batching import samples_are_independent
+from quantkit.engine.executable import Executable, Outputs
+from quantkit.engine.lowering.rules import lower
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.ops.operator import Shape
+from quantkit.engine.plan import FloatNodes, Plan
+from quantkit.engine.runners import SlicedRun, Workers
+from quantkit.errors import ModelError
+
+Runner = Callable[[Mapping[str, Any]], Outputs]
+Shapes = Mapping[str, Shape | None]
+
+# What the tensors of one step should fit in: a core's share of the cache, or a modest part of a GPU's memory.
+_CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
+_GPU_LANES = 4
+
+
+def plan_for(source: Source, shapes: Shapes) -> Plan:
+    """ONNX Runtime needs no shapes ahead of time, so a model that it runs alone is planned without them."""
+    return lower(source, shapes if source.has_integer_work else dict.fromkeys(shapes))
+
+
+def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
+    def executable(shapes: Shapes, threads: int) -> Executable:
+        return Executable(plan_for(source, shapes), source, threads)
+
+    threads = workers.threads
+    if not source.has_integer_work:
+        return partial(workers.run, source.remember(Executable, partial(executable, shapes, threads)))
+    whole, batch = lower(source, shapes), _shared_batch(source, shapes)
+    single = _single_sample_plan(source, shapes) if batch > 1 else None
+    if single is not None and samples_are_independent(whole, single, batch):
+        lanes = _lanes(source, single, batch, threads)
+        size = _slice_size(source, single, batch, lanes)
+        if size < batch:
+            counts = {size, batch % size} - {0}
+            by_size = {count: executable(_with_batch(shapes, count), threads // lanes) for count in counts}
+            return SlicedRun(workers, lanes, batch, by_size)
+    return partial(workers.run, Executable(whole, source, threads))
+
+
+def _shared_batch(source: Source, shapes: Shapes) -> int:
+    """The size of axis 0 if all inputs are samples and agree on it, and otherwise 0."""
+    sizes = {shape[0] if shape else 0 for shape in shapes.values()}
+    return sizes.pop() if len(sizes) == 1 and not source.constants.feed else 0
+
+
+def _with_batch(shapes: Shapes, batch: int) -> Shapes:
+    return {name: shape and (batch, *shape[1:]) for name, shape in shapes.items()}
+
+
+def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
+    try:
+        return lower(source, _with_batch(shapes, 1))
+    except ModelError:  # The model is written for its one batch size.
+        return None
+
+
+def _lanes(source: Source, single: Plan, batch: int, threads: int) -> int:
+    """How many slices run at once. The threads of one lane share each layer."""
+    if source.options.device != "gpu":
+        return threads if batch >= threads else 1
+    # A GPU does best with the whole batch, unless it would then stand idle while float layers run.
+    floats = (node for step in single.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons)
+    return min(threads, batch, _GPU_LANES) if any(node.op_type == "Conv" for node in floats) else 1
+
+
+def _slice_size(source: Source, single: Plan, batch: int, lanes: int) -> int:
+    """The largest number of samples that fits, evened out so that the lanes finish together."""
+    limit = _CPU_SLICE_BYTES
+    if source.options.device == "gpu":
+        from quantkit.engine.kernels.gpu.device import open_device
+
+        # Padding the channels to blocks of four may make a tensor four times as large.
+        limit = min(_GPU_SLICE_BYTES, open_device().largest_buffer // 4)
+    largest = max((sum(t.nbytes for t in (*step.inputs, *step.outputs)) for step in single.steps), default=0)
+    fitting = max(limit // max(largest, 1), 1)
+    rounds = -(-batch // (fitting * lanes))
+    return -(-batch // (rounds * lanes))
