@@ -9,7 +9,7 @@ from quantkit.engine.executable import Executable, Outputs
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
-from quantkit.engine.plan import FloatNodes, Plan
+from quantkit.engine.plan import Plan
 from quantkit.engine.runners import SlicedRun, Workers
 from quantkit.errors import ModelError
 
@@ -18,7 +18,6 @@ Shapes = Mapping[str, Shape | None]
 
 # What the tensors of one step should fit in: a core's share of the cache, or a modest part of a GPU's memory.
 _CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
-_GPU_LANES = 4
 
 
 def plan_for(source: Source, shapes: Shapes) -> Plan:
@@ -36,7 +35,8 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
     whole, batch = lower(source, shapes), _shared_batch(source, shapes)
     single = _single_sample_plan(source, shapes) if batch > 1 else None
     if single is not None and samples_are_independent(whole, single, batch):
-        lanes = _lanes(source, single, batch, threads)
+        # How many slices run at once. With one, the threads share each layer, or the work of feeding a GPU.
+        lanes = threads if batch >= threads and source.options.device != "gpu" else 1
         size = _slice_size(source, single, batch, lanes)
         if size < batch:
             counts = {size, batch % size} - {0}
@@ -60,15 +60,6 @@ def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
         return lower(source, _with_batch(shapes, 1))
     except ModelError:  # The model is written for its one batch size.
         return None
-
-
-def _lanes(source: Source, single: Plan, batch: int, threads: int) -> int:
-    """How many slices run at once. The threads of one lane share each layer."""
-    if source.options.device != "gpu":
-        return threads if batch >= threads else 1
-    # A GPU does best with the whole batch, unless it would then stand idle while float layers run.
-    floats = (node for step in single.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons)
-    return min(threads, batch, _GPU_LANES) if any(node.op_type == "Conv" for node in floats) else 1
 
 
 def _slice_size(source: Source, single: Plan, batch: int, lanes: int) -> int:
