@@ -1,5 +1,6 @@
 """The affine map between real values and 8-bit levels: real = scale * (level - zero_point)."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,12 @@ class Affine:
     scale: float
     zero_point: int
     dtype: LevelType
+
+    def __post_init__(self) -> None:
+        # Numpy's scalars would wrap around when a uint8 zero point is negated.
+        object.__setattr__(self, "scale", float(self.scale))
+        object.__setattr__(self, "zero_point", operator.index(self.zero_point))
+        object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
 
     @classmethod
     def covering(cls, low: float, high: float, dtype: LevelType, symmetric: bool = False) -> "Affine":
