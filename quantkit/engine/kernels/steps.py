@@ -38,6 +38,11 @@ class Tensor:
     def nbytes(self) -> int:
         return prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def pixel_size(self) -> int:
+        """Bytes along the last axis."""
+        return self.shape[-1] * np.dtype(self.dtype).itemsize
+
     def overlaps(self, other: "Tensor") -> bool:
         """Whether the two share a byte."""
         last_start = max(self.offset, other.offset)
@@ -64,7 +69,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Step:
-    """One operator. A Table, Add or Mul may write over an input of the output's shape; no other overlap is allowed."""
+    """One operator. An elementwise one may write over an input of the output's shape; no other overlap is allowed."""
 
     operator: Operator
     inputs: tuple[Tensor, ...]

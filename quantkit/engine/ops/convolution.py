@@ -66,7 +66,7 @@ class Convolution:
     @property
     def input_offset(self) -> int:
         """What the matrix multiply adds to each input level: the negated zero point."""
-        return -self.input.zero_point
+        return -int(self.input.zero_point)
 
     @property
     def weight_offset(self) -> Array:
@@ -76,7 +76,7 @@ class Convolution:
     @property
     def skips_im2col(self) -> bool:
         """Whether the NHWC input already is the matrix to multiply."""
-        return self.window.kernel == self.window.strides == (1, 1) and not any(self.window.pads)
+        return self.window.is_pointwise
 
     @cached_property
     def integer_bias(self) -> Array:
@@ -93,7 +93,7 @@ class Convolution:
             multiplier, shift = fixed_point(real_multiplier(self.input.scale, scale, self.output.scale))
             low, high = self.activation.levels(self.output, self.rounding)
             rule = rule_for(self.rounding, self.kind == "depthwise")
-            zero_point = self.output.zero_point
+            zero_point = int(self.output.zero_point)
             return Requantize(rule, frozen(multiplier), frozen(shift), zero_point, low, high, self.output.dtype)
         if self.output == "int32":
             return KeepInt32()
@@ -111,7 +111,7 @@ class Convolution:
         """The least and the greatest accumulator that any input gives, for each channel."""
         total, size = self.weight_totals, np.abs(self.weights.centred()).sum((1, 2, 3), np.int64)
         positive, negative = (total + size) // 2, (total - size) // 2
-        low, high = (level - self.input.zero_point for level in self.input.levels)
+        low, high = (level + self.input_offset for level in self.input.levels)
         bias = self.integer_bias
         return bias + low * positive + high * negative, bias + high * positive + low * negative
 

@@ -33,6 +33,11 @@ class Window:
             )
             object.__setattr__(self, name, tuple(int(value) for value in values))
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output sees just the input at its own position."""
+        return self.kernel == self.strides == (1, 1) and not any(self.pads)
+
     def span(self, axis: int) -> int:
         """How many input positions lie between the window's first and last tap, both included."""
         return (self.kernel[axis] - 1) * self.dilations[axis] + 1

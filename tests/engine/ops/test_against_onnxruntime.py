@@ -13,6 +13,7 @@ from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conv_transpose import ConvTranspose, output_first
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.floats import FloatConvolution, FloatCurve, FloatMean
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Coordinates, Nearest, Resize
 from quantkit.engine.ops.weights import Weights
@@ -122,6 +123,19 @@ def test_resize(mode, coordinates):
         real = onnx_runtime("Resize", source.dequantize(x), None, None, np.array([1, 2, *size]), **how)
         actual = Resize(source, output, size, mode, None, coordinates, nearest).reference(nhwc(x))
         assert_nearest_level(actual, real, output)
+
+
+def test_float_operators():
+    rng = np.random.default_rng(6)
+    x = rng.normal(0, 3, (2, 6, 11, 12)).astype(np.float32)
+    for groups in (1, 2, 6):
+        own = window(rng)
+        w, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((12, 6 // groups, *own.kernel), 12))
+        expected = onnx_runtime("Conv", x, w, bias, group=groups, **geometry(own))
+        np.testing.assert_allclose(FloatConvolution(w, bias, own, groups).reference(nhwc(x)), expected, atol=1e-4)
+    hard_swish = FloatCurve((1 / 6,), (0.5,), Clamp(0, 1), gated=True)
+    for op_type, operator in (("HardSwish", hard_swish), ("GlobalAveragePool", FloatMean())):
+        np.testing.assert_allclose(operator.reference(nhwc(x)), onnx_runtime(op_type, x), atol=1e-6)
 
 
 def test_quantize_with_onnx_rounding():

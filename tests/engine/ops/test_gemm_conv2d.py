@@ -44,6 +44,13 @@ def test_the_configuration_is_an_immutable_value():
         layer.groups = 3
 
 
+def test_numpy_scalars_and_lists_mean_what_python_numbers_do():
+    source = Affine(np.float32(0.5), np.uint8(10), "uint8")
+    conv = GemmConv2d.configure(**PLAIN | {"input": source}, bias=[900] * 5, strides=np.int64(2), groups=np.int64(1))
+    expected = GemmConv2d.configure(**PLAIN, bias=np.full(5, 900, np.int32), strides=(2, 2)).reference(X)
+    np.testing.assert_array_equal([conv.run(X), conv.reference(X)], [expected, expected])
+
+
 def test_weights_at_run_time():
     conv = GemmConv2d.configure(**PLAIN | {"weights": W.shape})
     for weights in (W, W[::-1]):

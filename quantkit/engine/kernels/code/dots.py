@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from quantkit.engine.kernels.code.builder import I8, I16, I32, Value
+from quantkit.engine.kernels.code.builder import F32, F64, I8, I16, I32, Value
 
 
 @dataclass(frozen=True)
 class Dot:
-    """Depth 4 multiplies unsigned input bytes by signed weight bytes, and depth 2 multiplies int16 by int16."""
+    """Depth 4 multiplies unsigned input bytes by signed weight bytes, and depth 2 multiplies int16 by int16.
+
+    The float32 instructions also take four bytes as they are, but as one number, and keep a float32 in each lane.
+    """
 
     name: str
     depth: int
@@ -63,9 +66,21 @@ def _portable(total: Value, x: Value, w: Value) -> Value:
     return total + (products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2)))
 
 
+def _fma(total: Value, x: Value, w: Value) -> Value:
+    operands = [operand.view(F32) for operand in (x, w, total)]
+    return total.b.call(f"llvm.fma.v{total.lanes}f32", operands[0].raw.type, *operands).view(I32)
+
+
+def _fma_in_double(total: Value, x: Value, w: Value) -> Value:
+    total, x, w = (operand.view(F32).to(F64) for operand in (total, x, w))
+    return (x * w + total).to(F32).view(I32)
+
+
 VPDPBUSD = Dot("vpdpbusd", 4, _vpdpbusd)
 VPDPWSSD = Dot("vpdpwssd", 2, _vpdpwssd)
 VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=0.8, sums_in_int16=True)
 VPMADDWD = Dot("vpmaddwd", 2, _vpmaddwd, cycles=0.55)
 SDOT = Dot("sdot", 4, _sdot, input_offset=-128)
+FMA = Dot("float32", 4, _fma)
+FMA_IN_DOUBLE = Dot("float32 by float64", 4, _fma_in_double, cycles=2)
 INT16_PAIRS = Dot("int16 pairs", 2, _portable, cycles=1)

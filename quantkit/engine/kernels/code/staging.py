@@ -4,7 +4,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.builder import I8, I16, I32, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.vectors import shuffled, store_first
+from quantkit.engine.kernels.code.vectors import load_floats, shuffled, store_first
 
 
 def stage_lines(
@@ -12,6 +12,7 @@ def stage_lines(
     cpu: Cpu,
     slots: int,
     item_size: int,
+    floats: bool,
     *,
     source: Value,
     row_offsets: Value,
@@ -26,7 +27,7 @@ def stage_lines(
     """Each line is `slots` rows of `count` bytes, interleaved and widened to `item_size`, between margins of padding.
 
     A negative row offset stands for `blank_row`, which holds the zero point. Up to four vectors are written past
-    each part, so the parts go in rising order.
+    each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
     """
     spread = slots * item_size
     blank = b.load(blank_row, I8).splat(cpu.width // item_size)
@@ -38,7 +39,10 @@ def stage_lines(
         _fill(start, left * spread, _sized(blank, item_size))
         body = start + left * spread
         with b.loop(count, chunk) as done:
-            parts = _interleaved([b.load(row + done, I8, chunk) for row in rows])
+            if floats:
+                parts = [load_floats(cpu, rows[0] + done, count - done)]
+            else:
+                parts = _interleaved([b.load(row + done, I8, chunk) for row in rows])
             for index, part in enumerate(parts):
                 b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
         _fill(body + count * spread, right * spread, _sized(blank, item_size))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.engine.kernels.code.builder import F32, F64, I8, I16, I32, VOID, Builder, Operand, Value
+from quantkit.engine.kernels.code.builder import F32, I8, I16, I32, VOID, Builder, Operand, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.numerics.affine import Array
 
 # Adding this to a float32 below 2^22 rounds it to an integer, halves to even, and leaves that in the low bits.
@@ -42,11 +43,8 @@ def rounded(real: Value, plus: Operand = 0) -> Value:
 
 
 def fma(cpu: Cpu, x: Value, factor: Operand, addend: Operand) -> Value:
-    """x * factor + addend, rounded once. Without the instruction, that holds only for an x of a few bits."""
-    factor, addend = x.like(factor), x.like(addend)
-    if cpu.has_fma:
-        return x.b.call(f"llvm.fma.v{x.lanes}f32", x.raw.type, x, factor, addend)
-    return (x.to(F64) * factor.to(F64) + addend.to(F64)).to(F32)
+    """x * factor + addend, rounded once. Without the instruction, that is certain only for an x of a few bits."""
+    return (FMA if cpu.has_fma else FMA_IN_DOUBLE).apply(x.like(addend), x, x.like(factor)).view(F32)
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
@@ -60,6 +58,18 @@ def load_first(address: Value, lanes: int, count: Value) -> Value:
     zeros = b.constant(0.0, F32).splat(lanes)
     pointer = Value(b, b.pointer(address, F32))
     return b.call(f"llvm.masked.load.v{lanes}f32.p0", zeros.raw.type, pointer, first_lanes(count, lanes), zeros)
+
+
+def load_floats(cpu: Cpu, address: Value, count: Value) -> Value:
+    """A float32 vector of which no more than the first `count` bytes are read."""
+    b = address.b
+    loaded = Variable(b.constant(0.0, F32).splat(cpu.lanes))
+    with b.either(count >= cpu.width) as (whole, partial):
+        with whole:
+            loaded.value = b.load(address, F32, cpu.lanes)
+        with partial:
+            loaded.value = load_first(address, cpu.lanes, count >> 2)
+    return loaded.value
 
 
 def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:

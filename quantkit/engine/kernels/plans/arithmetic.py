@@ -8,7 +8,7 @@ from quantkit.engine.kernels.code import elementwise
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, readable, scratch, terms, writable
 from quantkit.engine.kernels.plans.output import stored
-from quantkit.engine.kernels.plans.regions import Region, RegionPlan
+from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
 from quantkit.engine.kernels.plans.rows import RowMap, Rows, copy_rows, gather
 from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import ADD_FRACTION_BITS, Add, Mul
@@ -18,26 +18,19 @@ from quantkit.engine.ops.operator import Shape
 def arithmetic_regions(operator: Add | Mul, step: Step, cpu: Cpu) -> RegionPlan:
     """The calls for any region of an Add or Mul step."""
     row_map, shape = _row_map(operator, cpu), step.output.shape
-    size, target = shape[1] * shape[2], Rows(writable(step.output), shape[3])
+    target = Rows(writable(step.output), shape[3])
 
-    def within_image(pixels: range, channels: range) -> list[Call]:
+    def within_image(region: Region) -> list[Call]:
+        pixels, channels = region
         calls: list[Call] = []
-        first = _operand(cpu, step.inputs[0], shape, Region(pixels, channels), calls, None)
-        second = _operand(cpu, step.inputs[1], shape, Region(pixels, channels), calls, first.span if calls else None)
+        first = _operand(cpu, step.inputs[0], shape, region, calls, None)
+        second = _operand(cpu, step.inputs[1], shape, region, calls, first.span if calls else None)
         operands, own = [first, second], target.at(pixels.start, channels.start)
         if len(channels) == shape[3] and {first.pitch, second.pitch} == {0, shape[3]} and not calls:
             return _in_whole_vectors(row_map, own, len(pixels), operands)
         return [*calls, row_map.call(own, len(pixels), len(channels), *operands)]
 
-    def calls(region: Region) -> list[Call]:
-        pixels, channels = region
-        if all(x.shape == shape for x in step.inputs):
-            return within_image(pixels, channels)
-        starts = range(pixels.start // size * size, pixels.stop, size)
-        parts = (range(max(start, pixels.start), min(start + size, pixels.stop)) for start in starts)
-        return [call for part in parts for call in within_image(part, channels)]
-
-    return calls
+    return by_image(step, within_image)
 
 
 def _operand(cpu: Cpu, x: Tensor, shape: Shape, region: Region, calls: list[Call], after: Span | None) -> Rows:

@@ -41,8 +41,8 @@ def pointwise_tasks(
     scheme: Scheme, x: Tensor, y: Tensor, machine: Machine, followers: Sequence[RegionPlan]
 ) -> Iterator[Task]:
     """A 1x1 layer whose input is the matrix itself, so the pixels of all images form one list."""
-    (product,), pixels, depth = scheme.products, prod(x.shape[:3]), x.shape[3]
-    source_pitch, target_pitch = depth * scheme.dot.item_size, y.nbytes // pixels
+    (product,), pixels, depth = scheme.products, prod(x.shape[:3]), x.pixel_size
+    source_pitch, target_pitch = depth * scheme.dot.item_size, y.pixel_size
     band_size = max(BAND_PIXELS, BAND_BYTES // (source_pitch + target_pitch))
     parts, shares = _divided(scheme, y, machine, ceil_div(pixels, band_size))
     # Bands end on whole tiles, and long ones also on whole blocks of a table look-up.
@@ -87,12 +87,12 @@ class _Sweep:
 
     def __init__(self, scheme: Scheme, x: Tensor, y: Tensor, blank: int, machine: Machine) -> None:
         _, height, self.width, _ = y.shape
-        self.scheme, self.target_pitch = scheme, y.nbytes // prod(y.shape[:3])
+        self.scheme, self.target_pitch = scheme, y.pixel_size
         self.products = [own for own in scheme.products if own.first[0] < height and own.first[1] < self.width]
         lines, columns, _ = np.concatenate([product.taps for product in self.products]).T
         self.first_line, self.last_line = int(lines.min()), int(lines.max())
         item_size = scheme.dot.item_size
-        last = max(self._last_column(product, x.shape[3] * item_size * scheme.slots) for product in self.products)
+        last = max(self._last_column(product, x.pixel_size * item_size * scheme.slots) for product in self.products)
         left, right = max(0, -int(columns.min())), max(0, last + 1 - x.shape[2])
         self.lines = Lines(machine.cpu, x, blank, left, right, item_size, scheme.slots, scheme.top, scheme.spacing)
 

@@ -8,16 +8,19 @@ from weakref import WeakKeyDictionary
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.calls import Machine, Plan
 from quantkit.engine.kernels.plans.direct import pointwise_tasks, windowed_tasks
+from quantkit.engine.kernels.plans.floats import float_scheme
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.regions import RegionPlan
 from quantkit.engine.kernels.plans.saturation import fastest_dot
-from quantkit.engine.kernels.plans.schemes import depthwise_scheme, gemm_scheme, transposed_scheme
+from quantkit.engine.kernels.plans.schemes import Scheme, depthwise_scheme, gemm_scheme, transposed_scheme
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
 from quantkit.engine.kernels.plans.winograd import is_exact, pack_winograd, winograd_tasks
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.floats import FloatConvolution
 
+Layer = Convolution | FloatConvolution
 Packed = TypeVar("Packed")
 
 # Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
@@ -27,27 +30,32 @@ _FETCH_CYCLES = 0.12
 # Winograd weights take more memory and longer to pack, so a near tie goes to the direct product.
 _WORTHWHILE_GAIN = 1.08
 
-_packed: WeakKeyDictionary[Convolution, dict[Hashable, Any]] = WeakKeyDictionary()
+_packed: WeakKeyDictionary[Layer, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def plan_convolution(layer: Convolution, step: Step, machine: Machine, followers: Sequence[RegionPlan] = ()) -> Plan:
+def plan_convolution(layer: Layer, step: Step, machine: Machine, followers: Sequence[RegionPlan] = ()) -> Plan:
     """The tasks of a convolution, each of which ends with the followers' calls for the part that it computed."""
     (x,), y, cpu = step.inputs, step.output, machine.cpu
-    if side := winograd_side(layer, y.shape, cpu):
+    if isinstance(layer, Convolution) and (side := winograd_side(layer, y.shape, cpu)):
         packed = _once(pack_winograd, layer, cpu, side)
         label = f"Winograd F({side}x{side}, 3x3), {packed.panels.tile.dot.name}"
         return Plan(label, [list(winograd_tasks(packed, layer, x, y, machine, followers))])
-    if isinstance(layer, ConvTranspose):
-        scheme = _once(transposed_scheme, layer, cpu)
-    elif 1 < layer.groups == layer.input_channels == layer.output_channels:
-        scheme = _once(depthwise_scheme, layer, cpu)
-    else:
-        scheme = _once(gemm_scheme, layer, cpu)
-    if layer.skips_im2col and scheme.slots == 1:
+    scheme = _once(_scheme, layer, cpu)
+    if layer.window.is_pointwise and not isinstance(layer, ConvTranspose) and scheme.name != "depthwise":
         tasks = pointwise_tasks(scheme, x, y, machine, followers)
     else:
-        tasks = windowed_tasks(scheme, x, y, stored(layer.input.zero_point, layer.input.dtype), machine, followers)
+        blank = stored(layer.input.zero_point, layer.input.dtype) if isinstance(layer, Convolution) else 0
+        tasks = windowed_tasks(scheme, x, y, blank, machine, followers)
     return Plan(f"{scheme.name}, {scheme.dot.name}", [list(tasks)])
+
+
+def _scheme(layer: Layer, cpu: Cpu) -> Scheme:
+    if isinstance(layer, FloatConvolution):
+        return float_scheme(layer, cpu)
+    if isinstance(layer, ConvTranspose):
+        return transposed_scheme(layer, cpu)
+    depthwise = 1 < layer.groups == layer.input_channels == layer.output_channels
+    return depthwise_scheme(layer, cpu) if depthwise else gemm_scheme(layer, cpu)
 
 
 def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -> int | None:
@@ -73,7 +81,7 @@ def _overlapped(computing: float, weight_bytes: int) -> float:
     return hypot(computing, weight_bytes * _FETCH_CYCLES)
 
 
-def _once(packer: Callable[..., Packed], layer: Convolution, *settings: Hashable) -> Packed:
+def _once(packer: Callable[..., Packed], layer: Layer, *settings: Hashable) -> Packed:
     """Packed weights are shared by all programs, and last as long as their layer."""
     known, key = _packed.setdefault(layer, {}), (packer, *settings)
     if key not in known:

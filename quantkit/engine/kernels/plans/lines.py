@@ -28,7 +28,7 @@ class Lines:
 
     @property
     def pixel_size(self) -> int:
-        return self.source.shape[3] * self.slots * self.item_size
+        return self.source.pixel_size * self.slots * self.item_size
 
     @property
     def pitch(self) -> int:
@@ -36,8 +36,9 @@ class Lines:
 
     def stage(self, image: int, lines: range) -> tuple[Call, Span]:
         """The call that stages these lines, and where it leaves them."""
-        _, height, width, channels = self.source.shape
-        count, target = width * channels, scratch(len(lines) * self.pitch)
+        (_, height, width, _), size = self.source.shape, self.source.pixel_size
+        floats = self.source.dtype == "float32"
+        count, target = width * size, scratch(len(lines) * self.pitch)
         rows = self.top + np.arange(lines.start, lines.stop)[:, None] * self.spacing + np.arange(self.slots)
         offsets = np.where((rows >= 0) & (rows < height), rows * count, -1).astype(np.int32)
         staging = call(
@@ -45,13 +46,16 @@ class Lines:
             self.cpu,
             self.slots,
             self.item_size,
-            source=readable(self.source).at(image * height * count).holding(height * count + self.cpu.width),
+            floats,
+            source=readable(self.source)
+            .at(image * height * count)
+            .holding(height * count + (0 if floats else self.cpu.width)),
             row_offsets=constant(offsets),
             blank_row=self._blank_row.holding(count + self.cpu.width),
             lines=len(lines),
-            left=self.left * channels,
+            left=self.left * size,
             count=count,
-            right=self.right * channels,
+            right=self.right * size,
             target=target.holding(len(lines) * self.pitch + self.slots * self.cpu.width),
             pitch=self.pitch,
         )
@@ -59,4 +63,4 @@ class Lines:
 
     @cached_property
     def _blank_row(self) -> Span:
-        return constant(np.full(self.source.shape[2] * self.source.shape[3], self.blank, np.uint8))
+        return constant(np.full(self.source.shape[2] * self.source.pixel_size, self.blank, np.uint8))

@@ -25,6 +25,9 @@ class Finish:
     bounds: Span
 
 
+UNFINISHED = Finish("int32", (), terms(0, 0, 0))
+
+
 def stored(level: int, dtype: str) -> int:
     """A level as kernels hold it, from 0 to 255."""
     return int(level) + 128 * (dtype == "int8")
@@ -35,7 +38,7 @@ def finish_of(stage: OutputStage) -> Finish:
     if isinstance(stage, ToFloat):
         return Finish("float32", (stage.scale, stage.bias), terms(0, stage.low, stage.high))
     if not isinstance(stage, Requantize):
-        return Finish("int32", (), terms(0, 0, 0))
+        return UNFINISHED
     bounds = terms(*(stored(level, stage.dtype) for level in (stage.zero_point, stage.low, stage.high)))
     if stage.rule == "float":
         return Finish("float", (stage.scale,), bounds)

@@ -11,6 +11,7 @@ from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
 from quantkit.engine.kernels.plans.calls import Machine, Plan
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
+from quantkit.engine.kernels.plans.floats import float_regions, plan_float_mean
 from quantkit.engine.kernels.plans.movement import plan_concat, plan_gather, plan_pad, plan_transpose
 from quantkit.engine.kernels.plans.regions import RegionPlan, followed
 from quantkit.engine.kernels.plans.sizes import split
@@ -20,6 +21,7 @@ from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve, FloatMean
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
@@ -30,6 +32,7 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], Plan]] = {
     AveragePool: plan_pool,
     Concat: plan_concat,
     Dequantize: plan_dequantize,
+    FloatMean: plan_float_mean,
     GatherChannels: plan_gather,
     MaxPool: plan_pool,
     Pad: plan_pad,
@@ -39,6 +42,8 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], Plan]] = {
 }
 _ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
     Add: arithmetic_regions,
+    FloatBinary: float_regions,
+    FloatCurve: float_regions,
     Mul: arithmetic_regions,
     Table: table_regions,
 }
@@ -55,7 +60,7 @@ def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[Plan]:
             yield Plan("fused", [])
         elif step.output.nbytes == 0:
             yield Plan("empty", [])
-        elif isinstance(operator, Convolution):
+        elif isinstance(operator, Convolution | FloatConvolution):
             later = takewhile(partial(_can_follow, step), (steps[i] for i in range(index + 1, len(steps))))
             followers = [_regions(follower, machine) for follower in later]
             fused = len(followers)

@@ -46,7 +46,7 @@ class Scheme:
 def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     """Ordinary and grouped convolution."""
     window = layer.window
-    rows, columns = (np.arange(window.kernel[axis]) * window.dilations[axis] - window.pads[axis] for axis in (0, 1))
+    rows, columns = tap_offsets(window)
     weights = _merged_groups(layer, cpu)
     # Along a row of the kernel, the taps of an undilated and ungrouped layer are one run of bytes.
     if len(weights) == 1 and window.dilations[1] == 1:
@@ -84,7 +84,7 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     period = 1 + stride % 2
     # Shifting makes each weight the neighbour of both the one above and the one below.
     dot = fastest_dot(cpu, np.stack([weights, np.roll(weights, 1, -1)], -1))
-    columns = np.arange(window.kernel[1]) * window.dilations[1] - window.pads[1]
+    _, columns = tap_offsets(window)
     origins, products = np.arange(layer.output_channels)[None] * 4, []
     for first in range(period):
         start, shift = divmod(first * stride, 2)
@@ -94,7 +94,7 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
         slotted[:, :, index, slots] = weights
         steps = in_steps(slotted.swapaxes(1, 2), dot).reshape(1, len(weights), -1)
         panels = pack(cpu, dot, steps, folded_bias(layer, dot, layer.weight_totals), forms, origins, depthwise=True)
-        products.append(Product((first, 0), _grid(start + used * dot.depth // 2, columns, np.zeros(1, int)), panels))
+        products.append(Product((first, 0), grid(start + used * dot.depth // 2, columns, np.zeros(1, int)), panels))
     strides = stride * period // 2, window.strides[1]
     return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
 
@@ -103,6 +103,16 @@ def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:
     """The bias with the input's offset folded in. It may wrap, as the sums may on their way to a result that fits."""
     zero_point = stored(layer.input.zero_point, layer.input.dtype) + dot.input_offset
     return np.asarray(np.resize(layer.integer_bias, len(totals)) - zero_point * totals).astype(np.int32)
+
+
+def tap_offsets(window: Window) -> list[Array]:
+    """The input rows and columns that the first output reads."""
+    return [np.arange(window.kernel[axis]) * window.dilations[axis] - window.pads[axis] for axis in (0, 1)]
+
+
+def grid(*axes: Array) -> Array:
+    """Every combination of one value from each axis, as rows."""
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
 
 
 def _product(
@@ -115,7 +125,7 @@ def _product(
     totals = weights.sum((2, 3, 4), np.int64).ravel()
     bias = folded_bias(layer, dot, totals)
     panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins)
-    return Product(first, _grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
+    return Product(first, grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
 
 
 def _phase(window: Window, weights: Array, axis: int, phase: int) -> tuple[Array, Array]:
@@ -131,13 +141,9 @@ def _phase(window: Window, weights: Array, axis: int, phase: int) -> tuple[Array
 def _merged_groups(layer: Convolution, cpu: Cpu) -> Array:
     """Weights [group, channel, row, column, input]. Groups too narrow to fill a vector merge, with zeros between."""
     outputs, inputs, *kernel = layer.weights.shape
-    outputs //= layer.groups
+    outputs //= int(layer.groups)
     together = gcd(layer.groups, 1 << max(0, (cpu.lanes // outputs).bit_length() - 1))
     weights = layer.weights.centred().transpose(0, 2, 3, 1).reshape(-1, together, outputs, *kernel, 1, inputs)
     if together > 1:
         weights = weights * np.eye(together, dtype=np.int16).reshape(together, 1, 1, 1, together, 1)
     return np.ascontiguousarray(weights).reshape(-1, together * outputs, *kernel, together * inputs)
-
-
-def _grid(*axes: Array) -> Array:
-    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))

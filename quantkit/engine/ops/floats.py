@@ -1,0 +1,104 @@
+"""Operators for the few layers that a quantized model leaves in float32, so that they need not leave the engine.
+
+Each fixes the order of its roundings, so every CPU gives the same result.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.engine.ops.activation import NO_CLAMP, Clamp
+from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
+from quantkit.engine.ops.window import Window
+from quantkit.numerics.affine import Array
+
+
+@dataclass(frozen=True, eq=False)
+class FloatConvolution:
+    """Weights [out, in / groups, height, width]. A sum starts at the bias and takes one fused multiply-add a weight."""
+
+    weights: Array
+    bias: Array
+    window: Window
+    groups: int = 1
+    types = ("float32", "float32")
+
+    def __post_init__(self) -> None:
+        shape = self.weights.shape
+        require(
+            shape[2:] == self.window.kernel and self.weights.size and self.bias.shape == shape[:1],
+            f"Weights of shape {list(shape)} do not go with the bias or with {self.window}.",
+        )
+        require(self.groups > 0 and shape[0] % self.groups == 0, f"{shape[0]} channels make no {self.groups} groups.")
+        for name in ("weights", "bias"):
+            object.__setattr__(self, name, frozen(getattr(self, name), np.float32))
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        batch, height, width, channels = image_shape(*shapes)
+        require(channels == self.weights.shape[1] * self.groups, f"The weights do not take {channels} channels.")
+        return batch, *self.window.output_size(height, width), len(self.weights)
+
+    def reference(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        outputs, depth = self.weights.shape[:2]
+        sums = np.broadcast_to(self.bias, self.output_shape(x.shape))
+        first_inputs = np.arange(outputs) // (outputs // self.groups) * depth
+        for row, column, seen in self.window.slide(x.astype(np.float64), fill=0):
+            for index in range(depth):
+                sums = (seen[..., first_inputs + index] * self.weights[:, index, row, column] + sums).astype(np.float32)
+        return sums
+
+
+@dataclass(frozen=True)
+class FloatCurve:
+    """clamp(x * gain + offset), times x if `gated`, as hard-swish is. One gain and offset, or one a channel."""
+
+    gain: tuple[float, ...] = (1.0,)
+    offset: tuple[float, ...] = (0.0,)
+    clamp: Clamp = NO_CLAMP
+    gated: bool = False
+    types = ("float32", "float32")
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape = image_shape(*shapes)
+        require({len(self.gain), len(self.offset)} <= {1, shape[3]}, f"Expected 1 or {shape[3]} gains and offsets.")
+        return shape
+
+    def reference(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        gain, offset = np.array(self.gain, np.float32), np.array(self.offset, np.float32)
+        y = np.clip(x * gain + offset, np.float32(self.clamp.low), np.float32(self.clamp.high))
+        return np.asarray(y * x if self.gated else y)
+
+
+@dataclass(frozen=True)
+class FloatBinary:
+    """The sum or the product of a tensor and a second, which has its shape or one pixel for each image."""
+
+    multiplies: bool
+    types = ("float32", "float32", "float32")
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        first, second = map(image_shape, shapes)
+        require(second in (first, (first[0], 1, 1, first[3])), f"Shape {list(second)} does not go with {list(first)}.")
+        return first
+
+    def reference(self, *inputs: Array) -> Array:
+        first, second = inputs
+        return np.asarray(first * second if self.multiplies else first + second)
+
+
+@dataclass(frozen=True)
+class FloatMean:
+    """A global average pool, which sums each row from the left, then the rows from the top."""
+
+    types = ("float32", "float32")
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        batch, height, width, channels = image_shape(*shapes)
+        require(height and width, "An empty image has no mean.")
+        return batch, 1, 1, channels
+
+    def reference(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        return np.asarray(x.cumsum(2)[:, :, -1:].cumsum(1)[:, -1:] / np.float32(x.shape[1] * x.shape[2]))
