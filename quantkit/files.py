@@ -12,6 +12,7 @@ from quantkit.errors import OptionError
 PathLike = str | os.PathLike[str]
 _OPEN_FILES = Path("/proc/self/fd")
 _NEVER_SAMPLES = (".onnx", ".data", ".json", ".html")
+_KINDS = (".html", ".json", ".npy", ".npz", ".onnx", ".pdf", ".tflite", ".toml")
 
 
 def check_output(path: PathLike, inputs: Iterable[object] = ()) -> None:
@@ -32,6 +33,13 @@ def check_output(path: PathLike, inputs: Iterable[object] = ()) -> None:
     for source in inputs:
         if isinstance(source, str | os.PathLike):
             _check_apart(path, Path(source).expanduser())
+
+
+def check_kind(path: PathLike, suffix: str) -> None:
+    """Refuse an output named as another kind of file. It may be a misplaced argument, and no tool would open it."""
+    given = Path(path).suffix.lower()
+    if given != suffix and given in _KINDS:
+        raise OptionError(f"The output is a {suffix} file, but {path} is named as a {given} one. End it in {suffix}.")
 
 
 def _check_apart(path: Path, source: Path) -> None:

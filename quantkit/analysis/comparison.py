@@ -22,7 +22,7 @@ from quantkit.calibration.mapping import map_merge
 from quantkit.calibration.workers import open_workers
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
-from quantkit.files import PathLike, check_output
+from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, is_quantized, source_files
 from quantkit.graph.normalize import normalize
 from quantkit.graph.session import Session, runnable_ops
@@ -65,6 +65,7 @@ def compare(
     inputs = [*files, data, reading.labels, reading.class_names, options.get("recipe")]
     if report is not None:
         check_output(report, inputs)
+        check_kind(report, ".html")
 
     runnable, outputs = _runnable(reference.model), numeric_outputs(reference.model)
     samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _RANGE_CHECK_SAMPLES))

@@ -8,15 +8,12 @@ from quantkit.analysis.bench import Bench
 from quantkit.analysis.hidden_factors import confirmed, suspected_factors
 from quantkit.analysis.matching import find_checkpoints
 from quantkit.analysis.models import numeric_outputs
-from quantkit.analysis.outline import LayerOutline, outline_layers
-from quantkit.analysis.results import LayerError
+from quantkit.analysis.outline import LayerOutline, exclude_options, outline_layers
+from quantkit.analysis.results import EXACT_DB, LayerError
 from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.tally import Tally
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
-
-# Float arithmetic in another order differs by about this much.
-_EXACT_DB = 90.0
 
 
 def layer_errors(
@@ -55,7 +52,7 @@ def _worst_first(
         # The error of a reader whose bias was made for another scale of this tensor is the doing of that scale.
         misled = [reader for reader in readers[name] if outlines[reader].expects_other_input_scale]
         own_sqnr_db = min(tallies[layer].own_sqnr_db for layer in (name, *misled))
-        if outline.weights is None and own_sqnr_db > _EXACT_DB:
+        if outline.weights is None and own_sqnr_db > EXACT_DB:
             continue
         layers.append(
             LayerError(
@@ -68,7 +65,10 @@ def _worst_first(
                 accumulated_sqnr_db=tally.accumulated.sqnr_db,
                 clipped_percent=max((view.clipped_percent for view in views), default=0.0),
                 range_used_percent=min((view.range_used_percent for view in views), default=None),
-                option=outline.option,
+                in_float=outline.in_float,
+                readers=outline.readers,
+                exclude=outline.exclude,
+                option=exclude_options(outline.exclude),
                 quantized_tensors=views,
                 weights=outline.weights,
             )

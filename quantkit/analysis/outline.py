@@ -1,5 +1,6 @@
 """Says which nodes make up the layer that ends at a checkpoint, and what to call it."""
 
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ import onnx_ir as ir
 from quantkit.analysis.matching import Counterpart
 from quantkit.analysis.results import WeightRanges
 from quantkit.analysis.weights import expects_other_input_scale, has_weights, weight_ranges
-from quantkit.graph.edit import name_of, values_by_name, values_read
-from quantkit.quantization.pointwise import pointwise_nodes
+from quantkit.graph.edit import constant, is_float, is_op, name_of, values_by_name, values_read
+from quantkit.quantization.placement import MOVING_OPS
+from quantkit.quantization.pointwise import pointwise_nodes, variables
 
 
-def exclude_options(nodes: Sequence[ir.Node]) -> str:
+def exclude_options(names: Sequence[str]) -> str:
     """The options as a shell takes them. On the command line, a bare comma would separate two names."""
-    return shlex.join(word for node in nodes for word in ("--exclude", name_of(node).replace(",", "\\,")))
+    return shlex.join(word for name in names for word in ("--exclude", name.replace(",", "\\,")))
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class LayerOutline:
 
     name: str
     ops: tuple[str, ...]
-    option: str
+    exclude: tuple[str, ...]
+    readers: tuple[str, ...]
+    in_float: bool = False
     sources: frozenset[str] = frozenset()
     weights: WeightRanges | None = None
     expects_other_input_scale: bool = False
@@ -38,26 +42,69 @@ def outline_layers(
     float_ends, stored_ends = {result.name for result in results}, {result.stored for result in results}
     order = {node: position for position, node in enumerate(normalized.graph)}
     pointwise = pointwise_nodes(normalized.graph)
+    file_nodes = {(node.name, node.op_type): node for node in quantized.graph}
 
     def outline(result: Counterpart) -> LayerOutline:
         nodes = sorted(_nodes_behind(floats[result.name], float_ends), key=order.__getitem__)
+        readers = sorted(_readers(floats[result.name], pointwise), key=order.__getitem__)
         if not nodes:
             # A model input is quantized for the sake of its readers.
-            return LayerOutline(result.name, ("Input",), exclude_options(floats[result.name].consumers()))
+            consumers = floats[result.name].consumers()
+            return LayerOutline(result.name, ("Input",), _names(readers or consumers), _names(readers))
         mains = list(filter(has_weights, nodes)) or [node for node in nodes if node not in pointwise][-1:] or nodes[:1]
         main = mains[-1]
-        in_file = list(filter(has_weights, _nodes_behind(stored[result.stored], stored_ends)))
-        twin = max(in_file, key=lambda node: name_of(node).startswith(name_of(main)), default=None)
+        twins = _twins(main, list(filter(has_weights, _nodes_behind(stored[result.stored], stored_ends))))
+        in_float = all(_runs_in_float(file_nodes.get((node.name, node.op_type))) for node in mains)
         return LayerOutline(
             name_of(main),
             tuple(node.op_type for node in nodes[nodes.index(mains[0]) :]),
-            exclude_options(mains),
+            # A float layer errs only by the rounding of its result, which is there for the sake of its readers.
+            _names([*mains, *readers] if in_float and result.affine else mains),
+            _names(readers),
+            in_float,
             frozenset(name_of(value) for node in nodes for value in values_read(node) if value.name in float_ends),
-            weight_ranges(main, twin),
-            twin is not None and expects_other_input_scale(main, twin),
+            weight_ranges(main, twins),
+            len(twins) == 1 and expects_other_input_scale(main, twins[0]),
         )
 
     return {result.name: outline(result) for result in results}
+
+
+def _names(nodes: Sequence[ir.Node]) -> tuple[str, ...]:
+    return tuple(map(name_of, nodes))
+
+
+def _twins(node: ir.Node, in_file: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those of a layer's nodes in the file that hold the float node's weights: one, or one for each group."""
+    name = name_of(node)
+    part = re.compile(rf"{re.escape(name)}_group(\d+)")
+    groups = {int(match[1]): twin for twin in in_file if (match := part.fullmatch(name_of(twin)))}
+    likeliest = sorted(in_file, key=lambda twin: (twin.name != name, not name_of(twin).startswith(name)))
+    return [groups[index] for index in sorted(groups)] or likeliest[:1]
+
+
+def _runs_in_float(node: ir.Node | None) -> bool:
+    """Whether the file has this node with float weights or, if it has no weights, with an operand in float."""
+    if node is None:
+        return False
+    if has_weights(node):
+        return constant(node.inputs[1]) is not None
+    sources = (value.producer() for value in variables(node) if is_float(value))
+    return any(source is None or source.op_type != "DequantizeLinear" for source in sources)
+
+
+def _readers(value: ir.Value, pointwise: Collection[ir.Node]) -> list[ir.Node]:
+    """The first nodes to compute with a tensor, past activations and what only moves it."""
+    nodes = list(dict.fromkeys(value.consumers()))
+    seen, readers = set(nodes), []
+    for node in nodes:
+        if node in pointwise or is_op(node, "Concat", *MOVING_OPS):
+            following = {reader: None for output in node.outputs for reader in output.consumers() if reader not in seen}
+            seen.update(following)
+            nodes += following
+        elif not is_op(node, "Shape", "Size"):
+            readers.append(node)
+    return readers
 
 
 def _nodes_behind(value: ir.Value, ends: Collection[str]) -> list[ir.Node]:

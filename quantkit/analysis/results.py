@@ -8,6 +8,8 @@ from quantkit.numerics.affine import Array
 
 # JSON has no infinity. This stands for it, so that scripts can still compare the figure with a threshold.
 JSON_INFINITY = 999.0
+# Float arithmetic in another order differs by about this much.
+EXACT_DB = 90.0
 _FOR_PLOTS = {"for_plots": True}
 
 
@@ -76,8 +78,9 @@ class LayerError:
     """A node with what is fused to it, such as its activation. `depth` counts layers in the order of execution.
 
     `own_sqnr_db` is the error that it adds to exact inputs, `output_sqnr_db` what that error alone does to the worst
-    output, and `accumulated_sqnr_db` all the error in `tensor`, its result. `option` is the text that leaves it in
-    float, for a shell, and `name` is that option's value in Python.
+    output, and `accumulated_sqnr_db` all the error in `tensor`, its result. `exclude` is the value that leaves it
+    in float, for `quantize`, and `option` the same for a shell. Its result is rounded as long as one of `readers` runs
+    in integers, so for a layer that is `in_float` already, they name those too.
     """
 
     name: str
@@ -89,6 +92,9 @@ class LayerError:
     accumulated_sqnr_db: float
     clipped_percent: float
     range_used_percent: float | None
+    in_float: bool
+    readers: tuple[str, ...]
+    exclude: tuple[str, ...]
     option: str
     quantized_tensors: tuple[QuantizedTensor, ...]
     weights: WeightRanges | None = field(repr=False, metadata=_FOR_PLOTS)

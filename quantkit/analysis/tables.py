@@ -23,7 +23,8 @@ def output_table(result: Comparison) -> Table:
 
 def ops_text(layer: LayerError) -> str:
     """The layer's op types, cut short where it has many."""
-    return "+".join(layer.ops if len(layer.ops) <= 3 else (layer.ops[0], "...", layer.ops[-1]))
+    ops = layer.ops if len(layer.ops) <= 3 else (layer.ops[0], "...", layer.ops[-1])
+    return "+".join(ops) + " (float)" * layer.in_float
 
 
 def layer_table(layers: Sequence[LayerError]) -> Table:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from quantkit.analysis.results import Accuracy, Comparison, LayerError
+from quantkit.analysis.results import EXACT_DB, Accuracy, Comparison, LayerError
 
 Grade = Literal["good", "fair", "poor"]
 RUNTIME_NAMES = {"onnxruntime": "ONNX Runtime", "engine": "quantkit's engine"}
@@ -102,7 +102,7 @@ def costliest(layers: Sequence[LayerError]) -> LayerError | None:
 
 
 def _layers(layers: Sequence[LayerError]) -> tuple[Blame, ...]:
-    if not layers or layers[0].own_sqnr_db == math.inf:
+    if not layers or layers[0].own_sqnr_db > EXACT_DB:
         return ()
     charges = ((layers[0], "adds the most error"), (costliest(layers), "does the most harm at the output"))
     return tuple(_blame(layer, charge) for layer, charge in charges if layer)
@@ -116,4 +116,6 @@ def _blame(layer: LayerError, charge: str) -> Blame:
         charge += f". It clips {layer.clipped_percent:.1f}% of its values"
     elif layer.range_used_percent is not None and layer.range_used_percent < _LITTLE_USED_PERCENT:
         charge += f". It uses only {layer.range_used_percent:.0f}% of its range"
-    return Blame(f"Layer {layer.name} {charge}. To leave it in float, quantize with", layer.option)
+    only_rounded = layer.in_float and layer.quantized_tensors
+    cure = "It runs in float, but its result is rounded. To stop that" if only_rounded else "To leave it in float"
+    return Blame(f"Layer {layer.name} {charge}. {cure}, quantize with", layer.option)

@@ -1,5 +1,7 @@
 """The range of each output channel's weights, before and after quantization."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -18,14 +20,15 @@ def has_weights(node: ir.Node) -> bool:
     return node.op_type in (*LAYER_OPS, *_OPERATOR_FORMS)
 
 
-def weight_ranges(float_node: ir.Node, file_node: ir.Node | None) -> WeightRanges | None:
-    """None unless the float node has constant weights."""
+def weight_ranges(float_node: ir.Node, file_nodes: Sequence[ir.Node]) -> WeightRanges | None:
+    """None unless the float node has constant weights. The file's nodes share out its output channels, in order."""
     exact = _by_channel(float_node) if has_weights(float_node) else None
     if exact is None:
         return None
-    stored = _by_channel(file_node) if file_node else None
-    if stored is None or len(stored) != len(exact):
+    parts = [part for part in map(_by_channel, file_nodes) if part is not None]
+    if sum(map(len, parts)) != len(exact):
         return WeightRanges(exact.min(axis=1), exact.max(axis=1), None, None)
+    stored = np.concatenate(parts)
     return WeightRanges(exact.min(axis=1), exact.max(axis=1), stored.min(axis=1), stored.max(axis=1))
 
 

@@ -150,3 +150,46 @@ def test_the_option_reaches_quantize_through_a_shell(name, cli, tmp_path):
     graph = onnx.load(tmp_path / "out.onnx").graph
     (node,) = (node for node in graph.node if node.name == name)
     assert node.input[1] in {tensor.name for tensor in graph.initializer}
+
+
+def test_the_option_of_a_float_layer_ends_the_rounding_of_its_result(sample):
+    def expand(exclude):
+        model = quantkit.quantize(sample.model, sample.calibration, effort="fast", exclude=exclude).model
+        layers = quantkit.compare(sample.model, model, sample.evaluation, samples=4).layers
+        assert {layer.name for layer in layers if layer.in_float} == set(exclude)
+        return next(layer for layer in layers if layer.name == "expand")
+
+    rounded = expand(["expand"])
+    assert (rounded.readers, rounded.option) == (("depthwise",), "--exclude expand --exclude depthwise")
+    assert rounded.own_sqnr_db < 60 and expand(rounded.exclude).own_sqnr_db > 100
+
+
+def parsed(shape, body, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g (float{shape} x) => (y) {{ {body} }}')
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * 4))
+    rng = np.random.default_rng(0)
+    for name, sizes in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(rng.normal(0, 0.3, sizes).astype("f4"), name))
+    return model
+
+
+def test_the_option_of_an_input_names_the_layer_behind_a_transpose():
+    model = parsed("[N, 8, 6, 6]", "t = Transpose<perm = [0, 3, 1, 2]>(x) [conv] y = Conv(t, w)", w=(4, 6, 1, 1))
+    quantized = quantkit.quantize(model, DATA, effort="fast").model
+    assert by_depth(layers_of(quantized, model))[0].option.endswith("--exclude conv")
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "engine"])
+def test_a_layer_that_was_split_by_group_is_one_layer(runtime):
+    body = "[grouped] a = Conv<group = 2>(x, v) r = Relu(a) [last] y = Conv(r, w)"
+    model = parsed("[N, 8, 6, 6]", body, v=(6, 4, 1, 1), w=(4, 6, 1, 1))
+    quantized = quantkit.quantize(model, DATA, target="acl", effort="fast").model
+    grouped = by_depth(layers_of(quantized, model, runtime=runtime))[-2]
+    assert (grouped.name, grouped.in_float, len(grouped.weights.file_high)) == ("grouped", False, 6)
+    assert grouped.own_sqnr_db > 30
+
+    (second,) = (node for node in quantized.graph.node if node.name == "grouped_group1")
+    (weights,) = (node for node in quantized.graph.node if second.input[1] in node.output)
+    worst = layers_of(spoiled(quantized, weights.input[1], 2), model, runtime=runtime)[0]
+    assert worst.name == "grouped"
+    np.testing.assert_allclose(worst.weights.file_high / grouped.weights.file_high, [1, 1, 1, 2, 2, 2])
