@@ -14,7 +14,7 @@ from quantkit.calibration.workers import Workers, open_workers
 from quantkit.data.dataset import Batch, open_dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError
-from quantkit.files import PathLike, check_output
+from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, fingerprint, input_specs, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
 from quantkit.options.calibration import DEFAULT_PERCENTILE, CalibrationOptions
@@ -44,6 +44,7 @@ def calibrate(
     inputs = [*source_files(loaded), data, options.get("recipe")]
     if output is not None:
         check_output(output, inputs)
+        check_kind(output, ".json")
     with open_workers(data, executor, scheduler) as workers:
         (first,), batches = peek(open_dataset(data, input_specs(loaded), reading), 1)
         identity = fingerprint(loaded)

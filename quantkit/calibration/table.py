@@ -63,6 +63,8 @@ class CalibrationTable:
     @classmethod
     def load(cls, path: PathLike) -> "CalibrationTable":
         """Read a table, checking every value."""
+        if Path(path).is_dir() or Path(path).suffix.lower() in (".npy", ".npz"):
+            raise DataError(f"{path} is not a table from `quantkit calibrate`. Give samples with --data instead.")
         try:
             record = json.loads(Path(path).read_bytes(), object_pairs_hook=without_repeats)
             _check_header(record)

@@ -1,12 +1,13 @@
 """The `quantkit` command and its sub-commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from quantkit.cli.calibrate import calibrate
 from quantkit.cli.compare import compare
-from quantkit.cli.console import say
+from quantkit.cli.console import plain, say
 from quantkit.cli.inspect import inspect
 from quantkit.cli.quantize import quantize
 from quantkit.cli.run import run
@@ -19,6 +20,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+
+
+class _Command(TyperCommand):
+    """Says how to give what was probably meant by a word that is left over."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if extra := super().parse_args(ctx, args):
+            more = f" and {len(extra) - 1} more" if extra[1:] else ""
+            ctx.fail(
+                f"Unexpected argument '{plain(extra[0])}'{more}. Give samples as one file or folder after --data, "
+                "join an option's values with commas, and quote a path that has spaces."
+            )
+        return extra
 
 
 def _show_version(asked: bool) -> None:
@@ -49,4 +65,4 @@ def quantkit(
 
 
 for command in (quantize, calibrate, compare, inspect, run):
-    app.command(no_args_is_help=True, short_help=command.__doc__)(command)
+    app.command(cls=_Command, no_args_is_help=True, short_help=command.__doc__)(command)

@@ -53,14 +53,16 @@ class Opener:
     def _path(self, path: Path) -> Source:
         if not path.exists():
             near = [entry.name for entry in path.parent.glob("*")][:1000]
-            raise DataError(f"The data {path} does not exist.{suggestion(path.name, near)}")
+            hint = " Give the folder, not a pattern." if "*" in str(path) else suggestion(path.name, near)
+            raise DataError(f"The data {path} does not exist.{hint}")
         if path.is_dir():
             return self._folder(path)
         if is_image(path.name):
             return Images([path.absolute()], [path.name], self._only_input(), self.options)
         if is_array(path.name):
             return self._array_file(path.absolute().parent, path.name, path.name)
-        raise DataError(f"{path} is not an image or a .npy/.npz file. Give one of those, or a folder of them.")
+        hint = " A table goes with `quantize --calibration`." if path.suffix.lower() == ".json" else ""
+        raise DataError(f"{path} is not an image or a .npy/.npz file. Give one of those, or a folder of them.{hint}")
 
     def _folder(self, folder: Path) -> Source:
         if len(self.inputs) > 1 and all((folder / spec.name).is_dir() for spec in self.inputs):

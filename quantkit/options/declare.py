@@ -41,15 +41,16 @@ class Declaration:
 
     def checked(self, given: Any) -> Any:
         """The given value in the declared type."""
+        subject = f"Option {self.name!r} ({flag(self.name)})"
         try:
             value = convert(given, self.type)
         except ValueError as error:
-            raise OptionError(f"Option {self.name!r} ({flag(self.name)}) {error}") from None
+            raise OptionError(f"{subject} {error}") from None
         for number in value if isinstance(value, tuple) else (value,):
             if self.minimum is not None and number < self.minimum:
-                raise OptionError(f"Option {self.name!r} must be at least {self.minimum:g}, not {number:g}.")
+                raise OptionError(f"{subject} must be at least {self.minimum:g}, not {number:g}.")
             if self.maximum is not None and number > self.maximum:
-                raise OptionError(f"Option {self.name!r} must be at most {self.maximum:g}, not {number:g}.")
+                raise OptionError(f"{subject} must be at most {self.maximum:g}, not {number:g}.")
         return value
 
 
