@@ -4,6 +4,7 @@ Each fixes the order of its roundings, so every CPU gives the same result.
 """
 
 from dataclasses import dataclass
+from math import factorial, log
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
+
+# exp(t) = 2^n * exp(t - n * ln 2). The first part of ln 2 has so few bits that its product with n is exact.
+EXP_LIMIT, LOG2_E, LN2_PARTS = 87.0, 1 / log(2), (355 / 512, log(2) - 355 / 512)
+EXP_SERIES = tuple(1 / factorial(power) for power in range(7, -1, -1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +56,16 @@ class FloatConvolution:
 
 @dataclass(frozen=True)
 class FloatCurve:
-    """clamp(x * gain + offset), times x if `gated`, as hard-swish is. One gain and offset, or one a channel."""
+    """clamp(x * gain + offset), then its sigmoid if `logistic`, then times x if `gated`, as in hard-swish and SiLU.
+
+    There is one gain and offset, or one for each channel.
+    """
 
     gain: tuple[float, ...] = (1.0,)
     offset: tuple[float, ...] = (0.0,)
     clamp: Clamp = NO_CLAMP
     gated: bool = False
+    logistic: bool = False
     types = ("float32", "float32")
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -68,6 +77,7 @@ class FloatCurve:
         (x,) = inputs
         gain, offset = np.array(self.gain, np.float32), np.array(self.offset, np.float32)
         y = np.clip(x * gain + offset, np.float32(self.clamp.low), np.float32(self.clamp.high))
+        y = _sigmoid(y) if self.logistic else y
         return np.asarray(y * x if self.gated else y)
 
 
@@ -102,3 +112,14 @@ class FloatMean:
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return np.asarray(x.cumsum(2)[:, :, -1:].cumsum(1)[:, -1:] / np.float32(x.shape[1] * x.shape[2]))
+
+
+def _sigmoid(x: Array) -> Array:
+    """From float32 sums, products and one quotient, as libraries' exponentials differ in their last bits."""
+    exponent = np.clip(-x, -EXP_LIMIT, EXP_LIMIT)
+    doublings = np.rint(exponent * LOG2_E)
+    rest = exponent - doublings * LN2_PARTS[0] - doublings * LN2_PARTS[1]
+    series = np.zeros_like(rest)
+    for coefficient in EXP_SERIES:
+        series = series * rest + coefficient
+    return np.asarray(1 / (np.ldexp(series, np.nan_to_num(doublings).astype(np.int32)) + 1))

@@ -28,9 +28,9 @@ def test_elementwise_and_mean(cpu):
     for _ in range(15):
         x, threads = reals(rng, pick(rng, 1, 3), *numbers(rng, 1, 40, 3)), pick(rng, 1, 3)
         check_kernel(FloatMean(), [x], cpu, threads)
-        x.flat[0] = np.nan
+        x.flat[:3] = np.nan, 1e6, -1e6
         gain, offset = (tuple(reals(rng, pick(rng, 1, x.shape[3]))) for _ in range(2))
-        check_kernel(FloatCurve(gain, offset, clamp(rng), pick(rng, False, True)), [x], cpu, threads)
+        check_kernel(FloatCurve(gain, offset, clamp(rng), *map(bool, numbers(rng, 0, 1, 2))), [x], cpu, threads)
         second = reals(rng, *pick(rng, x.shape, (len(x), 1, 1, x.shape[3])))
         check_kernel(FloatBinary(pick(rng, False, True)), [x, second], cpu, threads)
 

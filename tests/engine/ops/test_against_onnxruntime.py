@@ -138,6 +138,11 @@ def test_float_operators():
         np.testing.assert_allclose(operator.reference(nhwc(x)), onnx_runtime(op_type, x), atol=1e-6)
 
 
+def test_sigmoid_is_right_to_float32_precision():
+    x = np.linspace(-80, 80, 9999, dtype=np.float32).reshape(1, 1, 1, -1)
+    np.testing.assert_allclose(FloatCurve(logistic=True).reference(x), 1 / (1 + np.exp(-x, dtype=float)), rtol=3e-7)
+
+
 def test_quantize_with_onnx_rounding():
     output = Affine(0.0123, 7, "int8")
     x = (np.arange(-300, 300).reshape(2, 3, 10, 10) * output.scale / 2).astype(np.float32)

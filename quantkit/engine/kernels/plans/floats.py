@@ -12,7 +12,16 @@ from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
 from quantkit.engine.kernels.plans.rows import Rows
 from quantkit.engine.kernels.plans.schemes import Product, Scheme, grid, tap_offsets
 from quantkit.engine.kernels.steps import Step
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve, FloatMean
+from quantkit.engine.ops.floats import (
+    EXP_LIMIT,
+    EXP_SERIES,
+    LN2_PARTS,
+    LOG2_E,
+    FloatBinary,
+    FloatConvolution,
+    FloatCurve,
+    FloatMean,
+)
 
 
 def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
@@ -48,6 +57,7 @@ def float_regions(operator: FloatCurve | FloatBinary, step: Step, cpu: Cpu) -> R
             map_floats,
             cpu,
             curve.gated,
+            (EXP_LIMIT, LOG2_E, *LN2_PARTS, *EXP_SERIES) if curve.logistic else None,
             source=source,
             target=target,
             pitch=pitch,
