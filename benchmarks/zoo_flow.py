@@ -103,7 +103,7 @@ def flow(folder, work, count):
             largest_step(quantized, samples[0]),
             f"{len(layers)} of {total}",
             sum(layer["acl_accepts"] for layer in layers),
-            len({node["session"] for node in floats}),
+            len({node["session"] for node in floats} - {None}),
         ]
 
 

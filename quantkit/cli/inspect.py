@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = 80
 _NAMES_SHOWN = 4
+_ENDS = "-inf", "inf"
 _SHAPE_HELP = "An input's shape, such as 1,3,480,640. Free sizes are otherwise 1 for the batch and 224 for the rest."
 
 
@@ -82,8 +83,9 @@ def _say_layer(layer: "Layer") -> None:
     else:
         _line(f"dequantize  scale {_span(layer.scale)}" if layer.scale else "int32       the sums as they are", 2)
     if layer.clamp:
-        low, high = ("none" if bound is None else f"{bound:g}" for bound in layer.clamp)
-        _line(f"clamp       {low} to {high}{f', after {layer.rounding} rounding' if layer.rounding else ''}", 2)
+        low, high = (end if bound is None else f"{bound:g}" for bound, end in zip(layer.clamp, _ENDS, strict=True))
+        bounds = "none" if (low, high) == _ENDS else f"{low} to {high}"
+        _line(f"clamp       {bounds}{f', after {layer.rounding} rounding' if layer.rounding else ''}", 2)
     _line(f"kernel      {layer.kernel}", 2)
     _line(f"ACL         {'accepts it' if layer.acl_accepts else f'refuses it: {layer.acl_refusal}'}", 2)
     say()
@@ -94,8 +96,9 @@ def _say_float_nodes(found: "Inspection") -> None:
     for node in found.float_nodes:
         names[node.op_type, node.reason].append(node.name)
     if names:
-        sessions = _count(found.float_nodes[-1].session, "ONNX Runtime session")
-        _line(f"In float: {_count(len(found.float_nodes), 'node')} in {sessions}")
+        sessions = [node.session for node in found.float_nodes if node.session is not None]
+        where = f"{len(sessions)} of them in {_count(max(sessions), 'ONNX Runtime session')}" if sessions else ""
+        _line(f"In float: {_count(len(found.float_nodes), 'node')}, {where or 'all in the engine'}")
     for (op_type, reason), group in names.items():
         _line(f"{len(group)} {op_type}: {reason}", 2)
         more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
@@ -116,5 +119,5 @@ def _say_summary(found: "Inspection") -> None:
     others = Counter(step.operator + " (fused)" * (step.kernel == "fused") for step in found.other_steps)
     if others:
         _line(f"Other steps: {', '.join(f'{count} {operator}' for operator, count in others.items())}.")
-    if not found.float_nodes:
-        _line("Nothing runs in ONNX Runtime.")
+    if not found.float_nodes and found.layers:
+        _line("No node runs in float.")

@@ -10,7 +10,7 @@ from quantkit.cli.binding import DATA_HELP, with_options
 from quantkit.cli.console import plain, say, warn
 from quantkit.cli.progress import show_progress
 from quantkit.data.progress import Progress
-from quantkit.files import check_output
+from quantkit.files import check_kind, check_output
 from quantkit.options.data import LABEL_OPTIONS, DataOptions
 from quantkit.options.declare import resolve
 from quantkit.options.engine import EngineOptions
@@ -39,6 +39,7 @@ def run(
     engine_options, data_options = resolve(options, EngineOptions, DataOptions)
     loaded = load(model)
     check_output(output, [*source_files(loaded), data, options.get("recipe")])
+    check_kind(output, ".npz")
     dataset = open_dataset(data, input_specs(loaded), data_options)
     first, batches = peek(dataset, _BATCHES_CHECKED)
     for warning in range_warnings(loaded, [batch.feed for batch in first]):

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantkit.engine.fusion import in_fused_order
 from quantkit.engine.layout import assign_layouts
+from quantkit.engine.lowering.float_regions import with_native_floats
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Layout, Plan, Task, Tensor
 from quantkit.engine.scheduling import with_float_nodes_grouped
@@ -21,7 +22,7 @@ class Executable:
 
     def __init__(self, plan: Plan, source: Source, threads: int) -> None:
         self._plan, self._source, self._threads = plan, source, threads
-        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(plan))
+        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(with_native_floats(plan, source)))
         self.groups = self._grouped(tasks)
         last_read = {tensor: turn for turn, group in enumerate(self.groups) for t in group for tensor in t.inputs}
         last_read |= dict.fromkeys(self._outputs.values(), len(self.groups))
@@ -53,7 +54,7 @@ class Executable:
         return results
 
     def _grouped(self, tasks: list[Task]) -> list[list[Task]]:
-        """Runs of integer tasks. Every other task stands alone, as does each one on the reference device."""
+        """Runs of operators. Every other task stands alone, as does each one on the reference device."""
         alone = self._source.options.device == "reference"
         runs = groupby(tasks, lambda task: task if alone or isinstance(task.work, FloatNodes | HostCall) else None)
         groups = [list(run) for _, run in runs]

@@ -8,13 +8,16 @@ from collections.abc import Collection
 
 from quantkit.engine.ops.arithmetic import Binary
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve
 from quantkit.engine.ops.table import Table
 from quantkit.engine.plan import Kernel, Task, Tensor
 
 
 def replaceable_inputs(task: Task) -> list[Tensor]:
     """The inputs that the task's output may be written over."""
-    if not isinstance(task.work, Kernel) or not isinstance(task.work.operator, Table | Binary):
+    if not isinstance(task.work, Kernel) or not isinstance(
+        task.work.operator, Table | Binary | FloatCurve | FloatBinary
+    ):
         return []
     return [tensor for tensor in task.inputs if tensor.shape == task.outputs[0].shape]
 
@@ -29,6 +32,6 @@ def in_fused_order(tasks: list[Task], kept: Collection[Tensor]) -> list[Task]:
         chain = chains.pop(max(ends, key=open_since.__getitem__)) if ends else []
         chain.append(task)
         chains[task.outputs[0]] = chain
-        if isinstance(chain[0].work, Kernel) and isinstance(chain[0].work.operator, Convolution):
+        if isinstance(chain[0].work, Kernel) and isinstance(chain[0].work.operator, Convolution | FloatConvolution):
             open_since[task.outputs[0]] = position
     return [task for chain in chains.values() for task in chain]

@@ -10,7 +10,7 @@ from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
 from quantkit.engine.kernels.gpu.program import GpuProgram
 from quantkit.engine.kernels.gpu.schedule import GpuStep, has_shader, schedule
 from quantkit.engine.memory import owners
-from quantkit.engine.ops.conversion import Dequantize, Quantize
+from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
 from quantkit.engine.stages import KernelStage, Values
@@ -26,23 +26,23 @@ def runs_on_gpu(task: Task) -> bool:
 
 
 def split_at_device(tasks: list[Task]) -> list[list[Task]]:
-    """Parts that each make one trip to the device or none. Dequantizing waits until the trip is over."""
+    """Parts that each make one trip to the device or none. Work on the host waits until a trip needs its result."""
     parts: list[list[Task]] = []
     trip: list[Task] = []
     after: list[Task] = []
-    made: set[Tensor] = set()
+    on_device: set[Tensor] = set()
+    on_host: set[Tensor] = set()
     for task in tasks:
-        if _is(task, Quantize) and not made.isdisjoint(task.inputs):
-            parts += [trip, after]
-            trip, after, made = [], [], set()
-        if runs_on_gpu(task) or isinstance(task.work, Alias) or _is(task, Quantize):
-            trip.append(task)
-        else:
+        quantizes = _is(task, Quantize)
+        if not (quantizes or runs_on_gpu(task) or isinstance(task.work, Alias)):
             after.append(task)
-        made.update(task.outputs)
-        if after[-1:] == [task] and not _is(task, Dequantize):
+            on_host.update(task.outputs)
+            continue
+        if not on_host.isdisjoint(task.inputs) or (quantizes and not on_device.isdisjoint(task.inputs)):
             parts += [trip, after]
-            trip, after, made = [], [], set()
+            trip, after, on_device, on_host = [], [], set(), set()
+        trip.append(task)
+        on_device.update(task.outputs)
     return [part for part in (*parts, trip, after) if part]
 
 

@@ -63,12 +63,12 @@ class OtherStep:
 
 @dataclass(frozen=True)
 class FloatNode:
-    """A node that ONNX Runtime runs, in the session with this number."""
+    """A node that runs in float: in the ONNX Runtime session with this number, or if None in the engine's kernels."""
 
     name: str
     op_type: str
     reason: str
-    session: int
+    session: int | None
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,9 @@ def inspect_executable(
                 found.float_nodes.extend(FloatNode(n.name or "", n.op_type, reason, sessions) for n, reason in nodes)
             elif isinstance(work, HostCall):
                 found.other_steps.append(OtherStep(task.name, work.description, layout, kernel))
+            elif isinstance(work, Kernel) and work.float_node is not None:
+                node, reason = work.float_node
+                found.float_nodes.append(FloatNode(node.name or "", node.op_type, reason, None))
             elif isinstance(work, Kernel) and isinstance(work.operator, Convolution):
                 found.layers.append(_layer(task, work.operator, kernel))
             elif isinstance(work, Kernel):

@@ -1,8 +1,7 @@
-"""Where in one arena each 8-bit tensor lives. A place is used again once its last reader is done."""
+"""Where in one arena each tensor lives. A place is used again once its last reader is done."""
 
 from bisect import insort
 from collections.abc import Collection, Sequence
-from math import prod
 
 from quantkit.engine.fusion import replaceable_inputs
 from quantkit.engine.kernels.steps import ALIGNMENT
@@ -43,11 +42,14 @@ def owners(tasks: Sequence[Task]) -> dict[Tensor, Tensor]:
 
 
 def plan_memory(tasks: Sequence[Task], inputs: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor, int]:
-    """The offset of each 8-bit tensor. `inputs` are written before the first task, and `kept` read after the last."""
+    """The offset of each tensor. `inputs` are written before the first task, and `kept` read after the last.
+
+    Those among them that are not 8-bit have no offset: they are arrays of their own.
+    """
     owner, arena = {tensor: tensor for tensor in inputs} | owners(tasks), _Arena()
     last_read = {owner[tensor]: index for index, task in enumerate(tasks) for tensor in task.inputs}
     last_read |= {owner[tensor]: len(tasks) for tensor in kept}
-    places = {tensor: arena.take(prod(tensor.shape)) for tensor in inputs if is_levels(tensor)}
+    places = {tensor: arena.take(tensor.nbytes) for tensor in inputs if is_levels(tensor)}
     previous = None
     for index, task in enumerate(tasks):
         (output,) = task.outputs
@@ -56,13 +58,14 @@ def plan_memory(tasks: Sequence[Task], inputs: Sequence[Tensor], kept: Collectio
         read = [owner[tensor] for tensor in task.inputs]
         finished = [tensor for tensor in dict.fromkeys(read) if last_read[tensor] == index and tensor in places]
         spare = [owner[tensor] for tensor in replaceable_inputs(task) if owner[tensor] in finished]
-        if spare and len(set(read)) == len(read):
+        in_arena = is_levels(output) or last_read[output] < len(tasks)
+        if in_arena and spare and len(set(read)) == len(read):
             # Writing over what the task before wrote is what lets the kernel fuse the two.
             replaced = next((tensor for tensor in spare if tensor is previous), spare[0])
             finished.remove(replaced)
             places[output] = places[replaced]
-        elif is_levels(output):
-            places[output] = arena.take(prod(output.shape))
+        elif in_arena:
+            places[output] = arena.take(output.nbytes)
         for tensor in finished:
             arena.release(places[tensor])
         previous = output

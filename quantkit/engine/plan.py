@@ -65,10 +65,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Kernel:
-    """An integer operator. `shapes` are those it sees of its inputs and output, where not the tensors' own."""
+    """An operator. `shapes` are those it sees of its inputs and output, where not the tensors' own.
+
+    `float_node` is the float node that it stands for, if any, and the reason why that is not in integers.
+    """
 
     operator: Operator
     shapes: tuple[Shape, ...] | None = None
+    float_node: tuple[ir.Node, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -38,14 +38,14 @@ def in_layout(array: Any, tensor: Tensor, layout: Layout) -> Any:
 
 
 class KernelStage:
-    """Integer operators as one native call. Levels live in the arena, and other tensors in arrays of their own."""
+    """Operators as one native call. Tensors live in the arena, except the inputs and outputs that are not 8-bit."""
 
     def __init__(
         self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int, cpu: str | None
     ) -> None:
         offsets = plan_memory(tasks, inputs, outputs)
         self._wide_inputs = [tensor for tensor in inputs if not is_levels(tensor)]
-        self._wide_outputs = [tensor for task in tasks for tensor in task.outputs if not is_levels(tensor)]
+        self._wide_outputs = [tensor for tensor in outputs if not is_levels(tensor)]
         memories = {tensor: index for index, tensor in enumerate([*self._wide_inputs, *self._wide_outputs], 1)}
 
         def place(tensor: Tensor, shape: tuple[int, ...]) -> native.Tensor:

@@ -80,7 +80,7 @@ def steps(inspection):
 
 
 def sessions(inspection):
-    return len({node.session for node in inspection.float_nodes})
+    return len({node.session for node in inspection.float_nodes} - {None})
 
 
 def residual_block():

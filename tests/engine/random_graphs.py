@@ -32,8 +32,10 @@ class _Graph:
         group, k = self.pick(1, 1, c), self.pick(1, 3)
         outputs, stride = c if group > 1 else self.pick(c, 4, 6), self.pick(1, 1, 2)
         op = f"Conv<group={group}, pads={[k // 2] * 4}, strides={[stride] * 2}>"
-        inputs = self.quantized(x), weights(outputs, c // group, k, k, seed=len(self.lines)), dyadic(outputs)
-        return self.op(op, *inputs), (outputs, -(-h // stride), -(-w // stride))
+        inputs = self.quantized(x), weights(outputs, c // group, k, k, seed=len(self.lines))
+        if self.rng.random() < 0.3:
+            inputs = inputs[0], dyadic(outputs, c // group, k, k) / 4
+        return self.op(op, *inputs, dyadic(outputs)), (outputs, -(-h // stride), -(-w // stride))
 
     def activation(self, x, *shape):
         op, *bounds = self.pick(("Relu",), ("Abs",), ("Clip", np.float32(-1), np.float32(2.5)), ("Neg",))

@@ -54,6 +54,23 @@ def test_a_tail_whose_shapes_depend_on_the_data(threshold):
     assert (len(found.layers), sessions(found)) == (1, 1)
 
 
+FLOAT_BLOCK = """
+    d = Mul(c, k)  e = HardSwish(d)  f = Conv<group=4, pads=[1, 1, 1, 1]>(e, depthwise, bias)  g = Sub(k, f)
+    h = ReduceMean(g, image_axes)  i = Conv(h, pointwise)  j = HardSigmoid(i)  l = Mul(j, g)
+    m = Add(l, e)  n = Clip(m, , high)  o = QDQ<4, 128>(n)  p = Conv(o, pointwise)  q = {last}(p)  r = Add(q, g)
+    s = QDQ<4, 128>(r)  t = Conv(s, v)  y = QDQ<3, 128>(t)
+"""
+
+
+@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Tanh", 1)])
+def test_float_layers_stay_in_the_engine_if_all_that_are_connected_can(last, in_sessions):
+    constants = {"k": (4, 1, 1), "depthwise": (4, 1, 3, 3), "pointwise": (4, 4, 1, 1), "bias": (4,)}
+    model = with_tail(FLOAT_BLOCK.format(last=last), image_axes=integers(2, -1), high=np.float32(2), **constants)
+    found = check(model, H=5)
+    assert sessions(found) == in_sessions and steps(found)["conv"] == 3 and not steps(found)["layout"]
+    assert len({node.session for node in found.float_nodes}) == 1
+
+
 def test_nodes_that_only_copy_do_not_leave_the_engine():
     assert not check(with_tail("d = Sum(c) e = Identity(d) f = Conv(e, v) y = QDQ<3, 128>(f)")).float_nodes
 
