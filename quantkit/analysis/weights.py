@@ -57,16 +57,22 @@ def _gain(exact: Array | None, stored: Array | None) -> float:
 
 
 def _by_channel(node: ir.Node) -> Array | None:
-    if node.op_type in _OPERATOR_FORMS:
-        weights = _dequantized(node, 3, axis=_output_axis(node))
-    elif source := _source(node.inputs[1], "DequantizeLinear"):
-        weights = _dequantized(source, 0, axis=attribute(source, "axis", 1))
-    else:
-        weights = constant(node.inputs[1])
+    is_operator = node.op_type in _OPERATOR_FORMS
+    weights = _dequantized(node, 3, axis=_output_axis(node)) if is_operator else _real(node.inputs[1])
     if weights is None or weights.ndim < 2 or not weights.size or not np.isfinite(weights).all():
         return None
     weights = np.moveaxis(weights, _output_axis(node), 0)
     return weights.reshape(len(weights), -1)
+
+
+def _real(value: ir.Value | None) -> Array | None:
+    """Constant weights as their layer meets them. Those in blocks are stored as a matrix, and reshaped."""
+    if source := _source(value, "DequantizeLinear"):
+        return _dequantized(source, 0, axis=attribute(source, "axis", 1))
+    if source := _source(value, "Reshape"):
+        matrix, shape = _real(source.inputs[0]), constant(source.inputs[1])
+        return None if matrix is None or shape is None or not shape.all() else matrix.reshape(shape)
+    return constant(value)
 
 
 def _source(value: ir.Value | None, op_type: str) -> ir.Node | None:

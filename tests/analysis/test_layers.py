@@ -193,3 +193,14 @@ def test_a_layer_that_was_split_by_group_is_one_layer(runtime):
     worst = layers_of(spoiled(quantized, weights.input[1], 2), model, runtime=runtime)[0]
     assert worst.name == "grouped"
     np.testing.assert_allclose(worst.weights.file_high / grouped.weights.file_high, [1, 1, 1, 2, 2, 2])
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "engine"])
+@pytest.mark.parametrize("options", [{}, {"weights_only": True, "weight_bits": 4}], ids=["gates", "int4"])
+def test_a_layers_own_weights_are_shown_beside_a_gate_and_behind_a_reshape(options, runtime):
+    model = float_model(chain(("HardSwish", "HardSwish", None)))
+    quantized = quantkit.quantize(model, DATA, effort="fast", **options).model
+    (before,) = (layer for layer in layers_of(quantized, model, runtime=runtime) if layer.name == "conv1")
+    worst = layers_of(spoiled(quantized, "conv1_weight_scale", 2), model, runtime=runtime)[0]
+    assert (worst.name, worst.ops) == ("conv1", ("Conv", "HardSwish"))
+    np.testing.assert_allclose(worst.weights.file_high, 2 * before.weights.file_high)
