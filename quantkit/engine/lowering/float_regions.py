@@ -122,6 +122,8 @@ def _arithmetic(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
 
 
 def _activation(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
+    if is_op(node, "Sigmoid"):
+        return FloatCurve(logistic=True), TAKES_EITHER
     if is_op(node, "HardSwish"):
         return FloatCurve((1 / 6,), (0.5,), Clamp(0, 1), gated=True), TAKES_EITHER
     if is_op(node, "HardSigmoid"):
@@ -151,7 +153,7 @@ def _quantizer(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
 _OPERATORS: dict[str, Callable[[Source, ir.Node, list[Tensor]], _Native]] = {
     "Conv": _convolution,
     **dict.fromkeys(("Add", "Mul", "Sub"), _arithmetic),
-    **dict.fromkeys(("Clip", "HardSigmoid", "HardSwish", "Relu"), _activation),
+    **dict.fromkeys(("Clip", "HardSigmoid", "HardSwish", "Relu", "Sigmoid"), _activation),
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), _mean),
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantizer),
 }

@@ -50,11 +50,16 @@ class Source:
         def start() -> Session:
             behind = self.constants.nodes_behind(value for node in nodes for value in values_read(node))
             # Optimizing expands the weights to float, once.
-            optimize = self.options.memory == "normal"
+            optimize = self.options.memory == "normal" and not _misleads_optimizer(nodes)
             if optimize and not self.has_integer_work and len(nodes) == len(self.nodes):
                 return Session(self.model, outputs, threads, config=_AS_FLOAT)
             return Session.of_nodes(
-                [*behind, *nodes], outputs, threads, optimize=optimize, config=_AS_FLOAT, arena=optimize
+                [*behind, *nodes],
+                outputs,
+                threads,
+                optimize=optimize,
+                config=_AS_FLOAT,
+                arena=self.options.memory == "normal",
             )
 
         return self.remember((tuple(nodes), tuple(outputs), threads), start)
@@ -63,3 +68,8 @@ class Source:
         """One node's outputs by name, from ONNX Runtime."""
         names = [name_of(value) for value in node.outputs if value.name]
         return self.session([node], names).run({**self.constants.feed, **feed})
+
+
+def _misleads_optimizer(nodes: Sequence[ir.Node]) -> bool:
+    """ONNX Runtime 1.32 may copy the quantizer behind a Transpose to its input, and so round an output."""
+    return {"Transpose", "QuantizeLinear"} <= {node.op_type for node in nodes}

@@ -62,7 +62,7 @@ FLOAT_BLOCK = """
 """
 
 
-@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Tanh", 1)])
+@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Sigmoid", 0), ("Tanh", 1)])
 def test_float_layers_stay_in_the_engine_if_all_that_are_connected_can(last, in_sessions):
     constants = {"k": (4, 1, 1), "depthwise": (4, 1, 3, 3), "pointwise": (4, 4, 1, 1), "bias": (4,)}
     model = with_tail(FLOAT_BLOCK.format(last=last), image_axes=integers(2, -1), high=np.float32(2), **constants)
