@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, overload
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.input_range import range_warnings
 from quantkit.analysis.latency import latencies_ms
@@ -155,7 +156,9 @@ class _Study:
 
     def _speed(self, model: ir.Model) -> tuple[float, float, float]:
         feed, runner = self.samples.few[0].feed, self.runtime.open(model)
-        latency, float_latency = latencies_ms([runner.run, Session(self.runnable).run], feed, self.runtime.on_gpu)
+        runs = [runner.run, Session(self.runnable).run]
+        with threadpool_limits(1):  # In low memory mode, BLAS would bring threads of its own.
+            latency, float_latency = latencies_ms(runs, feed, self.runtime.on_gpu)
         return latency, float_latency, runner.integer_share(feed)
 
     def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:

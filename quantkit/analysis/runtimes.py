@@ -1,7 +1,7 @@
 """The two things that can run a quantized model, behind one interface. Each call uses one thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import onnx_ir as ir
@@ -39,9 +39,8 @@ class Runtime:
         """Get a loaded model ready to run."""
         if self.engine is None:
             return Runner(Session(model).run, partial(integer_share, model))
-        from quantkit.engine.engine import Engine  # It imports numba, which is slow to start.
+        from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
 
-        options = self.engine
-        engine = Engine(model, threads=1, rounding=options.rounding, device=options.device, memory=options.memory)
+        engine = Engine(model, **asdict(self.engine) | {"threads": 1})
         names = [name_of(value) for value in model.graph.outputs]
         return Runner(lambda feed: dict(zip(names, engine.run(names, feed), strict=True)), engine.integer_share)

@@ -149,3 +149,8 @@ def test_several_models(sample, digits, cli):
     assert done.stdout.count(str(digits)) == 2 and "no quantized tensors" in done.stderr
     named = quantkit.compare(FLOAT, {"plain": QUANTIZED}, DATA, layer_samples=0)
     assert [result.model for result in named] == ["plain"]
+
+
+def test_the_engine_gets_the_instruction_set_that_was_asked_for(sample):
+    with pytest.raises(quantkit.OptionError, match="but not 'z80'"):
+        quantkit.compare(sample.model, sample.model, sample.evaluation, runtime="engine", cpu="z80")
