@@ -1,11 +1,13 @@
 """The float32 operators. A convolution is a scheme like any other, whose instruction is a fused multiply-add."""
 
+from math import gcd
+
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.floats import map_floats, mean_of_floats
-from quantkit.engine.kernels.plans.calls import Call, Machine, Plan, call, constant, readable, terms, writable
+from quantkit.engine.kernels.plans.calls import Call, Machine, Plan, Span, call, constant, readable, terms, writable
 from quantkit.engine.kernels.plans.output import UNFINISHED
 from quantkit.engine.kernels.plans.panels import pack
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
@@ -39,37 +41,26 @@ def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
 def float_regions(operator: FloatCurve | FloatBinary, step: Step, cpu: Cpu) -> RegionPlan:
     """A second tensor takes the place of a curve's gain or offset."""
     y, curve = step.output, operator if isinstance(operator, FloatCurve) else FloatCurve()
-    bounds, pitch, size = terms(float(curve.clamp.low), float(curve.clamp.high)), y.pixel_size, y.shape[1] * y.shape[2]
-    fixed = [Rows(constant(np.resize(np.float32(values), y.shape[3])), 0) for values in (curve.gain, curve.offset)]
+    pitch, bounds = y.pixel_size, terms(float(curve.clamp.low), float(curve.clamp.high))
+    # Rows of this many pixels are whole vectors, however few the channels.
+    together = cpu.width // gcd(pitch, cpu.width) if step.inputs[-1].shape == y.shape else 1
+    fixed = [Rows(constant(np.resize(np.float32(own), together * y.shape[3])), 0) for own in (curve.gain, curve.offset)]
 
     def calls(region: Region) -> list[Call]:
-        (pixels, channels), operands = region, list(fixed)
+        pixels, channels = region
+        operands = [Rows(readable(step.inputs[0]), pitch), Rows(writable(y), pitch), *fixed]
         if isinstance(operator, FloatBinary):
-            second = Rows(readable(step.inputs[1]), pitch)
-            if step.inputs[1].shape != y.shape:
-                second = Rows(second.at(pixels.start // size).span, 0)
-            operands[not operator.multiplies] = second
-        source, target, gains, offsets = (
-            rows.at(pixels.start, 4 * channels.start).holding(len(pixels), 4 * len(channels))
-            for rows in (Rows(readable(step.inputs[0]), pitch), Rows(writable(y), pitch), *operands)
-        )
-        mapping = call(
-            map_floats,
-            cpu,
-            curve.gated,
-            (EXP_LIMIT, LOG2_E, *LN2_PARTS, *EXP_SERIES) if curve.logistic else None,
-            source=source,
-            target=target,
-            pitch=pitch,
-            gains=gains,
-            gain_pitch=operands[0].pitch,
-            offsets=offsets,
-            offset_pitch=operands[1].pitch,
-            rows=len(pixels),
-            columns=4 * len(channels),
-            bounds=bounds,
-        )
-        return [mapping]
+            second, image = Rows(readable(step.inputs[1]), pitch), pixels.start // (y.shape[1] * y.shape[2])
+            same_shape = step.inputs[1].shape == y.shape
+            operands[2 if operator.multiplies else 3] = second if same_shape else Rows(second.at(image).span, 0)
+        joined = together if len(channels) == y.shape[3] else 1
+        rows, rest = divmod(len(pixels), joined)
+        mappings = []
+        for first, count, size in ((pixels.start, rows, joined), (pixels.stop - rest, 1, rest)):
+            if count and size:
+                longer = [Rows(own.at(first, 4 * channels.start).span, own.pitch * size) for own in operands]
+                mappings.append(_mapped(cpu, curve, bounds, longer, count, 4 * size * len(channels)))
+        return mappings
 
     return by_image(step, calls)
 
@@ -84,3 +75,23 @@ def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> Plan:
         sizes = {"height": height, "width": width, "pitch": pitch}
         tasks.append([call(mean_of_floats, machine.cpu, source=source, target=target, **sizes)])
     return Plan("float32 mean", [tasks])
+
+
+def _mapped(cpu: Cpu, curve: FloatCurve, bounds: Span, operands: list[Rows], rows: int, columns: int) -> Call:
+    source, target, gains, offsets = operands
+    return call(
+        map_floats,
+        cpu,
+        curve.gated,
+        (EXP_LIMIT, LOG2_E, *LN2_PARTS, *EXP_SERIES) if curve.logistic else None,
+        source=source.holding(rows, columns),
+        target=target.holding(rows, columns),
+        pitch=target.pitch,
+        gains=gains.holding(rows, columns),
+        gain_pitch=gains.pitch,
+        offsets=offsets.holding(rows, columns),
+        offset_pitch=offsets.pitch,
+        rows=rows,
+        columns=columns,
+        bounds=bounds,
+    )
