@@ -83,8 +83,8 @@ def _pool(node: ir.Node) -> Adjoint:
             return [(node.inputs[0], total + arrived[node.outputs[0]] / x[0, 0].size)]
         regions = list(Window.of(node, x.shape[2:], y.shape[2:]).regions())
         for _, outputs, inputs in regions:
-            share = x[..., *inputs] == y[..., *outputs] if "Max" in node.op_type else 1 / len(regions)
-            total[..., *inputs] += arrived[node.outputs[0]][..., *outputs] * share
+            share = x[:, :, *inputs] == y[:, :, *outputs] if "Max" in node.op_type else 1 / len(regions)
+            total[:, :, *inputs] += arrived[node.outputs[0]][:, :, *outputs] * share
         return [(node.inputs[0], total)]
 
     return adjoint
@@ -162,7 +162,10 @@ def _resize(node: ir.Node) -> Adjoint:
         gradient = arrived[node.outputs[0]]
         for axis, size in enumerate(trace[node.inputs[0]].shape):
             if size != gradient.shape[axis]:
-                gradient = np.add.reduceat(gradient, np.arange(size) * gradient.shape[axis] // size, axis)
+                thinning = min(1, gradient.shape[axis] / size) ** 0.5
+                gradient = np.add.reduceat(gradient, np.arange(size) * gradient.shape[axis] // size, axis) * np.float32(
+                    thinning
+                )
         return [(node.inputs[0], gradient)]
 
     return adjoint

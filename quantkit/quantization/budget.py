@@ -1,7 +1,7 @@
 """Searches for the fewest layers to leave in float that meet an accuracy budget."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from quantkit.data.dataset import Batch
@@ -9,11 +9,23 @@ from quantkit.errors import BudgetError
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.builder import Builder, Candidate
 from quantkit.quantization.layers import Layer
-from quantkit.quantization.relief import reliefs
+from quantkit.quantization.relief import Relief, reliefs
 from quantkit.quantization.score import Score, score_models
 
 # Every try is a whole quantization, so only this many of the chosen layers are tried back in integers.
 _MOST_RETURNS = 8
+
+
+class _HarmOrder:
+    """The layers, most harmful first, ranked only as far as they are asked for."""
+
+    def __init__(self, growing: Iterator[Relief]) -> None:
+        self._growing, self._layers = growing, tuple[Layer, ...]()
+
+    def first(self, count: int) -> tuple[Layer, ...]:
+        while len(self._layers) < count:
+            self._layers = next(self._growing).layers
+        return self._layers[:count]
 
 
 def meet_budget(builder: Builder, batches: Iterable[Batch]) -> Candidate:
@@ -39,21 +51,17 @@ def meet_budget(builder: Builder, batches: Iterable[Batch]) -> Candidate:
 
     chosen: tuple[Layer, ...] = ()
     if not passes(chosen):
-        order = [r.layers for r in reliefs(builder.model.graph, first_plan, builder.excluded, lambda _: 1, math.inf)]
-        everything = order[-1] if order else ()
+        order = _HarmOrder(reliefs(builder.model.graph, first_plan, builder.excluded, lambda _: 1, math.inf))
         # With no layer left in integers the result would be the float model, which is no answer.
-        failing, count = 0, 1
-        while count < len(everything) and not passes(everything[:count]):
-            failing, count = (
-                count,
-                len(everything) if count == len(everything) - 1 else min(2 * count, len(everything) - 1),
-            )
-        if count >= len(everything):
+        failing, count, most = 0, 1, len(first_plan.placement.layers) - 1
+        while count <= most and not passes(order.first(count)):
+            failing, count = count, min(2 * count, most) if count < most else most + 1
+        if count > most:
             raise BudgetError(_shortfall([score for _, score in tried.values()], builder.options))
         while count - failing > 1:
             middle = (failing + count) // 2
-            failing, count = (failing, middle) if passes(everything[:middle]) else (middle, count)
-        chosen = everything[:count]
+            failing, count = (failing, middle) if passes(order.first(middle)) else (middle, count)
+        chosen = order.first(count)
         for layer in chosen[-2::-1][:_MOST_RETURNS]:
             fewer = tuple(other for other in chosen if other != layer)
             chosen = fewer if passes(fewer) else chosen

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx_ir as ir
@@ -16,24 +16,17 @@ from quantkit.quantization.effort import Effort
 from quantkit.quantization.excerpts import Excerpts, take_excerpts
 from quantkit.quantization.export import QdqModel
 from quantkit.quantization.fitting import fit_layer
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.placement import place
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.planning import Planner
-from quantkit.quantization.relief import reliefs
+from quantkit.quantization.relief import worth_leaving_in_float
 from quantkit.quantization.samples import Samples
 from quantkit.quantization.score import Score, score_models
 from quantkit.quantization.sensitivity import Gains, measure_gains, stand_in_feeds
 from quantkit.quantization.shapes import layer_shapes
 from quantkit.quantization.stages import run_in_stages
-from quantkit.quantization.targets import Target
+from quantkit.quantization.targets import TARGETS, Target
 from quantkit.quantization.unfitted import round_unfitted
-
-# Unasked, layers stay float only in a model that is estimated to be this poor, and only for this much less noise.
-_POOR_NOISE = 10 ** (-20 / 10)
-_WORTHWHILE_NOISE_LEFT = 10 ** (-1.5 / 10)
-# A float layer costs conversions on both sides, however little it multiplies.
-_LEAST_FLOAT_COST = 0.005
 
 
 @dataclass(frozen=True)
@@ -79,20 +72,19 @@ class Builder:
     def default_plan(self) -> Plan:
         """The plan with every layer in integers, but for a few that would do most of the harm."""
         plan = self.plan({})
-        noise = sum(plan.tensor_noise.values()) + sum(plan.weight_noise.values())
-        if noise < knob("poor", _POOR_NOISE) or not self._planner.gains:
+        if not (self.effort.float_share and self._planner.gains and plan.affines):
             return plan
-        allowance = self.effort.float_share - (1 - sum(self.work.values()))
-        found = reliefs(
-            self.model.graph, plan, self.excluded, lambda layer: max(self.work[layer], _LEAST_FLOAT_COST), allowance
+        # Every target leaves the same layers in float, so that one with finer weights is never the less accurate.
+        common = replace(self._planner, target=TARGETS["portable"])
+        rated = (
+            plan if self.target == common.target else common.plan(place(self.model.graph, common.target, self.excluded))
         )
-        worthwhile = None
-        for relief in found:
-            if relief.noise_left < _WORTHWHILE_NOISE_LEFT * (worthwhile.noise_left if worthwhile else 1):
-                worthwhile = relief
-        if worthwhile is None:
-            return plan
-        return self.plan({layer.name: "rounding there would cause much of the error" for layer in worthwhile.layers})
+        layers = worth_leaving_in_float(self.model.graph, rated, self.excluded, self.work, self.effort.float_share)
+        return (
+            self.plan({layer.name: "rounding there would cause much of the error" for layer in layers})
+            if layers
+            else plan
+        )
 
     def build(self, plan: Plan) -> Candidate:
         """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
@@ -107,7 +99,7 @@ class Builder:
         return Candidate(models[best], plan, scores[best])
 
     def _gains(self) -> Gains:
-        if self.table is None or not self.effort.probes or not self.placement.tensors:
+        if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
             return {}
         feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, self.effort.probes)
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}

@@ -40,8 +40,8 @@ def trace_channels(placement: Placement, ranges: Ranges, gates: Collection[Activ
     """Follow channels through the integer nodes between layers, and through activations that run as gates."""
     numbers, count = {}, 1
     for value in placement.tensors:
-        channels = ranges[name_of(value)].channel_low
-        numbers[value] = np.arange(count, count + (1 if channels is None else len(channels)))
+        lows = ranges[name_of(value)].channel_low
+        numbers[value] = np.arange(count, count + (1 if lows is None else len(lows)))
         count += len(numbers[value])
     fixed = {value for value in placement.tensors if ranges[name_of(value)].channel_low is None}
     same = [(numbers[gate.input], numbers[gate.output]) for gate in gates]

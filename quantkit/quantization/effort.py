@@ -21,7 +21,7 @@ class Effort:
     feeds_errors_on: bool = True
     corrects_bias: bool = True
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
-    rows: int = 6144
+    rows: int = 4096
     block: int = 1280
 
 

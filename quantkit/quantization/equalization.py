@@ -12,7 +12,6 @@ import onnx_ir as ir
 from quantkit.graph.rescaling import STEPS_PER_OCTAVE, recordable
 from quantkit.numerics.affine import Array
 from quantkit.quantization.channels import Channels
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.noise import RANGE_POWER, ActivationNoise, Pulls, WeightNoise
 
 _LARGEST = 2.0**7
@@ -26,7 +25,7 @@ def filling_factors(channels: Channels, activations: ActivationNoise) -> Array:
     np.maximum.at(
         fill, activations.numbers, size / (activations.ends(ones).sum(axis=0) + 1e-30)[activations.grid_numbers]
     )
-    return _centred(np.where(fill > 0, np.maximum(fill, _LARGEST**-2) ** -knob("init", 0.75), 1), channels)
+    return _centred(np.where(fill > 0, np.maximum(fill, _LARGEST**-2) ** -0.75, 1), channels)
 
 
 def equalize(
@@ -41,13 +40,12 @@ def equalize(
     factors = start
     for _ in range(rounds):
         pulls = Pulls(np.zeros(channels.count), np.zeros(channels.count))
-        for source in (activations, *layers):
-            source.pull(factors, pulls)
+        activations.pull(factors, pulls)
+        for layer in layers:
+            layer.pull(factors, pulls)
         slight = 1e-9 * (pulls.raised + pulls.lowered) + 1e-300
         # Each factor moves to where its two pulls would balance if the others stood still.
-        factors = factors * ((pulls.lowered + slight) / (pulls.raised + slight)) ** (
-            knob("eta", 1.0) / (RANGE_POWER + 2)
-        )
+        factors = factors * ((pulls.lowered + slight) / (pulls.raised + slight)) ** (1 / (RANGE_POWER + 2))
         factors[0] = 1
         factors = _saturating_in_time(factors, channels, activations, bounds)
     factors = recordable(np.clip(_centred(factors, channels), 1 / _LARGEST, _LARGEST)).astype(float)

@@ -11,8 +11,10 @@ from quantkit.data.dataset import Feed
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.layers import Layer
+
+# Layers with this many inputs to fit get all the rows, and shallower ones fewer.
+_DEEP = 256
 
 
 class Excerpt(NamedTuple):
@@ -30,10 +32,10 @@ Excerpts = dict[Layer, list[Excerpt]]
 def take_excerpts(
     model: ir.Model, layers: Sequence[Layer], feeds: Sequence[Feed], most_rows: int, pool: Executor
 ) -> Excerpts:
-    """An excerpt of each layer's output for each feed. Layers with more inputs to fit get more rows."""
+    """An excerpt of each layer's output for each feed."""
     session = Session(model, [name_of(layer.output) for layer in layers])
     depths = np.array([layer.weights[0, 0].size for layer in layers])
-    rows = np.ceil(np.clip(depths / knob("rd", 256), 1 / 6, 1) * most_rows / len(feeds)).astype(int).tolist()
+    rows = np.ceil(np.clip(depths / _DEEP, 1 / 4, 1) * most_rows / len(feeds)).astype(int).tolist()
 
     def excerpts(seed: int, feed: Feed) -> list[Excerpt]:
         outputs, jitter = session.run(feed), np.random.default_rng(seed).random(max(rows))

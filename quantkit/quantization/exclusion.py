@@ -6,26 +6,34 @@ import onnx_ir as ir
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import all_nodes, name_of, values_by_name
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.quantization.targets import Target
 
 
-def excluded_nodes(original: ir.Model, normalized: ir.Model, options: QuantizationOptions) -> dict[str, str]:
+def excluded_nodes(
+    original: ir.Model, normalized: ir.Model, options: QuantizationOptions, target: Target
+) -> dict[str, str]:
     """The reason for each excluded node. Users may name nodes and op types of either model."""
     nodes = [*all_nodes(original.graph), *normalized.graph]
     names, op_types = {name_of(node) for node in nodes}, {node.op_type for node in nodes}
     for name in options.exclude:
         if name not in names:
-            raise OptionError(f"The model has no node {name!r} to exclude.{suggestion(name, sorted(names))}")
+            hint = (
+                f" For all nodes of a type, use --exclude-ops {name}."
+                if name in op_types
+                else suggestion(name, sorted(names))
+            )
+            raise OptionError(f"The model has no node {name!r} to exclude.{hint}")
     for op_type in options.exclude_ops:
         # A recipe for several models may exclude a standard op that this one lacks.
         if op_type not in op_types and not onnx.defs.has(op_type):
             raise OptionError(f"There is no op {op_type!r} to exclude.{suggestion(op_type, sorted(op_types))}")
     remaining, tensors = {node.name for node in normalized.graph}, values_by_name(normalized.graph)
-    return {
-        name: "it was excluded"
-        for node in nodes
-        if node.name in options.exclude or node.op_type in options.exclude_ops
-        for name in ([name_of(node)] if node.name in remaining else _merged_into(node, tensors))
-    }
+    chosen = [name_of(node) for node in nodes if node.name in options.exclude or node.op_type in options.exclude_ops]
+    for node in nodes:
+        if node.name in options.exclude and node.name not in remaining:
+            chosen += _merged_into(node, tensors)
+    refused = (name_of(node) for node in normalized.graph if node.op_type in target.refused_ops)
+    return dict.fromkeys(refused, "the target has no integer form of it") | dict.fromkeys(chosen, "excluded")
 
 
 def _merged_into(node: ir.Node, tensors: dict[str, ir.Value]) -> list[str]:

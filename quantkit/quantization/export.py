@@ -105,23 +105,27 @@ class QdqModel:
             # Equalization has seen to it that the quantizer saturates no later than the Clip did.
             clamp.op_type, bounds = "Relu", (0.0, np.inf)
             clamp.resize_inputs(1)
-        low, high = np.float32(affine.bounds)
+        low, high = np.array(affine.bounds, np.float32)
         if not (self._plan.target.merges_any_clamp or (bounds[0] <= low and high <= bounds[1])):
             unclamped = required_input(clamp)
             clamp.replace_input_with(0, self._round_trip(unclamped, affine, name_of(unclamped))[1])
 
     def _keep_apart(self) -> None:
-        """ONNX Runtime quantizes a float layer that lies between quantizers by itself, to weights that saturate.
+        """Stop two of ONNX Runtime's rewrites with a Sum of one input, the one identity that it does not look through.
 
-        A Sum of one input changes no value, and is the one such node that it does not look through.
+        It quantizes a float layer that lies between quantizers by itself, to weights that saturate. And it merges a
+        Relu or Clip into a layer that ends in float, which then has no integer kernel.
         """
-        for original in self._plan.placement.float_reasons:
-            if self._levels and (is_op(original, "Conv", "ConvTranspose", "Gemm") or is_odd_pool(original)):
-                node = self._nodes[name_of(original)]
-                if not required_input(node).is_graph_input():
-                    apart = self._editor.add("Sum", f"{node.name}_float_input", node.inputs[:1])
-                    apart.type = required_input(node).type
-                    node.replace_input_with(0, apart)
+        placement = self._plan.placement
+        readers = [n for n in placement.float_reasons if is_op(n, "Conv", "ConvTranspose", "Gemm") or is_odd_pool(n)]
+        if not self._plan.target.merges_any_clamp:
+            after_layers = (node for layer in placement.layers for node in layer.output.consumers())
+            readers += [node for node in after_layers if is_op(node, "Relu", "Clip") and node not in placement.roles]
+        for node in (self._nodes[name_of(reader)] for reader in readers if self._levels):
+            if not required_input(node).is_graph_input():
+                apart = self._editor.add("Sum", f"{node.name}_float_input", node.inputs[:1])
+                apart.type = required_input(node).type
+                node.replace_input_with(0, apart)
 
     def _round_trip(self, value: ir.Value, affine: Affine, name: str) -> tuple[ir.Value, ir.Value]:
         scale = self._editor.constant(f"{name}_scale", np.float32(affine.scale))

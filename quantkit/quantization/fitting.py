@@ -10,7 +10,6 @@ import numpy as np
 
 from quantkit.numerics.affine import Array
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.rounding import Curvature
@@ -37,14 +36,14 @@ def fit_layer(
     # The cost grows with the square of the depth, so a deep layer is taken in blocks that ignore each other.
     depth = weights.shape[2]
     blocks = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
-    refits = effort.refits and len(blocks) <= knob("refitblocks", 1)
+    refits = effort.refits and len(blocks) == 1
     moments = list(pool.map(partial(_moments, reader, mean, blocks, weights if refits else None), parts))
     rows = sum(len(excerpt.places) for _, excerpt in fitted)
     by_block = zip(*(covariances for covariances, _ in moments), strict=True)
     curvatures = list(pool.map(lambda sums: Curvature.of(sum(sums[1:], sums[0]), rows), by_block))
     if refits:
-        gradient = sum(gradient for _, gradient in moments)
-        change = np.concatenate([c.solve(gradient[..., b]) for c, b in zip(curvatures, blocks, strict=True)], axis=2)
+        gradient = np.sum([gradient for _, gradient in moments], axis=0)
+        change = curvatures[0].solve(gradient)
         weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
 
     grid = covering_grid(weights, bias, plan.encodings[layer], plan.input_scale(layer))

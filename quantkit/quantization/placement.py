@@ -92,7 +92,7 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
             _add(placement, node, Role.LAYER, excluded, _ends_in_float(layers[node], target, before_layers))
         elif node in layers:
             placement.roles[node] = Role.LAYER
-        elif node in roles and near_integers.issuperset(_operands(node)) and not wanted.isdisjoint(node.outputs):
+        elif node in roles and _follows_integers(node, near_integers) and not wanted.isdisjoint(node.outputs):
             _add(placement, node, roles[node], excluded)
         elif node not in placement.roles:
             inside = (not after_layers.isdisjoint(values_read(node)), not before_layers.isdisjoint(node.outputs))
@@ -102,7 +102,7 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
         passes_on = node in pointwise and near_integers.issuperset(variables(node))
         near_integers.update(v for v in (*variables(node), *node.outputs) if passes_on or v in placement.tensors)
     placement.layers = list(layers.values())
-    allowed = pointwise - placement.roles.keys()
+    allowed = pointwise.intersection(free) - placement.roles.keys()
     found = (activation_after(value, allowed) for value in placement.tensors)
     placement.activations = {activation.input: activation for activation in found if activation}
     return placement
@@ -116,6 +116,11 @@ def _values_leading_to(
         if node in layers or (not leading.isdisjoint(node.outputs) and through(node)):
             leading.update(values_read(node))
     return leading
+
+
+def _follows_integers(node: ir.Node, near_integers: set[ir.Value]) -> bool:
+    """A Concat only moves values, so one integer operand is reason enough to round the others there and not later."""
+    return (any if is_op(node, "Concat") else all)(value in near_integers for value in _operands(node))
 
 
 def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node], capable: Container[ir.Node]) -> str:

@@ -28,6 +28,11 @@ class Plan:
     tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)
 
+    @property
+    def noise(self) -> float:
+        """All of the estimated noise."""
+        return sum(self.tensor_noise.values()) + sum(self.weight_noise.values())
+
     def input_scale(self, layer: Layer) -> float | None:
         """The scale of the layer's input, if that is quantized."""
         return self.affines[layer.input].scale if layer.input in self.affines else None

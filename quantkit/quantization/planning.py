@@ -8,26 +8,27 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
-from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.edit import dims, is_op, name_of
 from quantkit.numerics.affine import Affine, Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.channels import Channels, trace_channels, upper_bound
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.equalization import equalize, filling_factors
-from quantkit.quantization.knobs import knob
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.noise import ActivationNoise, WeightNoise
 from quantkit.quantization.placement import Placement
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.pointwise import Activation
-from quantkit.quantization.reach import Reach, gain_of, reaches
-from quantkit.quantization.sensitivity import Gains
+from quantkit.quantization.reach import Reach, Seen, reaches
+from quantkit.quantization.sensitivity import Gains, gain_of
 from quantkit.quantization.targets import Target
-from quantkit.quantization.weights import Encoding, choose_encoding
+from quantkit.quantization.weights import choose_encoding
 
 # A change that removes less than this share of the noise is not worth a node or a slower kernel.
 _NEGLIGIBLE = 0.002
-# A gate's integer bias is half of its range in input steps, and must fit in 32 bits.
+# Finer weights go to layers whose share of the noise is this many times their share of the work.
+_NOISE_FOR_WORK = 1.5
+# A gate's bias is counted in steps of its input, and would overflow if those were tiny.
 _SMALLEST_GATED_RANGE = 0.1
 
 
@@ -44,114 +45,117 @@ class Planner:
 
     def plan(self, placement: Placement) -> Plan:
         """Choose the factors, then the scales, then the layers that get finer weights."""
+        ends_in_float = {layer: placement.result(layer.output) not in placement.tensors for layer in placement.layers}
         encodings = {
-            layer: choose_encoding(
-                layer, self.target, self.options, placement.result(layer.output) not in placement.tensors
-            )
-            for layer in placement.layers
+            layer: choose_encoding(layer, self.target, self.options, end) for layer, end in ends_in_float.items()
         }
-        if self.table is None or not placement.tensors:
-            return Plan(self.target, placement, encodings)
-        self.table.require(map(name_of, placement.tensors))
-        shapes = {value: self.table.tensors[name_of(value)].shape for value in placement.tensors}
-        reach = reaches(placement, self.table, self.gains, self.effort)
-        gates = [
-            a
-            for a in placement.activations.values()
-            if self.target.integer_gates and knob("gates", 1) and _can_gate(a, reach, shapes)
-        ]
-        channels = trace_channels(placement, self.table.tensors, gates)
+        plan = Plan(self.target, placement, encodings)
+        if self.table is None:
+            return plan
+        if not placement.tensors:
+            noises = self._weight_noises(plan, self.table, {}, np.ones(1))
+            return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
+        return self._with_finer_weights(self._with_activations(plan, self.table))
+
+    def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
+        placement = plan.placement
+        table.require(map(name_of, placement.tensors))
+        shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
+        reach = reaches(placement, table, self.gains, self.effort)
+        gates = [a for a in placement.activations.values() if self._allows_gates and _can_gate(a, reach, shapes)]
+        channels = trace_channels(placement, table.tensors, gates)
         if not self.effort.equalizing_rounds:
             channels = channels.without(channels.families)
 
         rounded = {value: own for value, own in reach.items() if placement.rounds(value)}
         activations = ActivationNoise(channels, rounded, self.options.symmetric_activations)
         start = filling_factors(channels, activations)
-        layers = {
-            layer: self._weight_noise(layer, encodings[layer], placement, channels, reach, start) for layer in encodings
-        }
+        layers = self._weight_noises(plan, table, channels.factor_numbers, start)
         bounds = {value: bound for value in placement.tensors if np.isfinite(bound := upper_bound(placement, value))}
         factors = equalize(start, channels, activations, list(layers.values()), bounds, self.effort.equalizing_rounds)
-        if all(encoding.per_channel for encoding in encodings.values()):
+        if self._per_channel:
             channels, factors = _without_idle_families(channels, activations, factors, placement, gates)
 
-        tensor_noise = activations.by_tensor(factors)
-        weight_noise = {layer: noise.total(factors) for layer, noise in layers.items()}
-        for layer in self._worth_finer_weights(encodings, weight_noise, sum(tensor_noise.values())):
-            weight_noise[layer] *= (encodings[layer].levels.limit / self.target.precise_weights.limit) ** 2
-            encodings[layer] = replace(encodings[layer], levels=self.target.precise_weights)
         rescaled = {value: factors[numbers] for value, numbers in channels.factor_numbers.items() if numbers.any()}
-        affines = self._affines(
-            channels, activations.ends(factors), {v: bounds[v] * rescaled[v].min() for v in bounds if v in rescaled}
+        ceilings = {value: bound * rescaled[value].min() for value, bound in bounds.items() if value in rescaled}
+        return replace(
+            plan,
+            affines=self._affines(channels, activations.ends(factors), ceilings),
+            factors={value: own.astype(np.float32) for value, own in rescaled.items()},
+            shapes=shapes,
+            gates=gates,
+            tensor_noise=activations.by_tensor(factors),
+            weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
         )
-        rescaled = {value: own.astype(np.float32) for value, own in rescaled.items()}
-        return Plan(self.target, placement, encodings, affines, rescaled, shapes, gates, tensor_noise, weight_noise)
+
+    @property
+    def _per_channel(self) -> bool:
+        return self.options.symmetric_weights and self.options.per_channel is not False
+
+    @property
+    def _allows_gates(self) -> bool:
+        """A gate has a weight scale for each channel, and an output range of [0, 1]."""
+        return self.target.integer_gates and self._per_channel and not self.options.symmetric_activations
 
     def _affines(self, channels: Channels, ends: Array, ceilings: Mapping[ir.Value, float]) -> dict[ir.Value, Affine]:
         dtype = self.options.activations or self.target.activations
         assert dtype is not None
-        affines = {}
+        affines: dict[ir.Value, Affine] = {}
         for grid, (below, above) in zip(channels.grids, ends.T, strict=True):
             above = min(above, *(ceilings.get(value, above) for value in grid))
             affines |= dict.fromkeys(grid, Affine.covering(-below, above, dtype, self.options.symmetric_activations))
         return affines
 
-    def _weight_noise(
-        self,
-        layer: Layer,
-        encoding: Encoding,
-        placement: Placement,
-        channels: Channels,
-        reach: Mapping[ir.Value, Reach],
-        start: Array,
-    ) -> WeightNoise:
-        groups, outputs, inputs, _ = layer.weights.shape
-        result = placement.result(layer.output)
-        numbers = []
-        for value, count in ((layer.input, inputs), (result, outputs)):
-            own = channels.factor_numbers.get(value)
-            numbers.append(
+    def _weight_noises(
+        self, plan: Plan, table: CalibrationTable, factor_numbers: Mapping[ir.Value, Array], start: Array
+    ) -> dict[Layer, WeightNoise]:
+        noises = {}
+        for layer, encoding in plan.encodings.items():
+            groups, outputs, inputs, _ = layer.weights.shape
+            numbers = [
                 own.reshape(groups, count) if own is not None and own.any() else np.zeros((groups, count), int)
-            )
-        variance = reach[layer.input].variance
-        if layer.channels_last or len(variance) != groups * inputs:
-            variance = np.full(groups * inputs, variance.mean())
-        if result in reach and not layer.channels_last and len(reach[result].gain) == groups * outputs:
-            gain = reach[result].gain
-        else:
+                for own, count in (
+                    (factor_numbers.get(layer.input), inputs),
+                    (factor_numbers.get(plan.placement.result(layer.output)), outputs),
+                )
+            ]
+            variance = Seen.of(table.tensors[name_of(layer.input)]).variance
+            if layer.channels_last or len(variance) != groups * inputs:
+                variance = np.full(groups * inputs, variance.mean())
             spread = float(np.einsum("goit,goit", layer.weights, layer.weights)) / (groups * outputs) * variance.mean()
-            gain = gain_of(name_of(layer.output), np.full(groups * outputs, spread), self.gains)
-        return WeightNoise(layer, encoding, numbers, variance.reshape(groups, -1), gain.reshape(groups, -1), start)
+            gain = gain_of(layer.output, np.full(groups * outputs, spread), self.gains)
+            noises[layer] = WeightNoise(
+                layer, encoding, numbers, variance.reshape(groups, -1), gain.reshape(groups, -1), start
+            )
+        return noises
 
-    def _worth_finer_weights(
-        self, encodings: Mapping[Layer, Encoding], noise: Mapping[Layer, float], other_noise: float
-    ) -> list[Layer]:
-        """The layers whose share of the noise is well above their share of the work."""
-        total, chosen, spent = other_noise + sum(noise.values()), [], 0.0
-        coarse = [layer for layer in noise if encodings[layer].levels.limit < self.target.precise_weights.limit]
+    def _with_finer_weights(self, plan: Plan) -> Plan:
+        encodings, noise, finer = dict(plan.encodings), dict(plan.weight_noise), self.target.precise_weights
+        total, spent = plan.noise, 0.0
+        coarse = [layer for layer, encoding in encodings.items() if encoding.levels.limit < finer.limit]
         for layer in sorted(coarse, key=lambda layer: -noise[layer] / (self.work[layer] + 1e-12)):
             share = self.work[layer]
             if (
-                noise[layer] > total * max(knob("worth", 1.5) * share, _NEGLIGIBLE)
+                noise[layer] > total * max(_NOISE_FOR_WORK * share, _NEGLIGIBLE)
                 and spent + share <= self.effort.precise_share
             ):
-                chosen.append(layer)
+                noise[layer] *= (encodings[layer].levels.limit / finer.limit) ** 2
+                encodings[layer] = replace(encodings[layer], levels=finer)
                 spent += share
-        return chosen
+        return replace(plan, encodings=encodings, weight_noise=noise)
 
 
 def _can_gate(
     activation: Activation, reach: Mapping[ir.Value, Reach], shapes: Mapping[ir.Value, tuple[int, ...]]
 ) -> bool:
-    shape, ends = shapes[activation.input], (activation.input, activation.output)
+    shape = shapes[activation.input]
     return (
         len(activation.nodes) == 1
         and is_op(activation.nodes[0], "HardSwish")
         and len(shape) in (3, 4)
         and math.prod(shape[2:]) > 1
-        and activation.input.shape is not None
-        and activation.input.shape[1] == shape[1]
-        and all(end in reach and len(reach[end].gain) == shape[1] for end in ends)
+        and (dims(activation.input) or ())[1:2] == shape[1:2]
+        and all(end in reach and len(reach[end].gain) == shape[1] for end in (activation.input, activation.output))
         and reach[activation.input].extent.sum(axis=0).max() > _SMALLEST_GATED_RANGE
     )
 
@@ -162,6 +166,7 @@ def _without_idle_families(
     """Next to float nodes, factors cost a Mul. Those that gain nearly nothing for it are dropped."""
     plain, equalized = activations.by_tensor(np.ones_like(factors)), activations.by_tensor(factors)
     gated = {end for gate in gates for end in (gate.input, gate.output)}
+    negligible = _NEGLIGIBLE * sum(equalized.values())
 
     def needs_mul(value: ir.Value) -> bool:
         float_readers = value.is_graph_output() or any(node not in placement.roles for node in value.consumers())
@@ -170,9 +175,7 @@ def _without_idle_families(
     idle = [
         family
         for family in channels.families
-        if any(map(needs_mul, family))
-        and sum(plain.get(v, 0) - equalized.get(v, 0) for v in family)
-        < knob("idle", _NEGLIGIBLE) * sum(equalized.values())
+        if any(map(needs_mul, family)) and sum(plain.get(v, 0) - equalized.get(v, 0) for v in family) < negligible
     ]
     factors = factors.copy()
     for family in idle:

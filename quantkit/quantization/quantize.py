@@ -18,7 +18,7 @@ from quantkit.calibration.workers import thread_count
 from quantkit.data.dataset import Batch, Dataset, open_dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError, ModelError, OptionError
-from quantkit.files import PathLike, check_output
+from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.edit import name_of
 from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
@@ -36,7 +36,7 @@ from quantkit.quantization.groups import split_groups
 from quantkit.quantization.placement import place
 from quantkit.quantization.samples import Reservoir, Samples
 from quantkit.quantization.summary import Summary, summarize
-from quantkit.quantization.targets import TARGETS, WEIGHTS_ONLY
+from quantkit.quantization.targets import TARGETS, WEIGHTS_ONLY, Target
 
 _INT4_OPSET = 21
 
@@ -82,6 +82,7 @@ def quantize(
     sources = [source for source in given if isinstance(source, str | os.PathLike)]
     if output is not None:
         check_output(output, sources)
+        check_kind(output, ".onnx")
     table = CalibrationTable.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
     if table is not None:
         table.check(loaded)
@@ -91,15 +92,15 @@ def quantize(
     if chosen.weight_bits == 4:
         upgrade(normal, _INT4_OPSET)
     target, effort = WEIGHTS_ONLY if chosen.weights_only else TARGETS[chosen.target], EFFORTS[chosen.effort]
-    excluded = excluded_nodes(loaded, normal, chosen)
-    placement = place(normal.graph, target, excluded)
+    excluded = excluded_nodes(loaded, normal, chosen, target)
 
     # A budget is checked again and again, so it needs all of a stream that allows only one pass.
     batches = list(batches) if chosen.has_budget and not isinstance(batches, Dataset) else batches
     reservoir = Reservoir(effort.samples)
     stream = reservoir.watch(batches)
-    if table is None and placement.tensors:
-        table = build_table("", normal, stream, ranging, map(name_of, placement.tensors), _counting(progress, batches))
+    observed = _observed(normal.graph, target, excluded)
+    if table is None and first and observed:
+        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches))
     deque(stream, maxlen=0)
     if table is not None and not target.runs_groups:
         table = split_groups(normal, table, excluded)
@@ -136,6 +137,13 @@ def _open(
             f"--max-drop needs labels: give --labels, or a folder for each class. {dataset.label_note}".strip()
         )
     return first, batches
+
+
+def _observed(graph: ir.Graph, target: Target, excluded: dict[str, str]) -> set[str]:
+    """The tensors to calibrate. Layers are left in float by how the portable target fares, so its tensors count too."""
+    if not target.activations:
+        return {name_of(layer.input) for layer in place(graph, target, excluded).layers}
+    return {name_of(value) for each in {target, TARGETS["portable"]} for value in place(graph, each, excluded).tensors}
 
 
 def _classes(model: ir.Model) -> int:

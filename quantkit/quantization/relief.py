@@ -5,19 +5,44 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from quantkit.numerics.metrics import decibels
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.placement import Placement, Role, place
 from quantkit.quantization.plan import Plan
 
 _CANDIDATES = 6
+# Unasked, layers stay float only in a model that is estimated to be poorer than 20 dB, and only if that gains 1 dB
+# more than the 0.4 dB that each percent of the work in float is charged.
+_POOR_NOISE = 0.01
+_WORTHWHILE_DB = 1.0
+_DB_FOR_ALL_WORK = 40.0
+# A float layer costs conversions on both sides, however little it multiplies.
+_LEAST_WORK = 0.005
 
 
 @dataclass(frozen=True)
 class Relief:
-    """Layers to leave in float, and the share of the estimated noise that is then left."""
+    """Layers to leave in float, and how much that is estimated to lower the noise."""
 
     layers: tuple[Layer, ...]
-    noise_left: float
+    gain_db: float
+
+
+def worth_leaving_in_float(
+    graph: ir.Graph, plan: Plan, excluded: Mapping[str, str], work: Mapping[Layer, float], float_share: float
+) -> tuple[Layer, ...]:
+    """The few layers, if any, that cause so much of the noise that they should stay float unasked."""
+
+    def cost(layer: Layer) -> float:
+        return max(work[layer], _LEAST_WORK)
+
+    def profit(relief: Relief) -> float:
+        return relief.gain_db - _DB_FOR_ALL_WORK * sum(map(cost, relief.layers))
+
+    if plan.noise < _POOR_NOISE:
+        return ()
+    allowance = float_share - (1 - sum(work.values()))
+    return max([Relief((), _WORTHWHILE_DB), *reliefs(graph, plan, excluded, cost, allowance)], key=profit).layers
 
 
 def reliefs(
@@ -41,7 +66,7 @@ def reliefs(
             return
         chosen, placement = chosen + best[0], best[1]
         noise = _noise(plan, placement)
-        yield Relief(chosen, noise / total if total else 0.0)
+        yield Relief(chosen, decibels(total, noise))
 
 
 def _noise(plan: Plan, placement: Placement) -> float:
@@ -51,7 +76,9 @@ def _noise(plan: Plan, placement: Placement) -> float:
 
 def _steps(plan: Plan, placement: Placement) -> list[tuple[Layer, ...]]:
     """The layers around each tensor, and each layer alone, noisiest first."""
-    steps = [(plan.weight_noise.get(layer, 0.0), (layer,)) for layer in placement.layers]
+    steps: list[tuple[float, tuple[Layer, ...]]] = [
+        (plan.weight_noise.get(layer, 0.0), (layer,)) for layer in placement.layers
+    ]
     noisiest = sorted(placement.tensors, key=lambda value: -plan.tensor_noise.get(value, 0.0))[: 4 * _CANDIDATES]
     steps += [(plan.tensor_noise.get(value, 0.0), _layers_around(value, placement)) for value in noisiest]
     return list(dict.fromkeys(step for _, step in sorted(steps, key=lambda entry: -entry[0]) if step))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.numerics.affine import Array
-from quantkit.quantization.knobs import knob
 
 _LAPACK_FROM = 64
 _PANEL = 64
@@ -28,12 +27,7 @@ class Curvature:
         # The inputs that vary most are rounded first, while the most others are left to make up for them.
         order = np.argsort(diagonal.sum(axis=0), kind="stable")
         chance, mean = len(order) / rows, diagonal.mean(axis=1, keepdims=True)
-        damping = (
-            (knob("damp", 0.003) + knob("dampn", 0.05) * chance) * mean
-            + knob("dampd", 0.1) * chance * diagonal
-            + 1e-6 * mean.mean()
-            + 1e-30
-        )
+        damping = (0.003 + 0.6 * chance) * mean + 0.4 * chance * diagonal + 1e-6 * mean.mean() + 1e-30
         ordered = covariance.take(order, axis=1).take(order, axis=2)
         np.einsum("gii->gi", ordered)[:] += damping[:, order]
         if len(order) < _LAPACK_FROM:

@@ -11,15 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
+from quantkit.calibration.tensor_range import TensorRange
 from quantkit.data.dataset import Feed
 from quantkit.graph.edit import is_float, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization.adjoints import Adjoint, Trace, adjoint_of
-from quantkit.quantization.knobs import knob
 
 # By tensor name, for each channel: the output noise, as a share of the output's energy, per unit of noise variance.
 Gains = dict[str, Array]
+
+# Rounding errors are not quite independent: a flat region is rounded the same way everywhere, and pools keep that.
+_COHERENT_SHARE = 0.01
 
 
 def measure_gains(model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor) -> Gains:
@@ -45,26 +48,32 @@ def measure_gains(model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir
     return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
 
 
+def gain_of(value: ir.Value, variance: Array, gains: Gains) -> Array:
+    """The gain of each channel, given their variances. Unmeasured, each channel is taken to matter as much as any."""
+    gain = gains.get(name_of(value))
+    if gain is None or not np.isfinite(gain).all() or not gain.any():
+        return np.asarray(1 / (variance + 0.1 * np.median(variance) + 1e-6 * variance.max() + 1e-30) / len(variance))
+    if gain.shape != variance.shape:
+        return np.full(variance.shape, gain.sum() / len(variance))
+    return np.asarray(gain + 1e-9 * gain.max())
+
+
 def stand_in_feeds(model: ir.Model, table: CalibrationTable, count: int) -> list[Feed]:
-    """Noise with each input channel's mean and variance. Without samples, it still shows which paths amplify."""
-    entries = {name_of(value): table.tensors.get(name_of(value)) for value in model.graph.inputs}
-    if not all(map(is_float, model.graph.inputs)):
+    """Smooth noise with the inputs' statistics. Where there are no samples, it still shows which paths amplify."""
+    if not all(is_float(value) and value.name in table.tensors for value in model.graph.inputs):
         return []
-    feeds: list[Feed] = [{} for _ in range(count)]
-    random = np.random.default_rng(0)
-    for name, entry in entries.items():
-        if entry is None:
-            return []
-        for feed in feeds:
-            noise = random.standard_normal(entry.shape)
-            if knob("smooth", 1):
-                for axis in range(2, noise.ndim):
-                    noise = noise.cumsum(axis)
-                noise = (noise - noise.mean()) / (noise.std() + 1e-30)
-            if entry.channel_mean is not None and entry.channel_variance is not None:
-                noise = (noise.swapaxes(1, -1) * np.sqrt(entry.channel_variance) + entry.channel_mean).swapaxes(1, -1)
-            feed[name] = np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
-    return feeds
+    random, names = np.random.default_rng(0), [name_of(value) for value in model.graph.inputs]
+    return [{name: _stand_in(table.tensors[name], random) for name in names} for _ in range(count)]
+
+
+def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
+    noise = random.standard_normal(entry.shape)
+    for axis in range(2, noise.ndim):
+        noise = noise.cumsum(axis)
+    if entry.channel_mean is not None and entry.channel_variance is not None:
+        standard = (noise - noise.mean()) / (noise.std() + 1e-30)
+        noise = (standard.swapaxes(1, -1) * np.sqrt(entry.channel_variance) + entry.channel_mean).swapaxes(1, -1)
+    return np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
 
 
 def _energy_of_each(values: Sequence[ir.Value], tensors: Mapping[str, Array]) -> list[float]:
@@ -84,7 +93,7 @@ def _energies(values: Sequence[ir.Value], by_feed: list[list[float]]) -> dict[ir
 def _pass_back(
     trace: Trace, pending: dict[ir.Value, Array], adjoints: Mapping[ir.Node, Adjoint], tensors: Collection[ir.Value]
 ) -> Gains:
-    gains = {}
+    gains: Gains = {}
     for node, adjoint in adjoints.items():
         arrived = {value: pending.pop(value) for value in node.outputs if value in pending}
         gains |= {name_of(value): _gain(gradient) for value, gradient in arrived.items() if value in tensors}
@@ -99,7 +108,7 @@ def _pass_back(
 def _gain(gradient: Array) -> Array:
     rows = gradient.reshape(*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
     coherent = np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
-    return np.asarray(np.einsum("rcp,rcp->c", rows, rows) + knob("dc", 0.01) * coherent, float)
+    return np.asarray(np.einsum("rcp,rcp->c", rows, rows) + _COHERENT_SHARE * coherent, float)
 
 
 def _mean(passes: list[Gains]) -> Gains:

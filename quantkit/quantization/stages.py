@@ -21,22 +21,23 @@ def run_in_stages(
 ) -> Iterator[list[Array]]:
     """Each stop's value for every feed. Nodes run only when a stop needs them, with the weights that they then have."""
     states = [dict(feed) for feed in feeds]
-    stages = _stages(graph, stops)
+    stages, original = _stages(graph, stops), set(graph)
     last_read = {name_of(value): index for index, (_, reads) in enumerate(stages) for value in reads}
     for index, (stop, (nodes, _)) in enumerate(zip(stops, stages, strict=True)):
         if nodes:
-            wanted = {name for name, last in last_read.items() if last > index} | {name_of(stop)}
-            outputs = [name_of(value) for node in nodes for value in node.outputs if value.name in wanted]
-            session = Session.of_nodes([*_dequantizers(nodes), *nodes], outputs, config=EXACT_KERNELS)
-            list(pool.map(partial(_advance, session, wanted), (states[task::_TASKS] for task in range(_TASKS))))
+            made = [name_of(value) for node in nodes for value in node.outputs]
+            kept = {name for name in (*made, *states[0]) if last_read.get(name, -1) > index or name == stop.name}
+            needed = [*_dequantizers(nodes, original), *nodes]
+            session = Session.of_nodes(needed, [name for name in made if name in kept], config=EXACT_KERNELS)
+            list(pool.map(partial(_advance, session, kept), (states[task::_TASKS] for task in range(_TASKS))))
         yield [state[name_of(stop)] for state in states]
 
 
-def _advance(session: Session, wanted: set[str], states: list[Feed]) -> None:
+def _advance(session: Session, kept: set[str], states: list[Feed]) -> None:
     for state in states:
         # A copy, since a result would keep all of its session's memory alive.
         state.update({name: x.copy() if isinstance(x, np.ndarray) else x for name, x in session.run(state).items()})
-        for name in state.keys() - wanted:
+        for name in state.keys() - kept:
             del state[name]
 
 
@@ -61,6 +62,8 @@ def _stages(graph: ir.Graph, stops: Sequence[ir.Value]) -> list[tuple[list[ir.No
     return stages
 
 
-def _dequantizers(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+def _dequantizers(nodes: Sequence[ir.Node], original: set[ir.Node]) -> list[ir.Node]:
+    """What dequantizes the nodes' inputs, and what has been added since the start to give them their weights."""
     sources = dict.fromkeys(value.producer() for node in nodes for value in values_read(node))
-    return [source for source in sources if source is not None and is_op(source, "DequantizeLinear")]
+    found = [node for node in sources if node is not None and (is_op(node, "DequantizeLinear") or node not in original)]
+    return [*_dequantizers(found, original), *found] if found else []

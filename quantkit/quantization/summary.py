@@ -60,6 +60,12 @@ def summarize(original: ir.Model, builder: Builder, candidate: Candidate) -> Sum
     """The summary of a finished model."""
     options, score, reasons = builder.options, candidate.score, candidate.plan.placement.float_reasons
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
+    in_float = (
+        layer.node for layer in candidate.plan.placement.layers if layer.node.op_type in builder.target.float_kernels
+    )
+    nodes += [
+        FloatNode(name_of(n), n.op_type, "quantized, but ONNX Runtime multiplies it in float", True) for n in in_float
+    ]
     return Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
         float_bytes=saved_bytes(original),
@@ -91,6 +97,6 @@ def _size(count: int) -> str:
 def _listed(nodes: list[FloatNode]) -> str:
     """Layers by name, since users may want to act on them, and other nodes by type."""
     layers = [repr(node.name) for node in nodes if node.has_weights]
-    more = [f"{len(layers) - _NAMES_SHOWN} more layers"] if len(layers) > _NAMES_SHOWN else []
+    more = [f"{len(layers) - _NAMES_SHOWN} more"] if len(layers) > _NAMES_SHOWN else []
     others = Counter(node.op_type for node in nodes if not node.has_weights)
     return ", ".join([*layers[:_NAMES_SHOWN], *more, *(f"{count} {op_type}" for op_type, count in others.items())])

@@ -40,6 +40,7 @@ class Target:
     float_output_is_per_tensor: bool
     # Ops that take quantized weights and inputs, but multiply them in float.
     float_kernels: frozenset[str]
+    refused_ops: frozenset[str]
     runs_groups: bool
     # Whether a Relu or Clip merges into a layer even where the output's own range would not do the same.
     merges_any_clamp: bool
@@ -58,6 +59,7 @@ TARGETS = {
         float_output_ops=frozenset({"Gemm", "MatMul", "ConvTranspose"}),
         float_output_is_per_tensor=False,
         float_kernels=frozenset({"ConvTranspose"}),
+        refused_ops=frozenset(),
         runs_groups=True,
         merges_any_clamp=False,
         integer_gates=True,
@@ -72,10 +74,13 @@ TARGETS = {
         float_output_ops=frozenset({"Conv", "Gemm", "MatMul"}),
         float_output_is_per_tensor=True,
         float_kernels=frozenset(),
+        refused_ops=frozenset({"ConvTranspose"}),
         runs_groups=False,
         merges_any_clamp=True,
         integer_gates=False,
     ),
 }
 
-WEIGHTS_ONLY = replace(TARGETS["acl"], activations=None, per_tensor_ops=frozenset(), runs_groups=True)
+WEIGHTS_ONLY = replace(
+    TARGETS["acl"], activations=None, per_tensor_ops=frozenset(), refused_ops=frozenset(), runs_groups=True
+)
