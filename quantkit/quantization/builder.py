@@ -15,7 +15,6 @@ from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.excerpts import Excerpts, take_excerpts
 from quantkit.quantization.export import QdqModel
-from quantkit.quantization.fitting import fit_layer
 from quantkit.quantization.placement import place
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.planning import Planner
@@ -24,7 +23,6 @@ from quantkit.quantization.samples import Samples
 from quantkit.quantization.score import Score, score_models
 from quantkit.quantization.sensitivity import Gains, measure_gains, stand_in_feeds
 from quantkit.quantization.shapes import layer_shapes
-from quantkit.quantization.stages import run_in_stages
 from quantkit.quantization.targets import TARGETS, Target
 from quantkit.quantization.unfitted import round_unfitted
 
@@ -105,7 +103,7 @@ class Builder:
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
         tensors.update(layer.output for layer in self.placement.layers)
         self.progress("Measuring sensitivity", 0, None)
-        return measure_gains(self.model, feeds[: self.effort.probes], tensors, self.pool) if feeds else {}
+        return measure_gains(self.model, self.table, feeds[: self.effort.probes], tensors, self.pool) if feeds else {}
 
     @cached_property
     def _excerpts(self) -> Excerpts:
@@ -120,19 +118,12 @@ class Builder:
         return qdq.finished()
 
     def _fitted(self, plan: Plan) -> ir.Model:
-        """Layer after layer, each on what the quantized layers before it really produce."""
-        qdq, layers, fitted = QdqModel(self.model, plan), plan.placement.layers, len(self.samples.fitted)
-        feeds = [batch.feed for batch in self.samples.all]
-        self.progress("Fitting layers", 0, len(layers))
-        excerpts = self._excerpts
-        stages = run_in_stages(qdq.model.graph, list(map(qdq.stored_input, layers)), feeds, self.pool)
-        for done, layer in enumerate(layers, 1):
-            pairs = list(zip(map(layer.channel_first, next(stages)), excerpts[layer], strict=True))
-            parts = [[pair for pair in part if len(pair[1].places)] for part in (pairs[:fitted], pairs[fitted:])]
-            if all(parts):
-                qdq.set_weights(layer, fit_layer(layer, plan, parts[0], parts[1], self.effort, self.pool))
-            else:
-                qdq.set_weights(layer, round_unfitted(layer, plan, self.table, self.effort))
-            del pairs, parts  # They would keep this stage's tensors alive through the next.
-            self.progress("Fitting layers", done, len(layers))
+        from quantkit.quantization.sequential import fit_in_order  # Brings scipy, which `--effort fast` does without.
+
+        qdq = QdqModel(self.model, plan)
+        self.progress("Fitting layers", 0, len(plan.placement.layers))
+        fitted = fit_in_order(qdq, plan, self.samples, self._excerpts, self.effort, self.pool)
+        for done, (layer, weights) in enumerate(fitted, 1):
+            qdq.set_weights(layer, weights or round_unfitted(layer, plan, self.table, self.effort))
+            self.progress("Fitting layers", done, len(plan.placement.layers))
         return qdq.finished()

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from quantkit.numerics.affine import Array
+from quantkit.quantization.curvature import factor, solve
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
@@ -40,10 +41,10 @@ def fit_layer(
     moments = list(pool.map(partial(_moments, reader, mean, blocks, weights if refits else None), parts))
     rows = sum(len(excerpt.places) for _, excerpt in fitted)
     by_block = zip(*(covariances for covariances, _ in moments), strict=True)
-    curvatures = list(pool.map(lambda sums: Curvature.of(sum(sums[1:], sums[0]), rows), by_block))
+    curvatures = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_block))
     if refits:
         gradient = np.sum([gradient for _, gradient in moments], axis=0)
-        change = curvatures[0].solve(gradient)
+        change = solve(curvatures[0], gradient)
         weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
 
     grid = covering_grid(weights, bias, plan.encodings[layer], plan.input_scale(layer))

@@ -109,6 +109,7 @@ class Planner:
     def _weight_noises(
         self, plan: Plan, table: CalibrationTable, factor_numbers: Mapping[ir.Value, Array], start: Array
     ) -> dict[Layer, WeightNoise]:
+        table.require(name_of(layer.input) for layer in plan.encodings)
         noises = {}
         for layer, encoding in plan.encodings.items():
             groups, outputs, inputs, _ = layer.weights.shape

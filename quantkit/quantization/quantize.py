@@ -74,6 +74,8 @@ def quantize(
     `options` are those of `quantkit quantize`.
     """
     reading, ranging, chosen = resolve(options, DataOptions, CalibrationOptions, QuantizationOptions)
+    if not isinstance(calibration, CalibrationTable | str | os.PathLike | None):
+        raise OptionError("calibration= takes a table or its path. Give samples as data=.")
     _check_sources(data is not None, calibration is not None, chosen, options)
     loaded = load(model)
     if is_quantized(loaded):
@@ -100,7 +102,8 @@ def quantize(
     stream = reservoir.watch(batches)
     observed = _observed(normal.graph, target, excluded)
     if table is None and first and observed:
-        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches))
+        outputs = set(map(name_of, normal.graph.outputs))
+        table = build_table("", normal, stream, ranging, observed | outputs, _counting(progress, batches))
     deque(stream, maxlen=0)
     if table is not None and not target.runs_groups:
         table = split_groups(normal, table, excluded)

@@ -6,7 +6,6 @@ import numpy as np
 
 from quantkit.numerics.affine import Array
 
-_LAPACK_FROM = 64
 _PANEL = 64
 
 
@@ -20,34 +19,6 @@ class Curvature:
     upper: Array
     order: Array
 
-    @classmethod
-    def of(cls, covariance: Array, rows: int) -> "Curvature":
-        """Factor [groups, depth, depth] sums over some rows. The fewer rows, the more is chance and is damped."""
-        diagonal = np.einsum("gii->gi", covariance)
-        # The inputs that vary most are rounded first, while the most others are left to make up for them.
-        order = np.argsort(diagonal.sum(axis=0), kind="stable")
-        chance, mean = len(order) / rows, diagonal.mean(axis=1, keepdims=True)
-        damping = (0.003 + 0.6 * chance) * mean + 0.4 * chance * diagonal + 1e-6 * mean.mean() + 1e-30
-        ordered = covariance.take(order, axis=1).take(order, axis=2)
-        np.einsum("gii->gi", ordered)[:] += damping[:, order]
-        if len(order) < _LAPACK_FROM:
-            return cls(np.linalg.cholesky(ordered, upper=True), order)
-        from scipy.linalg import cholesky  # Imported late, since `--effort fast` would wait for it in vain.
-
-        return cls(
-            np.stack([cholesky(h.T, lower=True, overwrite_a=True, check_finite=False).T for h in ordered]), order
-        )
-
-    def solve(self, right: Array) -> Array:
-        """right @ inverse(H), for [groups, outputs, depth]."""
-        ordered = self._ordered(right)
-        if len(self.order) < _LAPACK_FROM:
-            return self._restored(np.linalg.solve(self.upper.swapaxes(1, 2) @ self.upper, ordered))
-        from scipy.linalg import cho_solve
-
-        pairs = zip(self.upper, ordered, strict=True)
-        return self._restored(np.stack([cho_solve((upper.T, True), part, check_finite=False) for upper, part in pairs]))
-
     def round(self, weights: Array, steps: Array, low: int, high: int) -> tuple[Array, Array]:
         """Round [groups, outputs, depth] weights to whole numbers of their steps, and give each output's cost too.
 
@@ -56,7 +27,7 @@ class Curvature:
         """
         pivots = np.einsum("gii->gi", self.upper)[..., None]
         feedback = self.upper / pivots
-        wanted, steps = (np.ascontiguousarray(self._ordered(array)) for array in (weights, steps))
+        wanted, steps = (np.ascontiguousarray(self.ordered(array)) for array in (weights, steps))
         levels, errors, aims = (np.empty_like(wanted) for _ in range(3))
         for end in range(wanted.shape[1], 0, -_PANEL):
             start = max(0, end - _PANEL)
@@ -67,10 +38,12 @@ class Curvature:
                 np.minimum(np.maximum(np.rint(aim / step), low), high, out=level)
                 np.subtract(wanted[:, k], level * step, out=errors[:, k])
         aims -= levels * steps
-        return self._restored(levels), np.einsum("gko,gko,gk->go", aims, aims, np.square(pivots[..., 0]))
+        return self.restored(levels), np.einsum("gko,gko,gk->go", aims, aims, np.square(pivots[..., 0]))
 
-    def _ordered(self, by_output: Array) -> Array:
+    def ordered(self, by_output: Array) -> Array:
+        """[groups, outputs, depth] as [groups, depth in order, outputs]."""
         return by_output.swapaxes(1, 2)[:, self.order]
 
-    def _restored(self, by_input: Array) -> Array:
+    def restored(self, by_input: Array) -> Array:
+        """The inverse of `ordered`."""
         return by_input[:, np.argsort(self.order)].swapaxes(1, 2)

@@ -1,6 +1,6 @@
 """Measures quantized models against the float one, in ONNX Runtime."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,6 +16,7 @@ from quantkit.numerics.metrics import ErrorEnergy
 # Weights of 8 bits beside 8-bit activations would saturate on some x86 CPUs, which is not what any target computes.
 EXACT_KERNELS = {"session.x64quantprecision": "1"}
 _BATCHES_AT_ONCE = 16
+_WORTH_OPTIMIZING = 8
 
 
 @dataclass
@@ -53,7 +54,8 @@ def score_models(
 ) -> list[Score]:
     """One streaming pass for all the models."""
     starting = [pool.submit(Session, model, config=EXACT_KERNELS) for model in models]
-    sessions = [Session(reference, optimize=False), *(session.result() for session in starting)]
+    few = isinstance(batches, Sized) and len(batches) < _WORTH_OPTIMIZING
+    sessions = [Session(reference, optimize=not few), *(session.result() for session in starting)]
     scores, stream = [Score() for _ in models], iter(batches)
     while chunk := list(islice(stream, _BATCHES_AT_ONCE)):
         results = pool.map(lambda batch: [session.run(batch.feed) for session in sessions], chunk)

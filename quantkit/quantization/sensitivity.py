@@ -4,6 +4,7 @@ A random direction at the outputs is passed back through the float model. The sq
 an unbiased estimate of the output noise that a unit of its own noise causes, so one backward pass rates every tensor.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Executor
 
@@ -25,7 +26,9 @@ Gains = dict[str, Array]
 _COHERENT_SHARE = 0.01
 
 
-def measure_gains(model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor) -> Gains:
+def measure_gains(
+    model: ir.Model, table: CalibrationTable, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
+) -> Gains:
     """The gains of the tensors, from one backward pass for each feed. Each output counts equally, whatever its size."""
     affected, nodes = set(tensors), []
     for node in model.graph:
@@ -36,8 +39,8 @@ def measure_gains(model: ir.Model, feeds: Sequence[Feed], tensors: Collection[ir
     starting = pool.submit(Session, model, everything, optimize=False)
     adjoints = {node: adjoint_of(node) for node in reversed(nodes)}
     session = starting.result()
-    outputs = [value for value in model.graph.outputs if value in affected]
-    energies = _energies(outputs, list(pool.map(lambda feed: _energy_of_each(outputs, session.run(feed)), feeds)))
+    outputs = [value for value in model.graph.outputs if value in affected and value.name in table.tensors]
+    energies = {value: energy for value in outputs if (energy := _energy(table.tensors[name_of(value)])) > 0}
 
     def one_pass(seed: int, feed: Feed) -> Gains:
         trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
@@ -76,18 +79,11 @@ def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
     return np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
 
 
-def _energy_of_each(values: Sequence[ir.Value], tensors: Mapping[str, Array]) -> list[float]:
-    """The energy of each of the values; none for one that does not hold floats."""
-    arrays = (
-        np.asarray(tensors[name_of(value)]) if isinstance(value.type, ir.TensorType) else np.zeros(0)
-        for value in values
-    )
-    return [float(np.square(array, dtype=float).sum()) if array.dtype.kind == "f" else 0.0 for array in arrays]
-
-
-def _energies(values: Sequence[ir.Value], by_feed: list[list[float]]) -> dict[ir.Value, float]:
-    means = np.mean(by_feed, axis=0).tolist()
-    return {value: energy for value, energy in zip(values, means, strict=True) if 0 < energy < np.inf}
+def _energy(entry: TensorRange) -> float:
+    """The tensor's sum of squares on an average batch; from its range alone, a rough one."""
+    if entry.channel_mean is None or entry.channel_variance is None:
+        return math.prod(entry.shape) * (max(-entry.low, entry.high) / 3) ** 2
+    return math.prod(entry.shape) * float(np.mean(np.square(entry.channel_mean, dtype=float) + entry.channel_variance))
 
 
 def _pass_back(
