@@ -55,11 +55,12 @@ def outline_layers(
         main = mains[-1]
         twins = _twins(main, list(filter(has_weights, _nodes_behind(stored[result.stored], stored_ends))))
         in_float = all(_runs_in_float(file_nodes.get((node.name, node.op_type))) for node in mains)
+        # With no weights to round, a layer errs only in its result, which is rounded for the sake of its readers.
+        only_result_errs = result.affine is not None and (in_float or not has_weights(main))
         return LayerOutline(
             name_of(main),
             tuple(node.op_type for node in nodes[nodes.index(mains[0]) :]),
-            # A float layer errs only by the rounding of its result, which is there for the sake of its readers.
-            _names([*mains, *readers] if in_float and result.affine else mains),
+            _names([*mains, *readers] if only_result_errs else mains),
             _names(readers),
             in_float,
             frozenset(name_of(value) for node in nodes for value in values_read(node) if value.name in float_ends),

@@ -80,7 +80,7 @@ class LayerError:
     `own_sqnr_db` is the error that it adds to exact inputs, `output_sqnr_db` what that error alone does to the worst
     output, and `accumulated_sqnr_db` all the error in `tensor`, its result. `exclude` is the value that leaves it
     in float, for `quantize`, and `option` the same for a shell. Its result is rounded as long as one of `readers` runs
-    in integers, so for a layer that is `in_float` already, they name those too.
+    in integers, so for a layer that has no weights or is `in_float` already, they name those too.
     """
 
     name: str

@@ -1,7 +1,7 @@
 """The two things that can run a quantized model, behind one interface. Each call uses one thread."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
@@ -41,6 +41,6 @@ class Runtime:
             return Runner(Session(model).run, partial(integer_share, model))
         from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
 
-        engine = Engine(model, **asdict(self.engine) | {"threads": 1})
+        engine = Engine(model, **asdict(replace(self.engine, threads=1)))
         names = [name_of(value) for value in model.graph.outputs]
         return Runner(lambda feed: dict(zip(names, engine.run(names, feed), strict=True)), engine.integer_share)

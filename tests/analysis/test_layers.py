@@ -164,6 +164,17 @@ def test_the_option_of_a_float_layer_ends_the_rounding_of_its_result(sample):
     assert rounded.own_sqnr_db < 60 and expand(rounded.exclude).own_sqnr_db > 100
 
 
+def test_the_option_of_a_layer_without_weights_names_its_readers(sample):
+    model = quantkit.quantize(sample.model, sample.calibration, effort="fast").model
+    layers = quantkit.compare(sample.model, model, sample.evaluation, samples=4).layers
+    excluded = {layer.name: layer.exclude for layer in layers}
+    assert [excluded[name] for name in ("pool", "residual", "head")] == [
+        ("pool", "logits"),
+        ("residual", "reduce"),
+        ("head",),
+    ]
+
+
 def parsed(shape, body, **weights):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g (float{shape} x) => (y) {{ {body} }}')
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * 4))
