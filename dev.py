@@ -3,6 +3,7 @@
 python dev.py demo          quantize the sample model and compare it with the float one
 python dev.py test [ARGS]   run the tests; ARGS go to pytest
 python dev.py lint          ruff, mypy and import-linter
+python dev.py notebooks     run the notebooks and save their outputs
 """
 
 import hashlib
@@ -65,6 +66,11 @@ def lint():
     run(PROGRAMS / "lint-imports")
 
 
+def notebooks():
+    install("notebooks")
+    run(PROGRAMS / "python", "notebooks/refresh.py")
+
+
 def main(arguments):
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"quantkit needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
@@ -74,6 +80,8 @@ def main(arguments):
         test(arguments[1:])
     elif arguments == ["lint"]:
         lint()
+    elif arguments == ["notebooks"]:
+        notebooks()
     else:
         sys.exit(__doc__)
 
