@@ -1,0 +1,188 @@
+"""Where ranges and samples come from, what each effort reaches, and what is written."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import quantkit
+from quantkit.calibration import workers
+from quantkit.errors import DataError, OptionError, QuantkitError
+from tests.quantization.networks import classifier, error_db, images, network, outputs_of
+
+PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "precise_share": 0, "float_share": 0}
+PLAIN |= {"fits": False, "feeds_errors_on": False, "corrects_bias": False}
+
+
+def as_bytes(result):
+    return result.model.SerializeToString()
+
+
+def unseen_db(sample, count=None, **options):
+    """The SQNR of the sample model on its evaluation digits."""
+    proto = quantkit.quantize(sample.model, sample.calibration, samples=count, **options).model
+    return error_db(sample.model, proto, [np.load(sample.evaluation)])
+
+
+def test_fast_beats_plain_rounding_and_fitting_beats_fast(sample, change_effort):
+    fast, default, most = (unseen_db(sample, effort=effort) for effort in ("fast", "default", "max"))
+    change_effort(**PLAIN)
+    assert unseen_db(sample) < fast < min(default, most)
+
+
+@pytest.mark.parametrize(("count", "target"), [(1, "portable"), (1, "acl"), (2, "acl"), (8, "portable")])
+def test_few_samples_are_no_worse_than_plain_rounding(sample, count, target, change_effort):
+    ours = unseen_db(sample, count, target=target)
+    change_effort(**PLAIN)
+    assert ours >= unseen_db(sample, count, target=target)
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile", "entropy", "mse"])
+def test_a_method_gives_the_same_file_in_one_step_as_through_its_table(method, tmp_path):
+    model, data = classifier(), images(16)
+    quantkit.calibrate(model, data, tmp_path / "table.json", method=method)
+    direct = quantkit.quantize(model, data, method=method)
+    assert as_bytes(quantkit.quantize(model, data, calibration=tmp_path / "table.json")) == as_bytes(direct)
+    assert error_db(model, direct.model) > 25
+
+
+@pytest.mark.parametrize("method", ["percentile", "mse"])
+def test_a_method_that_barely_trims_few_samples_keeps_the_room_for_unseen_ones(sample, method):
+    assert unseen_db(sample, 8, method=method, effort="fast") > unseen_db(sample, 8, effort="fast") - 2
+
+
+def test_a_percentile_passes_over_an_outlier():
+    model, data = network("y = Conv(x, point)"), images(16)
+    data[3][0, 0, 0, 0] = 500
+    wide, narrow = (
+        error_db(model, quantkit.quantize(model, data, effort="fast", **options).model, data[:3])
+        for options in ({"method": "minmax"}, {"method": "percentile", "percentile": 99.9})
+    )
+    assert narrow > wide + 10
+
+
+@pytest.mark.parametrize("target", ["portable", "acl"])
+def test_a_table_is_enough_and_data_adds_to_it(target):
+    model = classifier()
+    table = quantkit.calibrate(model, images(32))
+    alone, fitted = (quantkit.quantize(model, data, calibration=table, target=target) for data in (None, images(32)))
+    assert 30 < error_db(model, alone.model) < error_db(model, fitted.model)
+    assert (alone.summary.sqnr_db, alone.summary.int8_share) == (None, pytest.approx(1))
+
+
+def edited_table(model, folder, bounds):
+    path = folder / "table.json"
+    quantkit.calibrate(model, images(16), path)
+    record = json.loads(path.read_text())
+    for tensor, bound in bounds.items():
+        record["tensors"][tensor] |= {"low": -bound, "high": bound}
+    path.write_text(json.dumps(record))
+    return path
+
+
+@pytest.mark.parametrize("data", [None, images(16)], ids=["alone", "with data"])
+@pytest.mark.parametrize("tensor", ["c", "m"])
+@pytest.mark.parametrize("bound", [0.5, 40.0])
+def test_a_range_edited_by_hand_is_where_values_saturate(bound, tensor, data, tmp_path):
+    body = "c = Conv(x, same) m = MaxPool<kernel_shape=[2,2]>(c) y = MatMul(m, columns)"
+    model = network(body, same=2 * np.eye(8).reshape(8, 8, 1, 1), columns=np.eye(7))
+    table = edited_table(model, tmp_path, {"x": 100, tensor: bound})
+    proto = quantkit.quantize(model, data, calibration=table, effort="fast").model
+    (y,) = outputs_of(proto, [np.full((1, 8, 8, 8), level, np.float32) for level in (-100, 100)])
+    np.testing.assert_allclose(y[0], -bound, rtol=0.1)
+    np.testing.assert_allclose(y[1], bound, rtol=0.1)
+
+
+def test_sources_that_cannot_serve_are_refused():
+    model = classifier()
+    table = quantkit.calibrate(model, images(2))
+    with pytest.raises(OptionError, match=r"--data.*--calibration"):
+        quantkit.quantize(model)
+    with pytest.raises(OptionError, match="already chosen"):
+        quantkit.quantize(model, calibration=table, method="mse")
+    with pytest.raises(DataError, match="another model"):
+        quantkit.quantize(classifier(b=np.ones(8)), calibration=table)
+    del table.tensors["r"]
+    for weights_only in (False, True):
+        with pytest.raises(DataError, match="no range for tensor 'r'"):
+            quantkit.quantize(model, calibration=table, weights_only=weights_only)
+
+
+@pytest.mark.parametrize("options", [{}, {"effort": "fast"}, {"weights_only": True}, {"min_sqnr": 20}], ids=str)
+def test_a_stream_that_allows_one_pass_and_reuses_its_buffer_gives_what_a_list_does(options):
+    model, data = classifier(), images(12)
+
+    def stream():
+        buffer = np.empty_like(data[0])
+        for x in data:
+            buffer[:] = x
+            yield buffer
+
+    assert as_bytes(quantkit.quantize(model, stream(), **options)) == as_bytes(
+        quantkit.quantize(model, data, **options)
+    )
+
+
+def test_ranges_come_from_all_samples_though_few_are_kept():
+    model, data = network("y = Conv(x, point)"), images(40)
+    for loud in (1, 39):
+        louder = [x * (8 if index == loud else 1) for index, x in enumerate(data)]
+        assert error_db(model, quantkit.quantize(model, iter(louder), effort="fast").model, [louder[loud]]) > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "acl", "method": "mse"}, {"weights_only": True}], ids=str)
+def test_the_bytes_do_not_depend_on_the_number_of_threads(options, monkeypatch):
+    files = set()
+    for cores in (1, 5):
+        monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
+        files.add(as_bytes(quantkit.quantize(classifier(), images(20), **options)))
+    assert len(files) == 1
+
+
+def test_the_callers_model_and_samples_are_left_as_they_were():
+    model, data = classifier(), images(8)
+    quantkit.quantize(model, data, target="acl")
+    assert model == classifier()
+    np.testing.assert_array_equal(data, images(8))
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "link.onnx", "weights.bin", "data.npy", "table.json"])
+def test_no_input_is_ever_written_over(name, tmp_path):
+    model, data, table = (tmp_path / file for file in ("model.onnx", "data.npy", "table.json"))
+    onnx.save(classifier(), model, save_as_external_data=True, location="weights.bin")
+    (tmp_path / "link.onnx").symlink_to(model)
+    np.save(data, np.concatenate(images(2)))
+    quantkit.calibrate(model, data, table)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(QuantkitError, match="input"):
+        quantkit.quantize(model, data, tmp_path / name, calibration=table)
+    with pytest.raises(QuantkitError, match="input"):
+        quantkit.quantize(model, data, calibration=table, effort="fast").save(tmp_path / name)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_sample_in_a_folder_is_never_written_over(tmp_path):
+    for index, x in enumerate(images(2)):
+        np.save(tmp_path / f"{index}.npy", x)
+    with pytest.raises(QuantkitError, match="among the samples"):
+        quantkit.quantize(classifier(), tmp_path, tmp_path / "1.npy", effort="fast")
+    np.testing.assert_array_equal(np.load(tmp_path / "1.npy"), images(2)[1])
+
+
+def test_the_summary_gives_the_true_sizes_and_the_worst_outputs_error(tmp_path):
+    model = network("c = Conv(x, full) y = Relu(c) z = Conv(y, point)", "float[N,8,6,6] y, float[N,8,6,6] z")
+    onnx.save(model, tmp_path / "float.onnx")
+    result = quantkit.quantize(tmp_path / "float.onnx", images(3), tmp_path / "q.onnx", effort="fast")
+    assert (tmp_path / "q.onnx").read_bytes() == as_bytes(result)
+    assert result.summary.quantized_bytes == (tmp_path / "q.onnx").stat().st_size
+    assert result.summary.float_bytes == pytest.approx((tmp_path / "float.onnx").stat().st_size, rel=0.05)
+    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, images(3)), abs=0.1)
+    assert (result.summary.checked_samples, result.summary.held_out) == (3, False)
+
+
+def test_progress_is_reported_up_to_its_totals(sample):
+    last = {}
+    quantkit.quantize(sample.model, sample.calibration, samples=9, progress=lambda s, *at: last.update({s: at}))
+    assert last["Fitting layers"] == (7, 7)
+    assert (9, 9) in last.values()
