@@ -93,14 +93,17 @@ def anchors(path):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def resolves(link, page):
+    name, _, anchor = unquote(link).partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS)
 def test_relative_links_resolve(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", text_of(page)))
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose):
-        name, _, anchor = unquote(link).partition("#")
-        target = (ROOT / page).parent / name if name else ROOT / page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose)
+    assert {link for link in links if not resolves(link, ROOT / page)} == set()
 
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS)
@@ -111,6 +114,14 @@ def test_the_commands_and_public_names_in_a_page_exist(page):
         assert set(re.findall(r"--[a-z][\w-]*", arguments)) <= known, f"quantkit {name}{arguments}"
     packages = {path.stem for path in (ROOT / "quantkit").iterdir()}
     assert set(re.findall(r"(?<![/\w])quantkit\.(\w+)", text)) <= {*quantkit.__all__, *packages}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("benchmarks", "calibration", "notebooks", "quantkit", "tests")
+    sources = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", text_of(page)):
+        assert (ROOT / name).exists() or any(source.endswith(f"/{name}") for source in sources), name
 
 
 def test_the_readme_lists_every_page():
