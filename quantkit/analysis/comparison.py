@@ -156,7 +156,7 @@ class _Study:
 
     def _speed(self, model: ir.Model) -> tuple[float, float, float]:
         feed, runner = self.samples.few[0].feed, self.runtime.open(model)
-        runs = [runner.run, Session(self.runnable).run]
+        runs = [runner.run, Session(self.runnable, whole=True).run]
         with threadpool_limits(1):  # In low memory mode, BLAS would bring threads of its own.
             latency, float_latency = latencies_ms(runs, feed, self.runtime.on_gpu)
         return latency, float_latency, runner.integer_share(feed)

@@ -38,7 +38,7 @@ class Runtime:
     def open(self, model: ir.Model) -> Runner:
         """Get a loaded model ready to run."""
         if self.engine is None:
-            return Runner(Session(model).run, partial(integer_share, model))
+            return Runner(Session(model, whole=True).run, partial(integer_share, model))
         from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
 
         engine = Engine(model, **asdict(replace(self.engine, threads=1)))

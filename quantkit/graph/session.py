@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ import onnxruntime as ort
 
 from quantkit.errors import ModelError, suggestion
 from quantkit.graph.edit import constant, name_of, nodes_needed, values_by_name, values_read
+from quantkit.graph.pieces import cut
 from quantkit.graph.serialize import add_initializer, bare_model, is_large
 from quantkit.numerics.affine import Array
 
 _FATAL_ONLY = 4
+_WHOLE_NODES, _PIECE_NODES = 4000, 1000
 _NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)
 _UNFUSED = {"session.disable_quant_qdq": "1"}
 _Levels = ort.GraphOptimizationLevel
@@ -67,6 +70,16 @@ class _Program:
         program.proto.graph.input.extend(map(ir.serde.serialize_value, model.graph.inputs))
         return program
 
+    @classmethod
+    def of_nodes(cls, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], opsets: Mapping[str, int]) -> "_Program":
+        program = cls.of(nodes, outputs, opsets)
+        for value in _outside_values(nodes, outputs):
+            if value.const_value is None:
+                declared = program.proto.graph.input.add(name=value.name)
+                if value.type is not None:
+                    ir.serde.serialize_type_into(declared.type, value.type)
+        return program
+
     def start(self, options: Any) -> Any:
         options.log_severity_level = _FATAL_ONLY
         with _as_model_error("load the model"):
@@ -99,12 +112,42 @@ def _options(threads: int, optimize: bool, config: Mapping[str, str] | None, are
     return options
 
 
+class _Part:
+    """One session of ONNX Runtime's own."""
+
+    def __init__(self, program: _Program, options: Any) -> None:
+        self.inputs = [value.name for value in program.proto.graph.input]
+        self.outputs = [value.name for value in program.proto.graph.output]
+        self._program, self._options, self._starting = program, options, Lock()
+        typed = all(value.HasField("type") for value in program.proto.graph.input)
+        self._runtime = program.start(options) if typed and self.outputs else None
+
+    def _started_for(self, feed: Mapping[str, Array]) -> Any:
+        """ONNX cannot infer what a vendor's op returns, so such an input takes its type from the first feed."""
+        with self._starting:
+            if self._runtime is None:
+                for value in self._program.proto.graph.input:
+                    if not value.HasField("type"):
+                        value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(feed[value.name].dtype)
+                self._runtime = self._program.start(self._options)
+        return self._runtime
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        if not self.outputs:
+            return {}
+        runtime = self._runtime or self._started_for(feed)
+        with _as_model_error("run the model"):
+            results = runtime.run(None, {name: feed[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))
+
+
 class Session:
     """A loaded model in ONNX Runtime. Several threads may call `run` at once.
 
     `outputs` may name any tensors, and only the nodes that they need are run. Without `optimize` the session starts
     sooner and runs each node as written. `config` holds ONNX Runtime's own session entries. With `arena` runs are
-    faster, but any array that one returns keeps the memory of the whole run alive.
+    faster, but any array that one returns keeps the memory of the whole run alive. Unless it must be `whole`, a
+    graph of thousands of nodes runs in pieces, and nothing is fused across a cut.
     """
 
     def __init__(
@@ -116,9 +159,17 @@ class Session:
         optimize: bool = True,
         config: Mapping[str, str] | None = None,
         arena: bool = True,
+        whole: bool = False,
     ) -> None:
         values = list(model.graph.outputs) if outputs is None else _find(values_by_name(model.graph), list(outputs))
-        self._prepare(_Program.of_model(model, values), _options(threads, optimize, config, arena))
+        nodes = nodes_needed(model.graph, values)
+        if whole or len(nodes) <= _WHOLE_NODES:
+            programs = [_Program.of_model(model, values)]
+        else:
+            programs = [_Program.of_nodes(*piece, model.opset_imports) for piece in cut(nodes, values, _PIECE_NODES)]
+        self._parts = [_Part(program, _options(threads, optimize, config, arena)) for program in programs]
+        self.inputs = [name_of(value) for value in model.graph.inputs]
+        self.outputs = [name_of(value) for value in dict.fromkeys(values)]
 
     @classmethod
     def of_nodes(
@@ -138,41 +189,21 @@ class Session:
         graph = nodes[0].graph
         assert graph is not None
         values = _find({name_of(value): value for node in nodes for value in node.outputs}, list(outputs))
-        program = _Program.of(nodes, values, graph.opset_imports)
-        for value in _outside_values(nodes, values):
-            if value.const_value is None:
-                declared = program.proto.graph.input.add(name=value.name)
-                if value.type is not None:
-                    ir.serde.serialize_type_into(declared.type, value.type)
+        part = _Part(_Program.of_nodes(nodes, values, graph.opset_imports), _options(threads, optimize, config, arena))
         session = cls.__new__(cls)
-        session._prepare(program, _options(threads, optimize, config, arena))
+        session._parts, session.inputs, session.outputs = [part], part.inputs, part.outputs
         return session
-
-    def _prepare(self, program: _Program, options: Any) -> None:
-        self.inputs = [value.name for value in program.proto.graph.input]
-        self.outputs = [value.name for value in program.proto.graph.output]
-        self._program, self._options = program, options
-        typed = all(value.HasField("type") for value in program.proto.graph.input)
-        self._runtime = program.start(options) if typed and self.outputs else None
-
-    def _start_for(self, feed: Mapping[str, Array]) -> Any:
-        """ONNX cannot infer what a vendor's op returns, so such an input takes its type from the first feed."""
-        for value in self._program.proto.graph.input:
-            if not value.HasField("type"):
-                value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(feed[value.name].dtype)
-        return self._program.start(self._options)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs by name. Entries of the feed that are not inputs are ignored."""
         if missing := [name for name in self.inputs if name not in feed]:
             raise ModelError(f"The model needs the input {missing[0]!r}, but was given {list(feed)}.")
-        if not self.outputs:
-            return {}
-        if self._runtime is None:
-            self._runtime = self._start_for(feed)
-        with _as_model_error("run the model"):
-            results = self._runtime.run(None, {name: feed[name] for name in self.inputs})
-        return dict(zip(self.outputs, results, strict=True))
+        if len(self._parts) == 1:
+            return self._parts[0].run(feed)
+        known = dict(feed)
+        for part in self._parts:
+            known |= part.run(known)
+        return {name: known[name] for name in self.outputs}
 
 
 def write_as_run(model: ir.Model, path: Path) -> None:

@@ -4,7 +4,7 @@ import pytest
 from quantkit.errors import ModelError
 from quantkit.graph.load import load
 from quantkit.graph.session import Session
-from tests.graph.support import arrays, parse
+from tests.graph.support import arrays, parse, run
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
 
@@ -45,3 +45,23 @@ def test_a_few_nodes_run_with_free_shapes_and_with_what_their_bodies_read():
 def test_a_few_nodes_run_after_an_op_whose_type_is_unknown():
     model = load(parse("(float[2,32] x) => (float[2,32] y) { u = com.example.Unknown(x) y = Neg(u) }"))
     np.testing.assert_array_equal(Session.of_nodes([model.graph[1]], ["y"]).run({"u": X})["y"], -X)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_large_graph_gives_the_same_in_pieces(size, monkeypatch):
+    monkeypatch.setattr("quantkit.graph.session._WHOLE_NODES", 0)
+    monkeypatch.setattr("quantkit.graph.session._PIECE_NODES", size)
+    model = parse(
+        """(float[N,32] x) => (float[N,32] a, float[N,32] y, float[32,32] v, float[N,32] x) {
+            v = Neg(w) a = MatMul(x, v) g = com.microsoft.Gelu(a) b = MatMul(g, v) l, r = Split<axis=1>(b)
+            c = Concat<axis=1>(r, l)
+            d = If(yes) <then_branch = t () => (float[N,32] p) { p = Add(c, a) },
+                         else_branch = e () => (float[N,32] q) { q = Neg(g) }>
+            y = Add(d, x) }""",
+        w=(32, 32),
+        yes=np.array(True),
+    )
+    results = Session(load(model)).run({"x": X})
+    assert list(results) == ["a", "y", "v", "x"]
+    for found, expected in zip(results.values(), run(model, {"x": X}), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
