@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.effect import Injection
@@ -77,7 +78,9 @@ class Bench:
 
         def trace(name: str) -> None:
             expected, actual = isolated[name]
-            for output, values in injection.run(batch, {name: actual - expected}).items():
+            # An attention mask puts the same infinity on both sides, which is no error.
+            error = np.subtract(actual, expected, out=np.zeros_like(actual), where=actual != expected)
+            for output, values in injection.run(batch, {name: error}).items():
                 totals[name].add(output, clean[output], values)
 
         with ThreadPoolExecutor(thread_count()) as pool:

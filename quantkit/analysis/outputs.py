@@ -12,6 +12,7 @@ from quantkit.analysis.accuracy import ClassCounts
 from quantkit.analysis.results import OutputError
 from quantkit.analysis.runtimes import Run, Runtime
 from quantkit.data.dataset import Batch
+from quantkit.data.inputs import naming_samples
 from quantkit.errors import DataError
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -70,7 +71,7 @@ class OutputsJob:
     def start(self) -> Callable[[Sequence[Batch]], list[OutputTotals]]:
         """Open the models."""
         runs = [self.runtime.open(candidate).run for candidate in self.candidates]
-        return partial(self._compare, Session(self.reference).run, runs)
+        return partial(self._compare, Session(self.reference, whole=True).run, runs)
 
     def merge(self, total: list[OutputTotals], part: list[OutputTotals]) -> None:
         """Add `part` to `total`, model by model."""
@@ -91,7 +92,8 @@ class OutputsJob:
         return totals
 
     def _results(self, run: Run, batch: Batch) -> dict[str, Array]:
-        results = run(batch.feed)
+        with naming_samples(batch.feed, *batch.names):
+            results = run(batch.feed)
         return {name: batch.real(np.asarray(results[name])) for name in self.outputs}
 
 

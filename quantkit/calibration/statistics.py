@@ -14,6 +14,7 @@ from quantkit.calibration.probe import Observation, Probe, float_tensors
 from quantkit.calibration.summary import HIGH, LOW, SQUARES, TensorStatistics
 from quantkit.calibration.workers import Workers
 from quantkit.data.dataset import Batch
+from quantkit.data.inputs import naming_samples
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
 from quantkit.numerics.affine import Array
@@ -55,7 +56,8 @@ def _summarize(probe: Probe, batches: Sequence[Batch]) -> Statistics:
     reductions: dict[str, dict[tuple[int, ...], list[Array]]] = defaultdict(lambda: defaultdict(list))
     histograms: dict[str, Histogram] = {}
     for batch in batches:
-        seen = probe.observe(batch.feed)
+        with naming_samples(batch.feed, *batch.names):
+            seen = probe.observe(batch.feed)
         _check_finite(seen, batch)
         for name, (shape, figures, values) in seen.items():
             reductions[name][shape].append(batch.real(figures))

@@ -90,7 +90,9 @@ class Dataset(ABC):
     def _batch(self, group: list[Sample], size: int) -> Batch:
         feed = dict(group[0].feed)
         for spec in self.inputs:
-            if size > 1 and self._has_batch_axis(spec, group[0]):
+            if not spec.batched:
+                feed[spec.name] = feed[spec.name][0]
+            elif size > 1 and self._has_batch_axis(spec, group[0]):
                 feed[spec.name] = np.concatenate([group[row % len(group)].feed[spec.name] for row in range(size)])
         labels = [sample.label for sample in group]
         names = tuple(sample.name for sample in group)

@@ -1,13 +1,14 @@
 """What a model asks of its inputs, and the checks that every sample passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quantkit.errors import DataError
+from quantkit.errors import DataError, ModelError
 from quantkit.numerics.affine import Array
 
 Feed = dict[str, Array]
@@ -19,14 +20,20 @@ CHANNEL_COUNTS = (1, 3, 4)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input of a model. A size of None is free, and a shape of None leaves the rank free too."""
+    """One input of a model. A size of None is free, and a shape of None leaves the rank free too.
+
+    An input that is not `batched` takes one bare image. Axis 0 of `shape` is then ours, and the feed goes without it.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
+    batched: bool = True
 
     def __str__(self) -> str:
-        return f"input {self.name!r}" + ("" if self.shape is None else f" of shape {shape_text(self.shape)}")
+        if self.shape is None:
+            return f"input {self.name!r}"
+        return f"input {self.name!r} of shape {shape_text(self.shape if self.batched else self.shape[1:])}"
 
 
 def shape_text(shape: Shape) -> str:
@@ -74,3 +81,17 @@ def as_input(array: Array, spec: InputSpec, sample: str) -> Array:
         kind = "NaN" if np.isnan(array).any() else "Inf"
         raise DataError(f"{where}: the values include {kind}. Repair or remove the sample.")
     return converted
+
+
+@contextmanager
+def naming_samples(feed: Mapping[str, Array], *names: str) -> Iterator[None]:
+    """Say which samples a model cannot run, or that it is the first. As a rule their size is the cause."""
+    try:
+        yield
+    except ModelError as error:
+        which = f"sample {', '.join(names)}" if names else "the first sample"
+        shapes = ", ".join(shape_text(array.shape) for array in feed.values())
+        raise ModelError(
+            f"The model fails on {which}, of shape {shapes}. If it takes only some sizes, such as multiples of 32, "
+            f"resize the samples: for images, with --size H,W and --fit. {error}"
+        ) from error

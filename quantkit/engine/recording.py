@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from quantkit.data.dataset import Batch
+from quantkit.data.inputs import naming_samples
 from quantkit.engine.engine import Engine
 from quantkit.engine.ops.operator import Shape
 from quantkit.errors import ModelError
@@ -71,7 +72,9 @@ def record_outputs(engine: Engine, batches: Iterable[Batch], path: Path) -> dict
     with tempfile.TemporaryFile(dir=path.resolve().parent) as scratch:
         spools = [_Spool(name, scratch) for name in names]
         for batch in batches:
-            for spool, result in zip(spools, engine.run(names, batch.feed), strict=True):
+            with naming_samples(batch.feed, *batch.names):
+                results = engine.run(names, batch.feed)
+            for spool, result in zip(spools, results, strict=True):
                 spool.append(result, batch)
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             return {spool.name: spool.write(archive) for spool in spools}

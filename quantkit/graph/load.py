@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import InputSpec
 from quantkit.errors import ModelError
-from quantkit.graph.edit import all_graphs, all_nodes, constant, name_of, values_read
+from quantkit.graph.edit import all_graphs, all_nodes, constant, is_op, name_of, rank, values_read
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
+from quantkit.graph.patterns import integers
 from quantkit.graph.read import from_proto, read_file
 from quantkit.graph.shapes import infer_shapes, schema_of
 from quantkit.graph.weights import read_weights
@@ -22,6 +23,7 @@ ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 OLDEST_OPSET = 7
 NEWEST_OPSET = 28
 _SOURCE_FILES = "quantkit.source_files"
+_PREPARING_OPS = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Pad", "Slice", "Sub", "Transpose")
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulNBits")
 
 
@@ -134,8 +136,26 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"Input {value.name!r} is not a tensor. Export the model with tensors as inputs.")
         shape = None if value.shape is None else tuple(n if isinstance(n, int) else None for n in value.shape)
-        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+        if shape is not None and len(shape) == 3 and shape[0] != 1 and _gains_batch_axis(value):
+            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), (1, *shape), batched=False))
+        else:
+            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
     return specs
+
+
+def _gains_batch_axis(image: ir.Value) -> bool:
+    """Whether the model itself puts an axis in front of this input, as detectors that take one image do."""
+    pending, seen = [image], set[ir.Node]()
+    while pending:
+        for node in set(pending.pop().consumers()) - seen:
+            seen.add(node)
+            if is_op(node, "Unsqueeze") and integers(node, 1, "axes") in ((0,), (-4,)):
+                return True
+            if is_op(node, "Reshape") and (sizes := integers(node, 1)) and len(sizes) == 4 and sizes[0] == 1:
+                return True
+            if is_op(node, *_PREPARING_OPS, "QuantizeLinear", "DequantizeLinear") and rank(node.outputs[0]) == 3:
+                pending.append(node.outputs[0])
+    return False
 
 
 def is_quantized(model: ir.Model) -> bool:

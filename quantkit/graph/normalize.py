@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from quantkit.data.inputs import naming_samples
 from quantkit.errors import ModelError
 from quantkit.graph.edit import all_nodes, describe, remove_unused
 from quantkit.graph.equivalence import check_equivalent
@@ -62,4 +63,6 @@ def _check(normal: ir.Model, references: list[ir.Model], sample: Mapping[str, Ar
             check_equivalent(reference, expected, normal, sample)
             return
     # ONNX Runtime lacks some old or odd spellings. With nothing to compare with, the result must at least run.
-    Session(normal, optimize=False).run(sample)
+    session = Session(normal, optimize=False)
+    with naming_samples(sample):
+        session.run(sample)
