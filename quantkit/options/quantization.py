@@ -47,6 +47,8 @@ class QuantizationOptions:
             raise OptionError("ACL refuses some layers with uint8 activations, so --target acl takes only int8.")
         if self.weight_bits != 8 and not self.weights_only:
             raise OptionError("--weight-bits 4 needs --weights-only: no target multiplies int4 by int8.")
+        if self.weight_bits != 8 and (self.per_channel is False or not self.symmetric_weights):
+            raise OptionError("int4 weights are symmetric, with a scale for each block. Leave out the --no- options.")
         if self.weights_only and (self.activations or self.symmetric_activations):
             raise OptionError("--weights-only leaves activations in float. Leave out the options for activations.")
 

@@ -83,7 +83,7 @@ def _shortfall(scores: list[Score], options: QuantizationOptions) -> str:
     if options.min_sqnr is not None:
         sqnr = max((score.sqnr_db for score in scores if score.sqnr_db is not None), default=None)
         reached.append(
-            "no float output to measure" if sqnr is None else f"{sqnr:.1f} dB against --min-sqnr {options.min_sqnr:g}"
+            "no output to measure" if sqnr is None else f"{sqnr:.1f} dB against --min-sqnr {options.min_sqnr:g}"
         )
     if options.max_drop is not None:
         drop = min(score.top1_drop or 0.0 for score in scores)

@@ -55,9 +55,9 @@ class Builder:
         first = self.all_samples.all[0].feed if self.all_samples.all else None
         shapes = layer_shapes(self.model, first, self.table)
         self.macs = {node: macs(node, shapes) for node in self.model.graph} if shapes is not None else {}
-        sizes = [math.prod(shape) for shape in (shapes or {}).values()]
+        self._sizes = [math.prod(shape) for shape in (shapes or {}).values()]
         self.samples = self.all_samples.within_memory(
-            max(sizes, default=0) * (1 if self.target.activations else 4), self.effort.samples
+            max(self._sizes, default=0) * (1 if self.target.activations else 4), self.effort.samples
         )
         total = sum(self.macs.values())
         self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
@@ -99,11 +99,15 @@ class Builder:
     def _gains(self) -> Gains:
         if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
             return {}
-        feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, self.effort.probes)
+        # Where few samples are borderline, only those show what matters, so a small model is probed on more.
+        probes = max(
+            self.effort.probes, min(self.effort.probed_values // max(sum(self._sizes), 1), 8 * self.effort.probes)
+        )
+        feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, probes)
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
         tensors.update(layer.output for layer in self.placement.layers)
         self.progress("Measuring sensitivity", 0, None)
-        return measure_gains(self.model, self.table, feeds[: self.effort.probes], tensors, self.pool) if feeds else {}
+        return measure_gains(self.model, self.table, feeds[:probes], tensors, self.pool) if feeds else {}
 
     @cached_property
     def _excerpts(self) -> Excerpts:

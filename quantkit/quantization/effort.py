@@ -10,6 +10,8 @@ class Effort:
     # Samples that are kept from the stream, and backward passes over them that measure sensitivity.
     samples: int = 128
     probes: int = 8
+    # A small model gets more passes, up to this many values of its tensors in all.
+    probed_values: int = 50_000_000
     headroom: bool = True
     trims_flat_ends: bool = True
     equalizing_rounds: int = 24
@@ -26,7 +28,7 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(samples=4, probes=2, equalizing_rounds=12, float_share=0, fits=False),
+    "fast": Effort(samples=4, probes=2, probed_values=0, equalizing_rounds=12, float_share=0, fits=False),
     "default": Effort(),
     "max": replace(Effort(), samples=512, probes=32, equalizing_rounds=64, rows=32768, block=4608),
 }

@@ -34,6 +34,9 @@ class QdqModel:
             if value in gates:
                 self._gate(gates[value])
             self._quantize(value, plan.placement.comes_as_levels(value) or value in gates)
+        for layer in plan.placement.layers:
+            if layer.output in plan.factors and layer.output not in plan.affines:
+                self._restore(layer)
         self._keep_apart()
         remove_unused(graph)
         graph.sort()
@@ -60,15 +63,15 @@ class QdqModel:
         """Integer nodes read the tensor rescaled and rounded. Float nodes read it as true as it is to be had."""
         placement, name = self._plan.placement, name_of(original)
         value, factors = self._values[name], self._plan.factors.get(original)
-        uses = list(value.uses())
+        uses, rank = list(value.uses()), len(self._plan.shapes[original])
         integer_readers = {node.name for node in original.consumers() if original in placement.operands(node)}
-        rescaled = value if comes_as_levels or factors is None else self._times(value, factors, original, "rescaled")
+        rescaled = value if comes_as_levels or factors is None else self._times(value, factors, rank, "rescaled")
         if placement.before_clamp(original) is not original:
             self._settle_clamp(original)
         self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
         self._real[original], true = real, value
         if comes_as_levels:
-            true = real if factors is None else self._times(real, 1 / factors, original, "restored")
+            true = real if factors is None else self._times(real, 1 / factors, rank, "restored")
         for node, index in uses:
             reads_levels = node.name in integer_readers or (comes_as_levels and is_op(node, "Shape", "Size"))
             node.replace_input_with(index, real if reads_levels else true)
@@ -80,6 +83,16 @@ class QdqModel:
             self._recorded[rescaled] = factors
             if placement.before_clamp(original) is not original:
                 self._recorded[self._values[name_of(placement.before_clamp(original))]] = factors
+
+    def _restore(self, layer: Layer) -> None:
+        """Undo the factors of a layer that ends in float."""
+        value, factors = self._values[name_of(layer.output)], self._plan.factors[layer.output]
+        uses = list(value.uses())
+        true = self._times(value, 1 / factors, layer.stored.ndim, "restored")
+        for node, index in uses:
+            node.replace_input_with(index, true)
+        self._editor.pass_name(value, true, "rescaled")
+        self._recorded[value] = factors
 
     def _gate(self, gate: Activation) -> None:
         """HardSwish(x) = x * Clip(x / 6 + 1/2, 0, 1). A depthwise Conv makes the gate, and its quantizer clips it."""
@@ -134,7 +147,7 @@ class QdqModel:
         levels.type = zero_point.type
         return levels, self._editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
 
-    def _times(self, value: ir.Value, factors: Array, original: ir.Value, suffix: str) -> ir.Value:
-        name, inner_axes = f"{original.name}_{suffix}", len(self._plan.shapes[original]) - 2
-        shaped = self._editor.constant(f"{name}_factors", factors.reshape(1, -1, *(1,) * inner_axes))
+    def _times(self, value: ir.Value, factors: Array, rank: int, suffix: str) -> ir.Value:
+        name = f"{value.name}_{suffix}"
+        shaped = self._editor.constant(f"{name}_factors", factors.reshape(1, -1, *(1,) * (rank - 2)))
         return self._editor.add("Mul", name, [value, shaped])

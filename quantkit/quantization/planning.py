@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.edit import dims, is_op, name_of
+from quantkit.graph.rescaling import recordable
 from quantkit.numerics.affine import Affine, Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.channels import Channels, trace_channels, upper_bound
@@ -26,6 +27,7 @@ from quantkit.quantization.weights import choose_encoding
 
 # A change that removes less than this share of the noise is not worth a node or a slower kernel.
 _NEGLIGIBLE = 0.002
+_WORTH_A_LAST_MUL = 0.01
 # Finer weights go to layers whose share of the noise is this many times their share of the work.
 _NOISE_FOR_WORK = 1.5
 # A gate's bias is counted in steps of its input, and would overflow if those were tiny.
@@ -55,7 +57,7 @@ class Planner:
         if not placement.tensors:
             noises = self._weight_noises(plan, self.table, {}, np.ones(1))
             return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
-        return self._with_finer_weights(self._with_activations(plan, self.table))
+        return self._with_finer_weights(_with_level_rows(self._with_activations(plan, self.table)))
 
     def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
         placement = plan.placement
@@ -144,6 +146,20 @@ class Planner:
                 encodings[layer] = replace(encodings[layer], levels=finer)
                 spent += share
         return replace(plan, encodings=encodings, weight_noise=noise)
+
+
+def _with_level_rows(plan: Plan) -> Plan:
+    """A layer that ends in float under one weight scale can have its rows levelled, at the price of a Mul after it."""
+    factors, noise = dict(plan.factors), dict(plan.weight_noise)
+    for layer, encoding in plan.encodings.items():
+        if encoding.per_channel or layer.channels_last or plan.placement.result(layer.output) in plan.affines:
+            continue
+        largest = np.abs(plan.rescaled(layer)[0]).max(axis=2).ravel() + 1e-30
+        levelling = recordable(largest.max() / largest)
+        left = noise[layer] * float(np.mean(levelling**-2.0))
+        if noise[layer] - left > _WORTH_A_LAST_MUL * plan.noise:
+            factors[layer.output], noise[layer] = levelling, left
+    return replace(plan, factors=factors, weight_noise=noise)
 
 
 def _can_gate(

@@ -11,9 +11,9 @@ from quantkit.quantization.placement import Placement, Role, place
 from quantkit.quantization.plan import Plan
 
 _CANDIDATES = 6
-# Unasked, layers stay float only in a model that is estimated to be poorer than 20 dB, and only if that gains 1 dB
+# Unasked, layers stay float only in a model that is estimated to be poorer than 23 dB, and only if that gains 1 dB
 # more than the 0.4 dB that each percent of the work in float is charged.
-_POOR_NOISE = 0.01
+_POOR_NOISE = 0.005
 _WORTHWHILE_DB = 1.0
 _DB_FOR_ALL_WORK = 40.0
 # A float layer costs conversions on both sides, however little it multiplies.

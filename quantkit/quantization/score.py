@@ -40,8 +40,11 @@ class Score:
     def add(self, batch: Batch, expected: dict[str, Array], actual: dict[str, Array]) -> None:
         """Outputs whose shape has changed, such as a list of detections, cannot be compared and are passed over."""
         self.samples += batch.count
-        for name, wanted in expected.items():
-            if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f" and wanted.shape == actual[name].shape:
+        arrays = {name: wanted for name, wanted in expected.items() if isinstance(wanted, np.ndarray)}
+        # Beside floats, integers are indices or counts. Alone, they are more likely pixels.
+        kinds = "f" if any(array.dtype.kind == "f" for array in arrays.values()) else "iu"
+        for name, wanted in arrays.items():
+            if wanted.dtype.kind in kinds and wanted.shape == actual[name].shape:
                 self.errors.setdefault(name, ErrorEnergy()).add(batch.real(wanted), batch.real(actual[name]))
         if batch.labels is not None:
             scores = (batch.real(next(iter(side.values()))).reshape(batch.count, -1) for side in (expected, actual))
