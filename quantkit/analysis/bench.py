@@ -20,8 +20,8 @@ from quantkit.graph.edit import values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 
-# An effect on the outputs costs a run of the float model for each layer and batch.
-_EFFECT_RUNS, _EFFECT_BATCHES = 320, 4
+# An effect on the outputs costs a run of the float model for each layer and batch. One large image tells enough.
+_EFFECT_RUNS, _EFFECT_BATCHES, _EFFECT_VALUES = 320, 4, 1 << 26
 
 
 class Bench:
@@ -41,6 +41,7 @@ class Bench:
         self._exact = Session(normalized, tensors, arena=False).run
         self._rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
         example = self._exact(batches[0].feed)
+        self._values_a_batch = sum(tensor.size for tensor in example.values() if isinstance(tensor, np.ndarray))
         self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
         self._isolation = Isolation(normalized, quantized, runtime, [p.result for p in self.checkpoints], example)
 
@@ -65,7 +66,8 @@ class Bench:
     def effects(self, tallies: Mapping[str, Tally], outputs: Sequence[str]) -> dict[str, float]:
         """The worst output's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
         names = sorted(tallies, key=lambda name: tallies[name].own_sqnr_db)[:_EFFECT_RUNS]
-        batches = self._batches[: min(_EFFECT_RUNS // len(names), _EFFECT_BATCHES)]
+        affordable = min(_EFFECT_RUNS // len(names), _EFFECT_VALUES // max(self._values_a_batch, 1), _EFFECT_BATCHES)
+        batches = self._batches[: max(affordable, 1)]
         injection, totals = Injection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
         for batch in self._announced("Tracing errors to the outputs", batches):
             self._trace_batch(batch, [tally.result for tally in tallies.values()], injection, totals)

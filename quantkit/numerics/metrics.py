@@ -8,6 +8,9 @@ import numpy as np
 
 from quantkit.numerics.affine import Array
 
+# Values widened to float64 at a time, which then stay in the cache.
+_BLOCK = 1 << 16
+
 
 def _dot(a: Array, b: Array) -> float:
     # Unlike BLAS, einsum sums in the same order whatever the number of threads.
@@ -37,7 +40,11 @@ class ErrorEnergy:
         """Count one pair of tensors of the same shape."""
         if np.shape(expected) != np.shape(actual):
             raise ValueError(f"Shapes differ: {np.shape(expected)} and {np.shape(actual)}.")
-        wanted, got = (np.asarray(side, np.float64).ravel() for side in (expected, actual))
+        wanted, got = np.ravel(expected), np.ravel(actual)
+        for start in range(0, wanted.size, _BLOCK):
+            self._add_block(*(side[start : start + _BLOCK].astype(np.float64) for side in (wanted, got)))
+
+    def _add_block(self, wanted: Array, got: Array) -> None:
         with np.errstate(invalid="ignore", over="ignore"):
             error = got - wanted
         sums = _dot(wanted, wanted), _dot(error, error), _dot(wanted, got)
@@ -49,7 +56,7 @@ class ErrorEnergy:
         if finite.all() or not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
             self.largest_error = math.inf
         else:
-            self.add(wanted[finite], got[finite])
+            self._add_block(wanted[finite], got[finite])
 
     def merge(self, other: "ErrorEnergy") -> None:
         """Count all that `other` has counted."""

@@ -53,3 +53,9 @@ def test_degenerate_tensors(expected, actual, sqnr_db, cosine):
 def test_shapes_never_broadcast():
     with pytest.raises(ValueError, match="Shapes differ"):
         energy_of((np.ones((3, 1)), np.ones(3)))
+
+
+def test_every_value_of_a_large_tensor_counts():
+    expected, actual = np.full(200_001, 2.0), np.full(200_001, 2.0)
+    actual[[0, 65_536, -1]] = 1
+    assert energy_of((expected, actual)).sqnr_db == pytest.approx(10 * math.log10(4 * 200_001 / 3))
