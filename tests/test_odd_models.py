@@ -50,3 +50,31 @@ def test_an_infinite_mask_is_no_error():
     data = PIXELS.astype(np.float32) / 255
     result = quantkit.compare(model, quantkit.quantize(model, data, effort="fast").model, data=data)
     assert all(layer.output_sqnr_db is None or layer.output_sqnr_db > 25 for layer in result.layers)
+
+
+def test_a_float_pool_that_reads_an_operator_form_layer_ahead_of_its_quantizer():
+    signature = "(float[1,3,6,8] x) => (float[1,4,6,8] y)"
+    weights = np.random.default_rng(0).integers(-60, 60, (4, 3, 1, 1), np.int8)
+    pooled = "h = HardSwish(c) p = GlobalMaxPool(h)"
+    exact = parse(f"{signature} {{ c = Conv(x, w) {pooled} y = Add(p, h) }}", w=weights / 256)
+    rounded = parse(
+        f"""{signature} {{ q = QuantizeLinear(x, step, zero)
+            k = QLinearConv(q, step, zero, w, step, even, step, zero, b)
+            c = DequantizeLinear(k, step, zero) {pooled}
+            hq = QuantizeLinear(h, step, zero) hd = DequantizeLinear(hq, step, zero)
+            pq = QuantizeLinear(p, step, zero) pd = DequantizeLinear(pq, step, zero) y = Add(pd, hd) }}""",
+        w=weights,
+        b=np.zeros(4, np.int32),
+        step=1 / 256,
+        zero=np.uint8(128),
+        even=np.int8(0),
+    )
+    result = quantkit.compare(exact, rounded, data=(PIXELS.astype(np.float32) - 128) / 256)
+    assert [layer.ops for layer in result.layers] == [("Conv", "HardSwish")]
+
+
+def test_an_output_that_is_always_empty_is_pointed_out():
+    model = parse("(float[1,3,6,8] x) => (int64[4,K] found) { far = Greater(x, top) found = NonZero(far) }", top=2.0)
+    for peak, warned in ((1, True), (3, False)):
+        result = quantkit.compare(model, model, data=PIXELS.astype(np.float32) * peak / 255)
+        assert any("'found' is empty" in warning for warning in result.warnings) == warned

@@ -149,7 +149,7 @@ class _Study:
             int8_percent=100 * share,
             layer_samples=layer_samples,
             layers=layers,
-            warnings=(*range_warnings(candidate.model, feeds), *_warnings(candidate, outputs)),
+            warnings=(*range_warnings(candidate.model, feeds), *_warnings(candidate, totals)),
             notes=tuple(filter(None, (samples.label_note, note))),
             failures=_failures(self.settings, outputs, classes),
         )
@@ -173,12 +173,17 @@ class _Study:
         return layers, sum(batch.count for batch in batches), ""
 
 
-def _warnings(candidate: NamedModel, outputs: Sequence[OutputError]) -> list[str]:
+def _warnings(candidate: NamedModel, totals: OutputTotals) -> list[str]:
     warnings = [] if is_quantized(candidate.model) else [f"{candidate.name} has no quantized tensors or weights."]
+    warnings += [
+        f"Output {name!r} is empty or zero on every sample, so its figures prove nothing. Use samples that fill it."
+        for name, energy in totals.energies.items()
+        if not energy.signal and not energy.largest_error
+    ]
     return warnings + [
         f"Output {output.name!r} differs in shape from the float model's in {output.shape_mismatches} calls. "
         "It is compared position by position, with zeros for what is missing, which overstates the error."
-        for output in outputs
+        for output in totals.errors()
         if output.shape_mismatches
     ]
 

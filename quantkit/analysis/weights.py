@@ -37,7 +37,7 @@ def expects_other_input_scale(float_node: ir.Node, file_node: ir.Node) -> bool:
 
     Such a bias has no scale of its own: it takes the input's times the weights'. So the input's has been changed.
     """
-    if file_node.op_type not in _BIAS_INDEX:
+    if file_node.op_type not in _BIAS_INDEX or not has_weights(float_node):
         return False
     levels = constant(optional_input(file_node, _BIAS_INDEX[file_node.op_type]))
     bias, input_scale, weight_scale = map(constant, (optional_input(float_node, 2), *file_node.inputs[1:5:3]))
