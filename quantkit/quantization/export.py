@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import is_op, name_of, remove_unused, required_input, values_by_name
+from quantkit.graph.edit import dims, is_op, name_of, remove_unused, required_input, values_by_name
 from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from quantkit.numerics.affine import Affine, Array
 from quantkit.quantization.editor import Editor
@@ -13,6 +13,8 @@ from quantkit.quantization.plan import Plan
 from quantkit.quantization.pointwise import Activation, clamp_bounds
 from quantkit.quantization.weight_nodes import gate_weights, give_weights
 from quantkit.quantization.weights import QuantizedWeights
+
+_FEW_CHANNELS = 256
 
 
 class QdqModel:
@@ -29,6 +31,7 @@ class QdqModel:
         self._recorded: dict[ir.Value, Array] = {}
         self._levels: dict[ir.Value, ir.Value] = {}
         self._real: dict[ir.Value, ir.Value] = {}
+        self._widths = _row_widths(plan)
         gates = {gate.output: gate for gate in plan.gates}
         for value in plan.placement.tensors:
             if value in gates:
@@ -63,15 +66,15 @@ class QdqModel:
         """Integer nodes read the tensor rescaled and rounded. Float nodes read it as true as it is to be had."""
         placement, name = self._plan.placement, name_of(original)
         value, factors = self._values[name], self._plan.factors.get(original)
-        uses, rank = list(value.uses()), len(self._plan.shapes[original])
+        uses, rank, width = list(value.uses()), len(self._plan.shapes[original]), self._widths.get(original, 1)
         integer_readers = {node.name for node in original.consumers() if original in placement.operands(node)}
-        rescaled = value if comes_as_levels or factors is None else self._times(value, factors, rank, "rescaled")
+        rescaled = value if comes_as_levels or factors is None else self._times(value, factors, rank, "rescaled", width)
         if placement.before_clamp(original) is not original:
             self._settle_clamp(original)
         self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
         self._real[original], true = real, value
         if comes_as_levels:
-            true = real if factors is None else self._times(real, 1 / factors, rank, "restored")
+            true = real if factors is None else self._times(real, 1 / factors, rank, "restored", width)
         for node, index in uses:
             reads_levels = node.name in integer_readers or (comes_as_levels and is_op(node, "Shape", "Size"))
             node.replace_input_with(index, real if reads_levels else true)
@@ -147,7 +150,24 @@ class QdqModel:
         levels.type = zero_point.type
         return levels, self._editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
 
-    def _times(self, value: ir.Value, factors: Array, rank: int, suffix: str) -> ir.Value:
+    def _times(self, value: ir.Value, factors: Array, rank: int, suffix: str, width: int = 1) -> ir.Value:
         name = f"{value.name}_{suffix}"
         shaped = self._editor.constant(f"{name}_factors", factors.reshape(1, -1, *(1,) * (rank - 2)))
+        if width > 1:
+            row = self._editor.constant(f"{name}_row", np.array([1, 1, 1, width], np.int64))
+            shaped = self._editor.add("Expand", f"{name}_row_factors", [shaped, row])
         return self._editor.add("Mul", name, [value, shaped])
+
+
+def _row_widths(plan: Plan) -> dict[ir.Value, int]:
+    """The tensors whose factors are repeated along a row, and its width.
+
+    Between integer layers ONNX Runtime puts channels last, and would start its Mul anew for each pixel's few channels.
+    """
+    inner = [a for a in plan.placement.activations.values() if a.output in plan.affines and plan.target.spreads_factors]
+    shapes = {value: dims(value) or () for activation in inner for value in (activation.input, activation.output)}
+    return {
+        value: shape[3]
+        for value, shape in shapes.items()
+        if len(shape) == 4 and isinstance(shape[3], int) and plan.shapes[value][1] < _FEW_CHANNELS
+    }

@@ -46,6 +46,8 @@ class Target:
     merges_any_clamp: bool
     # Whether hard-swish is faster as a depthwise Conv and a Mul in integers than as a float op.
     integer_gates: bool
+    # Whether a Mul by channel factors is faster when they are repeated along a row.
+    spreads_factors: bool
 
 
 TARGETS = {
@@ -63,6 +65,7 @@ TARGETS = {
         runs_groups=True,
         merges_any_clamp=False,
         integer_gates=True,
+        spreads_factors=True,
     ),
     "acl": Target(
         activations="int8",
@@ -78,6 +81,7 @@ TARGETS = {
         runs_groups=False,
         merges_any_clamp=True,
         integer_gates=False,
+        spreads_factors=False,
     ),
 }
 
