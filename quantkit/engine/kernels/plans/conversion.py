@@ -72,7 +72,7 @@ class _Quantizer:
     def __init__(self, quantize: Quantize, cpu: Cpu, channels: int, sample_size: int, planar: bool) -> None:
         self.cpu, self.planar, self.multiplied = cpu, planar, quantize.multiplied(sample_size)
         self.row_size = lcm(channels, cpu.width)
-        by_channel = (np.broadcast_to(np.float32(values), channels) for values in (quantize.gain, quantize.offset))
+        by_channel = (np.full(channels, values, np.float32) for values in (quantize.gain, quantize.offset))
         self.gains, self.offsets = (
             constant(own.repeat(cpu.width) if planar else np.resize(own, self.row_size)) for own in by_channel
         )

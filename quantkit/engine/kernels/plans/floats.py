@@ -44,7 +44,7 @@ def float_regions(operator: FloatCurve | FloatBinary, step: Step, cpu: Cpu) -> R
     pitch, bounds = y.pixel_size, terms(float(curve.clamp.low), float(curve.clamp.high))
     # Rows of this many pixels are whole vectors, however few the channels.
     together = cpu.width // gcd(pitch, cpu.width) if step.inputs[-1].shape == y.shape else 1
-    fixed = [Rows(constant(np.resize(np.float32(own), together * y.shape[3])), 0) for own in (curve.gain, curve.offset)]
+    fixed = [Rows(constant(np.full((together, y.shape[3]), own, np.float32)), 0) for own in (curve.gain, curve.offset)]
 
     def calls(region: Region) -> list[Call]:
         pixels, channels = region

@@ -34,11 +34,15 @@ class Lines:
     def pitch(self) -> int:
         return round_up((self.left + self.source.shape[2] + self.right) * self.pixel_size, ALIGNMENT)
 
+    def space(self, count: int) -> Span:
+        """Where this many lines are staged."""
+        return scratch(count * self.pitch)
+
     def stage(self, image: int, lines: range) -> tuple[Call, Span]:
         """The call that stages these lines, and where it leaves them."""
         (_, height, width, _), size = self.source.shape, self.source.pixel_size
         floats = self.source.dtype == "float32"
-        count, target = width * size, scratch(len(lines) * self.pitch)
+        count, target = width * size, self.space(len(lines))
         rows = self.top + np.arange(lines.start, lines.stop)[:, None] * self.spacing + np.arange(self.slots)
         offsets = np.where((rows >= 0) & (rows < height), rows * count, -1).astype(np.int32)
         staging = call(

@@ -98,13 +98,13 @@ def winograd_tasks(
     for image, band, channels in product(range(batch), split(tile_rows, parts), shares):
         rows = range(band.start * side, min(band.stop * side, height))
         pixels = range((image * height + rows.start) * width, (image * height + rows.stop) * width)
-        staging, staged = lines.stage(image, range(rows.start, band.stop * side + 2))
+        staging, _ = lines.stage(image, range(rows.start, band.stop * side + 2))
         target = writable(y).at(pixels.start * outputs * output_size(packed.finish.form))
-        calls = (call for chunk in chunks(staged, len(rows)) for call in chunk.calls(target, channels))
+        calls = (call for chunk in chunks(len(rows)) for call in chunk.calls(target, channels))
         yield [staging, *calls, *followed(followers, pixels, channels)]
 
 
-def _chunks(packed: Winograd, lines: Lines, y: Tensor, staged: Span, height: int) -> list["_Chunk"]:
+def _chunks(packed: Winograd, lines: Lines, y: Tensor, height: int) -> list["_Chunk"]:
     """The tiles of a band of this height, in chunks whose transformed values fit the L2 cache."""
     side, (_, _, width, outputs) = packed.side, y.shape
     row, column, down, across = np.ix_(range(0, height, side), range(0, width, side), range(side), range(side))
@@ -112,6 +112,7 @@ def _chunks(packed: Winograd, lines: Lines, y: Tensor, staged: Span, height: int
     pixels = np.minimum(row + down, height - 1) * width + np.minimum(column + across, width - 1)
     places = pixels.reshape(len(corners), -1) * outputs * output_size(packed.finish.form)
     size = max(BAND_TILES, CHUNK_BYTES // (packed.input_pitch + packed.sum_pitch))
+    staged = lines.space(round_up(height, side) + 2)
     parts = split(len(corners), max(1, len(corners) // size), packed.panels.tile.rows)
     return [_Chunk(packed, lines, staged, Offsets(corners[part]), Offsets(places[part])) for part in parts]
 
