@@ -44,7 +44,7 @@ class Score:
         # Beside floats, integers are indices or counts. Alone, they are more likely pixels.
         kinds = "f" if any(array.dtype.kind == "f" for array in arrays.values()) else "iu"
         for name, wanted in arrays.items():
-            if wanted.dtype.kind in kinds and wanted.shape == actual[name].shape:
+            if wanted.size and wanted.dtype.kind in kinds and wanted.shape == actual[name].shape:
                 self.errors.setdefault(name, ErrorEnergy()).add(batch.real(wanted), batch.real(actual[name]))
         if batch.labels is not None:
             scores = (batch.real(next(iter(side.values()))).reshape(batch.count, -1) for side in (expected, actual))

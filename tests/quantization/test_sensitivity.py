@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import quantkit
 from quantkit.graph.load import load
 from quantkit.graph.normalize import normalize
 from quantkit.quantization.sensitivity import measure_gains
@@ -56,6 +57,6 @@ def test_a_gain_is_the_output_noise_that_a_unit_of_noise_causes(body):
 
     normal = normalize(load(model), {"x": x})
     with ThreadPoolExecutor(1) as pool:
-        gains = measure_gains(normal, [{"x": x}] * PROBES, set(normal.graph.inputs), pool)
+        gains = measure_gains(normal, quantkit.calibrate(model, x), [{"x": x}] * PROBES, set(normal.graph.inputs), pool)
     # The estimate is random, and errs upwards on purpose for noise that a whole channel shares.
     assert np.all((0.7 * expected <= gains["x"]) & (gains["x"] <= 1.7 * expected)), gains["x"] / expected

@@ -165,3 +165,32 @@ def test_a_last_layer_runs_in_integers_before_a_clamp_that_stays_float(tail):
     proto = quantkit.quantize(model, images(8), effort="fast").model
     assert float_kernels(proto) == []
     assert error_db(model, proto, optimize=True) > 25
+
+
+@pytest.mark.parametrize("last", ["y = Conv(r, uneven)", "c = Conv(r, uneven) y = Relu(c)"])
+def test_a_last_layer_under_one_weight_scale_keeps_its_small_channels(last):
+    sizes = np.geomspace(0.02, 1, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+    uneven = np.abs(np.random.default_rng(0).normal(size=(8, 8, 1, 1))).astype(np.float32) * sizes
+    model = network(f"s = Conv(x, point) r = Relu(s) {last}", uneven=uneven)
+    proto = quantkit.quantize(model, images(8), target="acl").model
+    assert [layer.path for layer in assert_acl_accepts(model, proto).values()][-1] == "dequantize"
+    (expected,), (actual,) = outputs_of(model, images(8)), outputs_of(proto, images(8))
+    assert sqnr_db(expected[:, 0], actual[:, 0]) > 35
+
+
+def test_factors_that_are_repeated_along_a_row_still_make_one_table_in_the_engine():
+    sizes = np.geomspace(0.05, 20, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+    uneven = np.random.default_rng(0).normal(size=(8, 8, 1, 1)).astype(np.float32) * sizes
+    body = "c = Conv(x, uneven) s = Sigmoid(c) m = Mul(c, s) y = Conv<group=8>(m, evening)"
+    model = network(body, uneven=uneven, evening=1 / sizes)
+    proto = quantkit.quantize(model, images(8)).model
+    engine, samples = quantkit.Engine(proto, rounding="onnx"), images(8)
+    assert "Expand" in {node.op_type for node in proto.graph.node}
+    assert all(node.name.startswith("y_") for node in engine.inspect().float_nodes)
+    assert sqnr_db(outputs_of(proto, samples)[0], engine.run(None, {"x": np.concatenate(samples)})[0]) > 50
+
+
+def test_a_model_that_returns_only_pixels_is_scored_on_them():
+    model = network("c = Conv(x, point) a = Abs(c) m = Mul(a, six) y = Cast<to=2>(m)", "uint8[N,8,8,8] y")
+    result = quantkit.quantize(model, images(1))
+    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, images(1), optimize=True), abs=0.1)
