@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from quantkit.numerics.affine import Affine as Affine
     from quantkit.quantization.quantize import quantize as quantize
 
-# Public names load on first use, so that `quantkit --help` does not wait for numpy, ONNX or numba.
+# Public names load on first use, so that `quantkit --help` does not wait for numpy or ONNX.
 _HOMES = {
     "Affine": "numerics.affine",
     "BudgetError": "errors",

@@ -38,7 +38,7 @@ class Candidate:
 
 @dataclass
 class Builder:
-    """Measures the float model once, on first need. `excluded` holds the nodes that the user left in float."""
+    """Measures the float model once, however many models it builds. `excluded` nodes always stay float."""
 
     model: ir.Model
     excluded: Mapping[str, str]
@@ -72,17 +72,13 @@ class Builder:
         plan = self.plan({})
         if not (self.effort.float_share and self._planner.gains and plan.affines):
             return plan
-        # Every target leaves the same layers in float, so that one with finer weights is never the less accurate.
-        common = replace(self._planner, target=TARGETS["portable"])
-        rated = (
-            plan if self.target == common.target else common.plan(place(self.model.graph, common.target, self.excluded))
-        )
+        rated, common = plan, TARGETS["portable"]
+        if self.target != common:
+            # Every target leaves the same layers in float, or finer weights could make for a less accurate model.
+            rated = replace(self._planner, target=common).plan(place(self.model.graph, common, self.excluded))
         layers = worth_leaving_in_float(self.model.graph, rated, self.excluded, self.work, self.effort.float_share)
-        return (
-            self.plan({layer.name: "rounding there would cause much of the error" for layer in layers})
-            if layers
-            else plan
-        )
+        in_float = {layer.name: "rounding there would cause much of the error" for layer in layers}
+        return self.plan(in_float) if in_float else plan
 
     def build(self, plan: Plan) -> Candidate:
         """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
@@ -100,9 +96,8 @@ class Builder:
         if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
             return {}
         # Where few samples are borderline, only those show what matters, so a small model is probed on more.
-        probes = max(
-            self.effort.probes, min(self.effort.probed_values // max(sum(self._sizes), 1), 8 * self.effort.probes)
-        )
+        affordable = self.effort.probed_values // max(sum(self._sizes), 1)
+        probes = min(max(affordable, self.effort.probes), 8 * self.effort.probes)
         feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, probes)
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
         tensors.update(layer.output for layer in self.placement.layers)
