@@ -32,10 +32,8 @@ def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     wanted = set(kernels)
     with _lock:
         stored = {kernel: _read(kernel) for kernel in wanted if kernel not in _addresses}
-        if missing := sum(machine_code is None for machine_code in stored.values()):
-            logger.info(
-                "Compiling %d kernels for this CPU. They are kept in %s for later runs.", missing, cache_folder()
-            )
+        if None in stored.values():
+            logger.info("Compiling kernels for this CPU. They are kept in %s for later runs.", cache_folder())
         for kernel, machine_code in stored.items():
             _linker().add_object_file(llvm.ObjectFileRef.from_data(machine_code or _compile(kernel)))
             _linker().finalize_object()
