@@ -16,7 +16,9 @@ class QuantizationOptions:
     target: Literal["portable", "acl"] = option(
         "portable", "portable: ONNX Runtime on any CPU. acl: Arm Compute Library."
     )
-    effort: Effort = option("default", "fast: one streaming pass. default: also fit each layer. max: fit for longer.")
+    effort: Effort = option(
+        "default", "fast: one pass over 64 samples, or --samples. default: also fit each layer. max: fit for longer."
+    )
     per_channel: bool | None = option(
         None, "One weight scale for each output channel, or one for each layer. Per channel unless asymmetric."
     )

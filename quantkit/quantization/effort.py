@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 class Effort:
     """The defaults are those of `--effort default`."""
 
+    # Unless told how many, at most this many samples are read, spread over the data. None reads all.
+    most_read: int | None = None
     # Samples that are kept from the stream, and backward passes over them that measure sensitivity.
     samples: int = 128
     probes: int = 8
@@ -28,7 +30,7 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(samples=4, probes=2, probed_values=0, equalizing_rounds=12, float_share=0, fits=False),
+    "fast": Effort(most_read=64, samples=4, probes=2, probed_values=0, equalizing_rounds=12, float_share=0, fits=False),
     "default": Effort(),
     "max": replace(Effort(), samples=512, probes=32, equalizing_rounds=64, rows=32768, block=4608),
 }

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
-from quantkit.graph.edit import is_op, name_of, producer, remove_if_unused, required_input, sole_consumer
+from quantkit.graph.edit import is_op, name_of, remove_if_unused, sole_consumer
 from quantkit.quantization.editor import Editor
 from quantkit.quantization.layers import Layer, why_not_a_layer
 from quantkit.quantization.pointwise import clamp_bounds
@@ -26,12 +26,6 @@ def split_groups(model: ir.Model, table: CalibrationTable, excluded: Collection[
             table.require(names)
             for name, parts in zip(names, _split(editor, layer, last), strict=True):
                 ranges |= {name_of(part): _part_of(ranges[name], index, len(parts)) for index, part in enumerate(parts)}
-            # Of a tensor that a clamp follows, only the shape is ever needed.
-            ranges |= {
-                name_of(required_input(node)): ranges[name_of(part)]
-                for part in parts
-                if (node := producer(part, "Relu", "Clip"))
-            }
     return replace(table, tensors=ranges)
 
 

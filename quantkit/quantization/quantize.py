@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -133,7 +133,11 @@ def _open(
 ) -> tuple[Batch, Iterable[Batch]]:
     """The first batch, and all of them. Labels are read only where they are asked for."""
     wants_labels = options.max_drop is not None or reading.labels is not None
-    dataset = open_dataset(data, input_specs(model), reading, _classes(model) if wants_labels else None)
+    classes, most = _classes(model) if wants_labels else None, EFFORTS[options.effort].most_read
+    dataset = open_dataset(data, input_specs(model), reading, classes)
+    # An iterator's samples cannot be spread over without reading them all, and a budget holds for all.
+    if most and (dataset.count or 0) > most and reading.samples is None and not options.has_budget:
+        dataset = open_dataset(data, input_specs(model), replace(reading, samples=most), classes)
     (first,), batches = peek(dataset, 1)
     if options.max_drop is not None and first.labels is None:
         raise DataError(

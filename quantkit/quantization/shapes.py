@@ -1,4 +1,4 @@
-"""The shapes around a model's layers, from a sample, a table or the model itself."""
+"""The shapes around a model's layers, from the model itself, a table or else a sample."""
 
 import onnx_ir as ir
 
@@ -17,9 +17,15 @@ def layer_shapes(
     values = [
         v for node in layers for v in (*node.inputs[:2], *node.outputs) if v is not None and v.const_value is None
     ]
-    known = {name_of(v): v.shape.numpy() for v in values if v.shape is not None and v.shape.is_static()}
-    if feed is not None:
+    known = {name_of(value): shape for value in values if (shape := _stated_shape(value, table)) is not None}
+    if feed is not None and any(value.name not in known for value in values):
         known |= measure_shapes(model, feed)
-    elif table is not None:
-        known |= {name: entry.shape for name, entry in table.tensors.items()}
-    return {name_of(v): known[name_of(v)] for v in values} if all(v.name in known for v in values) else None
+    return known if all(value.name in known for value in values) else None
+
+
+def _stated_shape(value: ir.Value, table: CalibrationTable | None) -> tuple[int, ...] | None:
+    if value.shape is not None and value.shape.is_static():
+        return value.shape.numpy()
+    # A layer's output may have been calibrated only after its clamp.
+    alike = (value, *(node.outputs[0] for node in value.consumers() if is_op(node, "Relu", "Clip")))
+    return next((table.tensors[name_of(v)].shape for v in alike if table and v.name in table.tensors), None)

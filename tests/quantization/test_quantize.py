@@ -186,3 +186,17 @@ def test_progress_is_reported_up_to_its_totals(sample):
     quantkit.quantize(sample.model, sample.calibration, samples=9, progress=lambda s, *at: last.update({s: at}))
     assert last["Fitting layers"] == (7, 7)
     assert (9, 9) in last.values()
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "read"),
+    [(list, {}, 64), (list, {"samples": 70}, 70), (iter, {}, 80), (list, {"min_sqnr": 0}, 80)],
+)
+def test_fast_reads_a_part_of_the_data_unless_it_must_read_more(given, options, read):
+    counts, model = [], network("y = Conv(x, point)")
+
+    def progress(stage, done, total):
+        counts.extend([done] * (stage == "Calibrating"))
+
+    quantkit.quantize(model, given(images(80)), effort="fast", progress=progress, **options)
+    assert counts[-1] == read
