@@ -18,6 +18,7 @@ from quantkit.analysis.report import write_report
 from quantkit.analysis.results import Classification, Comparison, LayerError, OutputError
 from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.samples import Samples, open_samples
+from quantkit.analysis.saturation import saturation_warnings
 from quantkit.analysis.verdict import db_text
 from quantkit.calibration.mapping import map_merge
 from quantkit.calibration.workers import open_workers
@@ -33,7 +34,7 @@ from quantkit.options.declare import declarations, flag, resolve
 from quantkit.options.engine import EngineOptions
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
-_RANGE_CHECK_SAMPLES = 4
+_CHECKED_SAMPLES = 4
 
 
 @overload
@@ -69,14 +70,14 @@ def compare(
         check_kind(report, ".html")
 
     runnable, outputs = _runnable(reference.model), numeric_outputs(reference.model)
-    samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _RANGE_CHECK_SAMPLES))
+    samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _CHECKED_SAMPLES))
     if settings.max_drop is not None and samples.few[0].labels is None:
         raise OptionError("--max-drop needs labels. Give --labels, or use --min-sqnr, which needs none.")
     job = OutputsJob(runnable, [candidate.model for candidate in candidates], runtime, outputs, samples.scores)
     with open_workers(data, executor, scheduler) as workers:
         totals, seen = map_merge(job, samples.batches, workers, "Comparing", progress)
 
-    study = _Study(reference, runnable, runtime, settings, samples, seen, progress)
+    study = _Study(reference, job, settings, samples, seen, progress)
     results = [study.result(candidate, total) for candidate, total in zip(candidates, totals, strict=True)]
     if report is not None:
         write_report(results, report, inputs)
@@ -117,8 +118,7 @@ class _Study:
     """The part of a comparison that needs only a few samples, and so runs in this process."""
 
     reference: NamedModel
-    runnable: ir.Model
-    runtime: Runtime
+    job: OutputsJob
     settings: ComparisonOptions
     samples: Samples
     seen: int
@@ -149,16 +149,20 @@ class _Study:
             int8_percent=100 * share,
             layer_samples=layer_samples,
             layers=layers,
-            warnings=(*range_warnings(candidate.model, feeds), *_warnings(candidate, totals)),
+            warnings=(
+                *range_warnings(candidate.model, feeds),
+                *saturation_warnings(self.job, candidate.model, samples.few[:_CHECKED_SAMPLES]),
+                *_warnings(candidate, totals),
+            ),
             notes=tuple(filter(None, (samples.label_note, note))),
             failures=_failures(self.settings, outputs, classes),
         )
 
     def _speed(self, model: ir.Model) -> tuple[float, float, float]:
-        feed, runner = self.samples.few[0].feed, self.runtime.open(model)
-        runs = [runner.run, Session(self.runnable, whole=True).run]
+        feed, runner = self.samples.few[0].feed, self.job.runtime.open(model)
+        runs = [runner.run, Session(self.job.reference, whole=True).run]
         with threadpool_limits(1):  # In low memory mode, BLAS would bring threads of its own.
-            latency, float_latency = latencies_ms(runs, feed, self.runtime.on_gpu)
+            latency, float_latency = latencies_ms(runs, feed, self.job.runtime.on_gpu)
         return latency, float_latency, runner.integer_share(feed)
 
     def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:
@@ -167,7 +171,7 @@ class _Study:
         if not batches:
             return (), 0, ""
         try:
-            layers = layer_errors(self.normalized, model, self.runtime, batches, self.progress)
+            layers = layer_errors(self.normalized, model, self.job.runtime, batches, self.progress)
         except ModelError as error:
             return (), 0, f"The layers could not be measured one by one. {error}"
         return layers, sum(batch.count for batch in batches), ""

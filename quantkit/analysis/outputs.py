@@ -70,7 +70,10 @@ class OutputsJob:
 
     def start(self) -> Callable[[Sequence[Batch]], list[OutputTotals]]:
         """Open the models."""
-        runs = [self.runtime.open(candidate).run for candidate in self.candidates]
+        return self.against_reference([self.runtime.open(candidate).run for candidate in self.candidates])
+
+    def against_reference(self, runs: list[Run]) -> Callable[[Sequence[Batch]], list[OutputTotals]]:
+        """The same comparison for models that are already open."""
         return partial(self._compare, Session(self.reference, whole=True).run, runs)
 
     def merge(self, total: list[OutputTotals], part: list[OutputTotals]) -> None:

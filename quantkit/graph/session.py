@@ -19,6 +19,8 @@ from quantkit.graph.pieces import cut
 from quantkit.graph.serialize import add_initializer, bare_model, is_large
 from quantkit.numerics.affine import Array
 
+# Without this, 8-bit weights beside 8-bit activations saturate on x86 CPUs that lack VNNI.
+EXACT_KERNELS = {"session.x64quantprecision": "1"}
 _FATAL_ONLY = 4
 _WHOLE_NODES, _PIECE_NODES = 4000, 1000
 _NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)

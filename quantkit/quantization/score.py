@@ -9,12 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.data.dataset import Batch
-from quantkit.graph.session import Session
+from quantkit.graph.session import EXACT_KERNELS, Session
 from quantkit.numerics.affine import Array
 from quantkit.numerics.metrics import ErrorEnergy
 
-# Weights of 8 bits beside 8-bit activations would saturate on some x86 CPUs, which is not what any target computes.
-EXACT_KERNELS = {"session.x64quantprecision": "1"}
 _BATCHES_AT_ONCE = 16
 _WORTH_OPTIMIZING = 8
 

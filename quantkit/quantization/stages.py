@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import Feed
 from quantkit.graph.edit import is_op, name_of, values_read
-from quantkit.graph.session import Session
+from quantkit.graph.session import EXACT_KERNELS, Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.score import EXACT_KERNELS
 
 _TASKS = 8
 

@@ -154,3 +154,21 @@ def test_several_models(sample, digits, cli):
 def test_the_engine_gets_the_instruction_set_that_was_asked_for(sample):
     with pytest.raises(quantkit.OptionError, match="but not 'z80'"):
         quantkit.compare(sample.model, sample.model, sample.evaluation, runtime="engine", cpu="z80")
+
+
+@pytest.mark.parametrize(
+    ("target", "runtime"), [("acl", "onnxruntime"), ("acl", "engine"), ("portable", "onnxruntime")]
+)
+def test_saturation_is_pointed_out_where_it_happens(target, runtime):
+    model = float_model([replace(layer, weights=np.sign(layer.weights)) for layer in chain(("Relu", "Relu", None))])
+    quantized = quantkit.quantize(model, DATA, target=target, effort="fast").model
+    as_written = onnxruntime.SessionOptions()
+    as_written.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    fused, exact = (
+        onnxruntime.InferenceSession(quantized.SerializeToString(), options).run(None, {"x": DATA})[0]
+        for options in (None, as_written)
+    )
+    saturates = runtime == "onnxruntime" and np.linalg.norm(fused - exact) > 0.1 * np.linalg.norm(exact)
+    warnings = quantkit.compare(model, quantized, DATA, runtime=runtime, layer_samples=0).warnings
+    assert ["saturate" in warning for warning in warnings] == [True] * int(saturates)
+    assert target == "acl" or not saturates

@@ -195,9 +195,10 @@ def test_a_layer_that_was_split_by_group_is_one_layer(runtime):
     body = "[grouped] a = Conv<group = 2>(x, v) r = Relu(a) [last] y = Conv(r, w)"
     model = parsed("[N, 8, 6, 6]", body, v=(6, 4, 1, 1), w=(4, 6, 1, 1))
     quantized = quantkit.quantize(model, DATA, target="acl", effort="fast").model
-    grouped = by_depth(layers_of(quantized, model, runtime=runtime))[-2]
+    result = quantkit.compare(model, quantized, DATA, runtime=runtime)
+    grouped = by_depth(result.layers)[-2]
     assert (grouped.name, grouped.in_float, len(grouped.weights.file_high)) == ("grouped", False, 6)
-    assert grouped.own_sqnr_db > 30
+    assert (grouped.own_sqnr_db > 30) != any("saturate" in warning for warning in result.warnings)
 
     (second,) = (node for node in quantized.graph.node if node.name == "grouped_group1")
     (weights,) = (node for node in quantized.graph.node if second.input[1] in node.output)
