@@ -3,7 +3,7 @@
     python benchmarks/cost.py [NAME ...] [--shared ../shared] [--runs default fast ...] [--repeats 3]
 
 Times are medians and memory is the largest peak. The run `1280` is the default on the samples repeated to that number.
-The run `nncf-best` needs nncf.
+The run `fast-all` makes `--effort fast` read every sample, as the peers do. The run `nncf-best` needs nncf.
 """
 
 import os
@@ -20,8 +20,14 @@ from zoo_bench import CLASSIFIERS, command_line, open_zoo
 
 MANY = 1280
 EFFORTS, PEERS = ("default", "fast", "max"), ("ort-7bit", "nncf-best")
-RUNS = (*EFFORTS, str(MANY), *PEERS)
-TIME_RATIOS = [("default", "nncf-best"), ("fast", "ort-7bit"), ("max", "default"), (str(MANY), "default")]
+RUNS = (*EFFORTS, "fast-all", str(MANY), *PEERS)
+TIME_RATIOS = [
+    ("default", "nncf-best"),
+    ("fast", "ort-7bit"),
+    ("fast-all", "ort-7bit"),
+    ("max", "default"),
+    (str(MANY), "default"),
+]
 MEMORY_RATIOS = [(str(MANY), "default")]
 
 
@@ -43,7 +49,10 @@ def command(zoo, name, run, scratch):
         return zoo.peer_command(name, run)
     if run in EFFORTS:
         return zoo.quantkit_command(name, run, "--effort", run)
-    for index, sample in zip(range(MANY), cycle(sorted((zoo.folder(name) / "calib").iterdir()))):
+    samples = sorted((zoo.folder(name) / "calib").iterdir())
+    if run == "fast-all":
+        return zoo.quantkit_command(name, run, "--effort", "fast", "--samples", len(samples))
+    for index, sample in zip(range(MANY), cycle(samples)):
         (scratch / f"{index:04}.npy").symlink_to(sample.resolve())
     return zoo.quantkit_command(name, run, data=scratch)
 

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.calibration.mapping import peek
-from quantkit.calibration.statistics import collect
+from quantkit.calibration.statistics import Witness, collect
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.calibration.workers import Workers, open_workers
@@ -62,11 +62,18 @@ def build_table(
     tensors: Iterable[str] | None = None,
     progress: Progress | None = None,
     workers: Workers | None = None,
+    witness: Witness | None = None,
 ) -> CalibrationTable:
     """The table of a normalized model, from one pass over the batches. The fingerprint is the loaded model's."""
     method = options.method or "minmax"
     statistics, samples = collect(
-        normalized, batches, histograms=method != "minmax", tensors=tensors, progress=progress, workers=workers
+        normalized,
+        batches,
+        histograms=method != "minmax",
+        tensors=tensors,
+        progress=progress,
+        workers=workers,
+        witness=witness,
     )
     ranges = {name: TensorRange.of(summary, options) for name, summary in statistics.items()}
     percentile = (options.percentile or DEFAULT_PERCENTILE) if method == "percentile" else None

@@ -1,6 +1,6 @@
 """Reduce a model's tensors inside ONNX Runtime, while each is still in the cache, so that only figures come out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,9 +84,11 @@ class _Reducers:
 
 
 class Probe:
-    """A session that observes some of `float_tensors`. Threads may share it."""
+    """A session that observes some of `float_tensors`, and also hands over the `shown` ones. Threads may share it."""
 
-    def __init__(self, model: ir.Model, tensors: Mapping[str, int], keep_values: bool) -> None:
+    def __init__(
+        self, model: ir.Model, tensors: Mapping[str, int], keep_values: bool, shown: Sequence[str] = ()
+    ) -> None:
         model = model.clone()
         values, reducers = values_by_name(model.graph), _Reducers(model.graph)
         self._tensors, self._keep_values = tensors, keep_values
@@ -99,11 +101,14 @@ class Probe:
                 self._inner_shapes[name] = _fixed_inner_shape(values[name]) or reducers.shape(values[name])
         whole = [name for name in tensors if keep_values or name not in self._reductions]
         shapes = [shape for shape in self._inner_shapes.values() if isinstance(shape, str)]
-        self._session = Session(model, [*whole, *self._reductions.values(), *shapes])
+        self._session = Session(model, [*whole, *shown, *self._reductions.values(), *shapes])
 
-    def observe(self, feed: Feed) -> dict[str, Observation]:
-        """Run one batch. A tensor that turns out not to hold floats is left out."""
-        outputs = self._session.run(feed)
+    def run(self, feed: Feed) -> dict[str, Array]:
+        """One batch's outputs, among which are the shown tensors."""
+        return self._session.run(feed)
+
+    def observations(self, outputs: Mapping[str, Array]) -> dict[str, Observation]:
+        """What a run has observed. A tensor that turns out not to hold floats is left out."""
         seen = {}
         for name in self._tensors:
             values = outputs.get(name)

@@ -1,9 +1,11 @@
 """One streaming pass over the samples that summarizes the float tensors of a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from threading import Lock
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +24,18 @@ from quantkit.numerics.affine import Array
 Statistics = dict[str, TensorStatistics]
 
 
+class Witness(Protocol):
+    """Is shown some tensors of the batches that it wants, which spares it a pass of its own. Threads share it."""
+
+    tensors: Sequence[str]
+
+    def wants(self, batch: Batch) -> bool:
+        """Whether to be shown this batch."""
+
+    def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
+        """Take note of the tensors."""
+
+
 def collect(
     model: ir.Model,
     batches: Iterable[Batch],
@@ -30,11 +44,12 @@ def collect(
     tensors: Iterable[str] | None = None,
     progress: Progress | None = None,
     workers: Workers | None = None,
+    witness: Witness | None = None,
 ) -> tuple[Statistics, int]:
     """Statistics of the float tensors among `tensors` (or of all) in the model's order, and the number of samples."""
     wanted = None if tensors is None else set(tensors)
     chosen = {name: axes for name, axes in float_tensors(model.graph).items() if wanted is None or name in wanted}
-    return map_merge(_StatisticsJob(model, chosen, histograms), batches, workers, "Calibrating", progress)
+    return map_merge(_StatisticsJob(model, chosen, histograms, witness), batches, workers, "Calibrating", progress)
 
 
 @dataclass(frozen=True)
@@ -42,24 +57,36 @@ class _StatisticsJob:
     model: ir.Model
     tensors: dict[str, int]
     histograms: bool
+    witness: Witness | None
 
     def start(self) -> Callable[[Sequence[Batch]], Statistics]:
-        return partial(_summarize, Probe(self.model, self.tensors, keep_values=self.histograms))
+        probe_showing, starting = cache(partial(Probe, self.model, self.tensors, self.histograms)), Lock()
+
+        def observe(batch: Batch) -> dict[str, Observation]:
+            witness = self.witness if self.witness and self.witness.wants(batch) else None
+            with starting:
+                probe = probe_showing(tuple(witness.tensors) if witness else ())
+            with naming_samples(batch.feed, *batch.names):
+                outputs = probe.run(batch.feed)
+            seen = probe.observations(outputs)
+            _check_finite(seen, batch)
+            if witness:
+                witness.see(batch, outputs)
+            return seen
+
+        return partial(_summarize, observe)
 
     def merge(self, total: Statistics, part: Statistics) -> None:
         for name, statistics in part.items():
             total[name].merge(statistics)
 
 
-def _summarize(probe: Probe, batches: Sequence[Batch]) -> Statistics:
+def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequence[Batch]) -> Statistics:
     # Summing a few batches at a time spreads numpy's cost per call, which rivals a small model's forward pass.
     reductions: dict[str, dict[tuple[int, ...], list[Array]]] = defaultdict(lambda: defaultdict(list))
     histograms: dict[str, Histogram] = {}
     for batch in batches:
-        with naming_samples(batch.feed, *batch.names):
-            seen = probe.observe(batch.feed)
-        _check_finite(seen, batch)
-        for name, (shape, figures, values) in seen.items():
+        for name, (shape, figures, values) in observe(batch).items():
             reductions[name][shape].append(batch.real(figures))
             if values is not None:
                 largest = max(-figures[..., LOW].min(initial=0), figures[..., HIGH].max(initial=0))

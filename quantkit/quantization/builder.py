@@ -13,7 +13,7 @@ from quantkit.data.progress import Progress
 from quantkit.graph.work import macs
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.excerpts import Excerpts, take_excerpts
+from quantkit.quantization.excerpts import Excerpts, ExcerptTaker
 from quantkit.quantization.export import QdqModel
 from quantkit.quantization.placement import place
 from quantkit.quantization.plan import Plan
@@ -38,7 +38,10 @@ class Candidate:
 
 @dataclass
 class Builder:
-    """Measures the float model once, however many models it builds. `excluded` nodes always stay float."""
+    """Measures the float model once, however many models it builds.
+
+    `excluded` nodes always stay float. `taker` may have taken excerpts during calibration.
+    """
 
     model: ir.Model
     excluded: Mapping[str, str]
@@ -47,6 +50,7 @@ class Builder:
     effort: Effort
     table: CalibrationTable | None
     all_samples: Samples
+    taker: ExcerptTaker | None
     pool: Executor
     progress: Progress
 
@@ -106,8 +110,11 @@ class Builder:
 
     @cached_property
     def _excerpts(self) -> Excerpts:
-        feeds = [batch.feed for batch in self.samples.all]
-        return take_excerpts(self.model, self.placement.layers, feeds, self.effort.rows, self.pool)
+        taker = self.taker
+        if taker is None or taker.layers != self.placement.layers:
+            taker = ExcerptTaker(self.placement.layers, self.effort.rows)
+        taker.expect(self.samples.all)
+        return taker.finish(self.model, self.pool)
 
     def _unfitted(self, plan: Plan) -> ir.Model:
         qdq, layers = QdqModel(self.model, plan), plan.placement.layers

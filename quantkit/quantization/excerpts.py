@@ -1,13 +1,13 @@
 """What the float layers compute, at a few positions of each sample: the goal that fitting aims at."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.data.dataset import Feed
+from quantkit.data.dataset import Batch
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -29,24 +29,43 @@ class Excerpt(NamedTuple):
 Excerpts = dict[Layer, list[Excerpt]]
 
 
-def take_excerpts(
-    model: ir.Model, layers: Sequence[Layer], feeds: Sequence[Feed], most_rows: int, pool: Executor
-) -> Excerpts:
-    """An excerpt of each layer's output for each feed."""
-    session = Session(model, [name_of(layer.output) for layer in layers])
-    depths = np.array([layer.weights[0, 0].size for layer in layers])
-    rows = np.ceil(np.clip(depths / _DEEP, 1 / 4, 1) * most_rows / len(feeds)).astype(int).tolist()
+class ExcerptTaker:
+    """Takes an excerpt of each layer's output for each of some batches, from whichever pass runs them first."""
 
-    def excerpts(seed: int, feed: Feed) -> list[Excerpt]:
-        outputs, jitter = session.run(feed), np.random.default_rng(seed).random(max(rows))
-        spread = np.arange(len(jitter)) + jitter
-        return [
-            _excerpt(layer.channel_first(outputs[name_of(layer.output)]), spread[:count])
-            for layer, count in zip(layers, rows, strict=True)
+    def __init__(self, layers: Sequence[Layer], most_rows: int) -> None:
+        self.tensors: Sequence[str] = [name_of(layer.output) for layer in layers]
+        self.layers = list(layers)
+        self._rows = np.clip([layer.weights[0, 0].size / _DEEP for layer in layers], 1 / 4, 1) * most_rows
+        self._batches: Sequence[Batch] = ()
+        self._numbers: dict[int, int] = {}
+        self._taken: dict[int, list[Excerpt]] = {}
+
+    def expect(self, batches: Sequence[Batch]) -> None:
+        """Name the batches. Their number sets how many rows each gives, so excerpts for others are dropped."""
+        numbers = {id(batch): number for number, batch in enumerate(batches)}
+        if numbers != self._numbers:
+            self._batches, self._numbers, self._taken = batches, numbers, {}
+
+    def wants(self, batch: Batch) -> bool:
+        """Whether the batch is an expected one."""
+        return id(batch) in self._numbers
+
+    def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
+        """Take the excerpts of an expected batch."""
+        number, rows = self._numbers[id(batch)], np.ceil(self._rows / len(self._batches)).astype(int)
+        spread = np.arange(rows.max(initial=0)) + np.random.default_rng(number).random(rows.max(initial=0))
+        self._taken[number] = [
+            _excerpt(layer.channel_first(values[name]), spread[:count])
+            for layer, name, count in zip(self.layers, self.tensors, rows, strict=True)
         ]
 
-    by_feed = pool.map(excerpts, range(len(feeds)), feeds)
-    return dict(zip(layers, map(list, zip(*by_feed, strict=True)), strict=True))
+    def finish(self, model: ir.Model, pool: Executor) -> Excerpts:
+        """The excerpts, after running the batches that no pass has shown."""
+        if unseen := [batch for number, batch in enumerate(self._batches) if number not in self._taken]:
+            session = Session(model, self.tensors)
+            list(pool.map(lambda batch: self.see(batch, session.run(batch.feed)), unseen))
+        by_batch = (self._taken[number] for number in range(len(self._batches)))
+        return dict(zip(self.layers, map(list, zip(*by_batch, strict=True)), strict=True))
 
 
 def _excerpt(output: Array, spread: Array) -> Excerpt:

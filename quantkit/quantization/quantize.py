@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,6 +31,7 @@ from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.budget import meet_budget
 from quantkit.quantization.builder import Builder
 from quantkit.quantization.effort import EFFORTS
+from quantkit.quantization.excerpts import ExcerptTaker
 from quantkit.quantization.exclusion import excluded_nodes
 from quantkit.quantization.groups import split_groups
 from quantkit.quantization.placement import place
@@ -99,11 +100,12 @@ def quantize(
     # A budget is checked again and again, so it needs all of a stream that allows only one pass.
     batches = list(batches) if chosen.has_budget and not isinstance(batches, Dataset) else batches
     reservoir = Reservoir(effort.samples)
-    stream = reservoir.watch(batches)
+    taker = ExcerptTaker(place(normal.graph, target, excluded).layers, effort.rows) if effort.fits else None
+    stream = _kept_last(batches, reservoir, taker)
     observed = _observed(normal.graph, target, excluded)
     if table is None and first and observed:
-        outputs = set(map(name_of, normal.graph.outputs))
-        table = build_table("", normal, stream, ranging, observed | outputs, _counting(progress, batches))
+        observed.update(map(name_of, normal.graph.outputs))
+        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=taker)
     deque(stream, maxlen=0)
     if table is not None and not target.runs_groups:
         table = split_groups(normal, table, excluded)
@@ -111,7 +113,9 @@ def quantize(
     # Our own threads divide the work in a fixed way. Those of BLAS would make the bytes depend on their number.
     with ThreadPoolExecutor(thread_count()) as pool, threadpool_limits(1):
         samples = Samples.split(reservoir.batches)
-        builder = Builder(normal, excluded, target, chosen, effort, table, samples, pool, progress or _unreported)
+        builder = Builder(
+            normal, excluded, target, chosen, effort, table, samples, taker, pool, progress or _unreported
+        )
         candidate = meet_budget(builder, batches) if chosen.has_budget else builder.build(builder.default_plan())
     result = Quantized(summarize(loaded, builder, candidate), candidate.model, sources)
     if output is not None:
@@ -144,6 +148,14 @@ def _open(
             f"--max-drop needs labels: give --labels, or a folder for each class. {dataset.label_note}".strip()
         )
     return first, batches
+
+
+def _kept_last(batches: Iterable[Batch], reservoir: Reservoir, taker: ExcerptTaker | None) -> Iterator[Batch]:
+    """All batches. Those to fit on come last, once they are known, so that one pass serves calibration and fitting."""
+    yield from reservoir.overflow(batches)
+    if taker:
+        taker.expect(Samples.split(reservoir.batches).all)
+    yield from reservoir.batches
 
 
 def _observed(graph: ir.Graph, target: Target, excluded: dict[str, str]) -> set[str]:

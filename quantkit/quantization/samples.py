@@ -14,14 +14,14 @@ _FEWEST = 4
 
 
 class Reservoir:
-    """Passes batches on and keeps at most `limit`, whatever their number turns out to be."""
+    """Keeps at most `limit` samples of a stream, whatever their number turns out to be."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._heap: list[tuple[float, int, Batch]] = []
 
-    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches."""
+    def overflow(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches that are not kept."""
         samples = size = 0
         for index, batch in enumerate(batches):
             # The indices with the lowest such keys are always evenly spread, so data sorted by class is no problem.
@@ -30,7 +30,7 @@ class Reservoir:
             while len(self._heap) > _FEWEST and (samples > self._limit or size > _BYTES_A_SAMPLE * self._limit):
                 dropped = heapq.heappop(self._heap)[2]
                 samples, size = samples - dropped.count, size - _bytes(dropped)
-            yield batch
+                yield dropped
 
     @property
     def batches(self) -> list[Batch]:

@@ -38,9 +38,10 @@ def test_few_samples_are_no_worse_than_plain_rounding(sample, count, target, cha
     assert ours >= unseen_db(sample, count, target=target)
 
 
+@pytest.mark.parametrize("count", [16, 150])
 @pytest.mark.parametrize("method", ["minmax", "percentile", "entropy", "mse"])
-def test_a_method_gives_the_same_file_in_one_step_as_through_its_table(method, tmp_path):
-    model, data = classifier(), images(16)
+def test_a_method_gives_the_same_file_in_one_step_as_through_its_table(method, count, tmp_path):
+    model, data = classifier(), images(count)
     quantkit.calibrate(model, data, tmp_path / "table.json", method=method)
     direct = quantkit.quantize(model, data, method=method)
     assert as_bytes(quantkit.quantize(model, data, calibration=tmp_path / "table.json")) == as_bytes(direct)
