@@ -18,6 +18,7 @@ from quantkit.graph.serialize import ir_version_for
 # A tensor that describes a shape has at most two numbers an axis, and is computed in a few steps.
 _LONGEST_SHAPE = 32
 _DEEPEST_SHAPE_ARITHMETIC = 8
+_POOLS_COUNT_RIGHT_FROM_OPSET = 22
 
 
 @cache
@@ -124,6 +125,15 @@ def _ask_onnx(node: ir.Node, opsets: Mapping[str, int]) -> dict[str, onnx.TypePr
         return {}
 
 
+def _agreed_pool_shape(node: ir.Node, opsets: Mapping[str, int], shape: ir.Shape) -> ir.Shape:
+    """Older opsets count a last window that starts in the padding, which runtimes drop. Such a size is left open."""
+    newer = _ask_onnx(node, {**opsets, "": max(opsets[""], _POOLS_COUNT_RIGHT_FROM_OPSET)}).get(
+        name_of(node.outputs[0])
+    )
+    as_run = (ir.serde.deserialize_type_proto_for_shape(newer) if newer else None) or shape
+    return ir.Shape([size if size == other else None for size, other in zip(shape, as_run, strict=True)])
+
+
 def _merged(inferred: ir.Shape, known: ir.Shape | None) -> ir.Shape:
     if known is None or len(known) != len(inferred):
         return inferred
@@ -139,6 +149,8 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
         shape = _reshaped(node) if is_op(node, "Reshape") else None
         if shape is None:
             shape = ir.serde.deserialize_type_proto_for_shape(proto)
+        if shape is not None and is_op(node, "AveragePool", "LpPool", "MaxPool") and attribute(node, "ceil_mode"):
+            shape = _agreed_pool_shape(node, opsets, shape)
         if shape is not None and isinstance(value.type, ir.TensorType):
             value.shape = _merged(shape, value.shape)
             check_tensor_size(value.name, value.shape)

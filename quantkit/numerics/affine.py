@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 LevelType = Literal["uint8", "int8"]
+_SCALE_OF_ZEROS = 2.0**-12
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Affine:
         low, high = min(float(low), 0.0), max(float(high), 0.0)
         first = int(np.iinfo(dtype).min)
         scale = max(-low, high) / 127 if symmetric else (high - low) / 255
-        # An all-zero tensor is exact under any scale, and 1 keeps the products of scales far from underflow.
-        scale = float(np.float32(scale)) if scale > 1e-20 else 1.0
+        # An all-zero tensor is exact under any scale, but its readers count their bias in steps of that scale.
+        scale = float(np.float32(scale)) if scale > 1e-20 else _SCALE_OF_ZEROS
         return cls(scale, first + (128 if symmetric else round(-low / scale)), dtype)
 
     @property

@@ -1,8 +1,9 @@
 """Searches for the fewest layers to leave in float that meet an accuracy budget."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from quantkit.data.dataset import Batch
 from quantkit.errors import BudgetError
@@ -10,10 +11,23 @@ from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.builder import Builder, Candidate
 from quantkit.quantization.layers import Layer
 from quantkit.quantization.relief import Relief, reliefs
-from quantkit.quantization.score import Score, score_models
+from quantkit.quantization.score import score_models
 
 # Every try is a whole quantization, so only this many of the chosen layers are tried back in integers.
 _MOST_RETURNS = 8
+
+
+Layers = tuple[Layer, ...]
+
+
+class _Reached(NamedTuple):
+    sqnr_db: float | None
+    top1_drop: float | None
+
+    def meets(self, options: QuantizationOptions) -> bool:
+        keeps_top1 = options.max_drop is None or (self.top1_drop is not None and self.top1_drop <= options.max_drop)
+        keeps_sqnr = options.min_sqnr is None or (self.sqnr_db is not None and self.sqnr_db >= options.min_sqnr)
+        return keeps_top1 and keeps_sqnr
 
 
 class _HarmOrder:
@@ -22,10 +36,43 @@ class _HarmOrder:
     def __init__(self, growing: Iterator[Relief]) -> None:
         self._growing, self._layers = growing, tuple[Layer, ...]()
 
-    def first(self, count: int) -> tuple[Layer, ...]:
+    def first(self, count: int) -> Layers:
         while len(self._layers) < count:
             self._layers = next(self._growing).layers
         return self._layers[:count]
+
+
+class _Trials:
+    """Builds and scores each choice of float layers once. `best` is the last new one that met the budget."""
+
+    def __init__(self, builder: Builder, batches: Iterable[Batch]) -> None:
+        self._builder, self._batches = builder, batches
+        self.first_plan = builder.plan({})
+        self.reached: dict[frozenset[Layer], _Reached] = {}
+        self.best: Candidate | None = None
+
+    def passes(self, layers: Layers) -> bool:
+        builder, key = self._builder, frozenset(layers)
+        if key not in self.reached:
+            in_float = {layer.name: "needed to meet the accuracy asked for" for layer in layers}
+            candidate = builder.build(builder.plan(in_float) if layers else self.first_plan)
+            (score,) = score_models(builder.model, [candidate.model], self._batches, builder.pool)
+            # Fitted samples flatter a model, so the held-out ones must reach the SQNR too.
+            sqnrs = [each.sqnr_db for each in (score, candidate.score) if each and each.sqnr_db is not None]
+            self.reached[key] = _Reached(min(sqnrs, default=None), score.top1_drop)
+            if self.reached[key].meets(builder.options):
+                self.best = replace(candidate, score=score)
+        return self.reached[key].meets(builder.options)
+
+    def shortest_start(self, first: Callable[[int], Layers], most: int) -> Layers | None:
+        """The fewest of the `first` layers that pass, by doubling and then bisection."""
+        failing, count = 0, 1
+        while count <= most and not self.passes(first(count)):
+            failing, count = count, min(2 * count, most) if count < most else most + 1
+        while count <= most and count - failing > 1:
+            middle = (failing + count) // 2
+            failing, count = (failing, middle) if self.passes(first(middle)) else (middle, count)
+        return first(count) if count <= most else None
 
 
 def meet_budget(builder: Builder, batches: Iterable[Batch]) -> Candidate:
@@ -33,52 +80,32 @@ def meet_budget(builder: Builder, batches: Iterable[Batch]) -> Candidate:
 
     `batches` must allow several passes. The candidate's score is on all of them.
     """
-    first_plan = builder.plan({})
-    tried: dict[tuple[Layer, ...], tuple[bool, Score]] = {}
-    best: Candidate | None = None
-
-    def passes(layers: tuple[Layer, ...]) -> bool:
-        nonlocal best
-        if layers not in tried:
-            in_float = {layer.name: "needed to meet the accuracy asked for" for layer in layers}
-            candidate = builder.build(builder.plan(in_float) if layers else first_plan)
-            (score,) = score_models(builder.model, [candidate.model], batches, builder.pool)
-            # Fitted samples flatter a model, so the held-out ones must reach the SQNR too.
-            held = candidate.score is None or _reaches_sqnr(candidate.score, builder.options)
-            tried[layers] = held and _within(score, builder.options), score
-            best = replace(candidate, score=score) if tried[layers][0] else best
-        return tried[layers][0]
-
-    chosen: tuple[Layer, ...] = ()
-    if not passes(chosen):
-        order = _HarmOrder(reliefs(builder.model.graph, first_plan, builder.excluded, lambda _: 1, math.inf))
+    trials = _Trials(builder, batches)
+    if not trials.passes(()) and trials.first_plan.placement.layers:
+        order = _HarmOrder(reliefs(builder.model.graph, trials.first_plan, builder.excluded, lambda _: 1, math.inf))
         # With no layer left in integers the result would be the float model, which is no answer.
-        failing, count, most = 0, 1, len(first_plan.placement.layers) - 1
-        while count <= most and not passes(order.first(count)):
-            failing, count = count, min(2 * count, most) if count < most else most + 1
-        if count > most:
-            raise BudgetError(_shortfall([score for _, score in tried.values()], builder.options))
-        while count - failing > 1:
-            middle = (failing + count) // 2
-            failing, count = (failing, middle) if passes(order.first(middle)) else (middle, count)
-        chosen = order.first(count)
+        most = len(trials.first_plan.placement.layers) - 1
+        chosen = trials.shortest_start(order.first, most) or _sparing_another(trials, order.first(most + 1))
         for layer in chosen[-2::-1][:_MOST_RETURNS]:
-            fewer = tuple(other for other in chosen if other != layer)
-            chosen = fewer if passes(fewer) else chosen
-    assert best is not None
-    return best
+            chosen = fewer if trials.passes(fewer := _without(chosen, layer)) else chosen
+    if trials.best is None:
+        raise BudgetError(_shortfall(trials.reached.values(), builder.options))
+    return trials.best
 
 
-def _reaches_sqnr(score: Score, options: QuantizationOptions) -> bool:
-    return options.min_sqnr is None or (score.sqnr_db is not None and score.sqnr_db >= options.min_sqnr)
+def _sparing_another(trials: _Trials, ranked: Layers) -> Layers:
+    """The order is an estimate, so the layer that it ranks as the most harmless may be the one that must go."""
+    choices = (_without(ranked, spared) for spared in ranked[-2::-1][:_MOST_RETURNS])
+    passing = next(filter(trials.passes, choices), ())
+    suspects = passing[-1:] + passing[:-1]
+    return trials.shortest_start(lambda count: suspects[:count], len(suspects)) or ()
 
 
-def _within(score: Score, options: QuantizationOptions) -> bool:
-    keeps_top1 = options.max_drop is None or (score.top1_drop is not None and score.top1_drop <= options.max_drop)
-    return keeps_top1 and _reaches_sqnr(score, options)
+def _without(layers: Layers, layer: Layer) -> Layers:
+    return tuple(other for other in layers if other != layer)
 
 
-def _shortfall(scores: list[Score], options: QuantizationOptions) -> str:
+def _shortfall(scores: Collection[_Reached], options: QuantizationOptions) -> str:
     reached = []
     if options.min_sqnr is not None:
         sqnr = max((score.sqnr_db for score in scores if score.sqnr_db is not None), default=None)
@@ -89,6 +116,6 @@ def _shortfall(scores: list[Score], options: QuantizationOptions) -> str:
         drop = min(score.top1_drop or 0.0 for score in scores)
         reached.append(f"a drop of {drop:.2f} points against --max-drop {options.max_drop:g}")
     return (
-        f"No model with a quantized layer meets the budget. The best had {' and '.join(reached)}. "
+        f"No choice of float layers that was tried meets the budget. The best had {' and '.join(reached)}. "
         "Loosen the budget, or keep the float model."
     )

@@ -12,6 +12,7 @@ from quantkit.quantization.builder import Builder, Candidate
 from quantkit.quantization.layers import LAYER_OPS
 
 _NAMES_SHOWN = 5
+_POOR_DB = 10
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Summary:
             return "not measured; `quantkit compare` measures it on samples"
         samples = f"{self.checked_samples} sample{'s' * (self.checked_samples != 1)}"
         drop = "" if self.top1_drop is None else f", top-1 drop {self.top1_drop:.2f} points"
-        return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{' held out of the fit' * self.held_out}"
+        advice = ". That is poor; --min-sqnr 20 would leave the layers at fault in float" * (self.sqnr_db < _POOR_DB)
+        return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{' held out of the fit' * self.held_out}{advice}"
 
 
 def summarize(original: ir.Model, builder: Builder, candidate: Candidate) -> Summary:

@@ -1,10 +1,14 @@
 """A budget is met with the fewest layers in float, as an exhaustive search finds them, or refused."""
 
+import re
+
 import numpy as np
 import pytest
 
 import quantkit
 from quantkit.errors import BudgetError, DataError, OptionError
+from quantkit.quantization import budget
+from quantkit.quantization.relief import Relief
 from tests.quantization.networks import error_db, float_kernels, images, network, outputs_of
 
 NAMES = ["one", "two", "three", "four"]
@@ -83,3 +87,29 @@ def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work()
     assert spared.summary.int8_share >= 0.9
     assert error_db(small, spared.model, optimize=True) > error_db(small, whole.model, optimize=True) + 10
     assert float_layers(quantkit.quantize(touchy_network(2), images(16))) == set()
+
+
+def test_a_budget_is_met_even_if_the_harm_is_ranked_wrongly(monkeypatch):
+    def in_graph_order(graph, plan, *_):
+        return (Relief(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
+
+    monkeypatch.setattr(budget, "reliefs", in_graph_order)
+    model, data = touchy_network(3), images(16)
+    wanted = error_db(model, quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").model, data) - 1
+    assert float_layers(quantkit.quantize(model, data, min_sqnr=wanted, effort="fast")) == set(NAMES[2:])
+
+
+def test_a_refusal_never_quotes_a_figure_that_meets_the_budget():
+    model, data = network("y = Conv(x, full)"), images(8)
+    data[0] = data[0] / 30  # The held-out sample, whose error is by far the largest share of it.
+    with pytest.raises(BudgetError) as refusal:
+        quantkit.quantize(model, data, min_sqnr=30)
+    assert float(re.search(r"had (\S+) dB", str(refusal.value))[1]) < 30
+
+
+def test_a_poor_result_points_to_the_budget():
+    poor, good = (
+        quantkit.quantize(model, images(16), effort="fast").summary
+        for model in (network("a = Conv(x, point) y = Sin(a)", point=np.full((8, 8, 1, 1), 99.0)), touchy_network(1))
+    )
+    assert [("--min-sqnr" in str(summary), summary.sqnr_db < 10) for summary in (poor, good)] == [(1, 1), (0, 0)]

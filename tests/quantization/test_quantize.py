@@ -201,3 +201,25 @@ def test_fast_reads_a_part_of_the_data_unless_it_must_read_more(given, options, 
 
     quantkit.quantize(model, given(images(80)), effort="fast", progress=progress, **options)
     assert counts[-1] == read
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("with_data", [True, False])
+def test_a_pool_whose_last_window_runtimes_drop_gives_a_file_that_runs(pool, with_data):
+    body = f"""a = Conv(x, point) p = {pool}<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(a)
+               c = Conv(p, uneven) s = Sigmoid(c) m = Mul(c, s) y = Conv(m, evening)"""
+    sizes = np.geomspace(0.05, 20, 8)
+    weights = {"uneven": np.diag(sizes)[..., None, None], "evening": np.diag(1 / sizes)[..., None, None]}
+    model, data = network(body, inputs="float[1,8,7,7] x", **weights), images(16, shape=(8, 7, 7))
+    result = quantkit.quantize(model, data if with_data else None, calibration=quantkit.calibrate(model, data))
+    onnx.checker.check_model(result.model, full_check=True)
+    assert error_db(model, result.model, data, optimize=True) > 25
+
+
+@pytest.mark.parametrize("options", [{}, {"per_channel": False}, {"target": "acl"}])
+def test_a_tensor_of_zeros_leaves_the_next_bias_exact(options):
+    bias = np.linspace(-0.1, 0.1, 8)
+    model = network("a = Conv(x, point, low) r = Relu(a) y = Conv(r, full, fine)", low=np.full(8, -99.0), fine=bias)
+    result = quantkit.quantize(model, images(8), **options)
+    (actual,) = quantkit.Engine(result.model).run(None, {"x": images(1)[0]})
+    np.testing.assert_allclose(actual[0, :, 0, 0], bias, atol=0.001)
