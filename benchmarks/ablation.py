@@ -15,6 +15,7 @@ from quantkit.quantization.effort import EFFORTS
 MODELS = ("mobilenetv2", "mobilenetv3_small", "yunet", "selfie_seg")
 # Each field of `Effort` that switches a step off when it is zero.
 STEPS = {
+    "trims_outliers": "trimming outliers",
     "headroom": "headroom beyond the extremes seen",
     "trims_flat_ends": "trimming where the activation is flat",
     "probes": "measured sensitivity, and the float layers that need it",

@@ -1,5 +1,6 @@
 """Calibration, from a model and samples to a table."""
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any
@@ -10,6 +11,7 @@ from quantkit.calibration.mapping import peek
 from quantkit.calibration.statistics import Witness, collect
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
+from quantkit.calibration.trimming import FEWEST_SAMPLES, trimmable_tensors
 from quantkit.calibration.workers import Workers, open_workers
 from quantkit.data.dataset import Batch, open_dataset
 from quantkit.data.progress import Progress
@@ -65,16 +67,21 @@ def build_table(
     witness: Witness | None = None,
 ) -> CalibrationTable:
     """The table of a normalized model, from one pass over the batches. The fingerprint is the loaded model's."""
-    method = options.method or "minmax"
+    method = options.method or "auto"
+    histograms = trimmable_tensors(normalized.graph) if method == "auto" else () if method == "minmax" else None
     statistics, samples = collect(
         normalized,
         batches,
-        histograms=method != "minmax",
+        histograms=histograms,
         tensors=tensors,
         progress=progress,
         workers=workers,
         witness=witness,
     )
+    for summary in statistics.values() if method == "auto" else ():
+        # One value for each channel, as in a squeeze-excite block, is too few to tell an outlier by.
+        if samples < FEWEST_SAMPLES or math.prod(summary.shape[2:]) == 1:
+            summary.histogram = None
     ranges = {name: TensorRange.of(summary, options) for name, summary in statistics.items()}
     percentile = (options.percentile or DEFAULT_PERCENTILE) if method == "percentile" else None
     return CalibrationTable(model_fingerprint, method, samples, ranges, percentile)

@@ -1,6 +1,6 @@
 """Reduce a model's tensors inside ONNX Runtime, while each is still in the cache, so that only figures come out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,11 +87,11 @@ class Probe:
     """A session that observes some of `float_tensors`, and also hands over the `shown` ones. Threads may share it."""
 
     def __init__(
-        self, model: ir.Model, tensors: Mapping[str, int], keep_values: bool, shown: Sequence[str] = ()
+        self, model: ir.Model, tensors: Mapping[str, int], kept: Container[str], shown: Sequence[str] = ()
     ) -> None:
         model = model.clone()
         values, reducers = values_by_name(model.graph), _Reducers(model.graph)
-        self._tensors, self._keep_values = tensors, keep_values
+        self._tensors, self._kept = tensors, kept
         self._reductions: dict[str, str] = {}
         self._inner_shapes: dict[str, tuple[int, ...] | str] = {}
         # ONNX Runtime starts from the last of the graph's ends, so this order reduces each tensor as soon as it exists.
@@ -99,7 +99,7 @@ class Probe:
             if inner_axes:
                 self._reductions[name] = reducers.reductions(values[name], inner_axes)
                 self._inner_shapes[name] = _fixed_inner_shape(values[name]) or reducers.shape(values[name])
-        whole = [name for name in tensors if keep_values or name not in self._reductions]
+        whole = [name for name in tensors if name in kept or name not in self._reductions]
         shapes = [shape for shape in self._inner_shapes.values() if isinstance(shape, str)]
         self._session = Session(model, [*whole, *shown, *self._reductions.values(), *shapes])
 
@@ -115,10 +115,13 @@ class Probe:
             if name in self._reductions:
                 reductions, inner = outputs[self._reductions[name]], self._inner_shapes[name]
                 shape = tuple(outputs[inner].tolist()) if isinstance(inner, str) else reductions.shape[:2] + inner
-                seen[name] = Observation(shape, reductions.reshape(*shape[:2], 4), values)
+                reductions = reductions.reshape(*shape[:2], 4)
             elif isinstance(values, np.ndarray) and values.dtype.kind == "f":
                 values = values.astype(np.float32, copy=False)
-                seen[name] = Observation(values.shape, reduce_values(values), values if self._keep_values else None)
+                shape, reductions = values.shape, reduce_values(values)
+            else:
+                continue
+            seen[name] = Observation(shape, reductions, values if name in self._kept else None)
         return seen
 
 

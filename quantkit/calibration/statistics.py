@@ -1,7 +1,7 @@
 """One streaming pass over the samples that summarizes the float tensors of a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from threading import Lock
@@ -40,23 +40,27 @@ def collect(
     model: ir.Model,
     batches: Iterable[Batch],
     *,
-    histograms: bool,
+    histograms: Collection[str] | None,
     tensors: Iterable[str] | None = None,
     progress: Progress | None = None,
     workers: Workers | None = None,
     witness: Witness | None = None,
 ) -> tuple[Statistics, int]:
-    """Statistics of the float tensors among `tensors` (or of all) in the model's order, and the number of samples."""
+    """Statistics of the float tensors among `tensors` in the model's order, and the number of samples.
+
+    Those among `histograms` get one. For either, None means all.
+    """
     wanted = None if tensors is None else set(tensors)
     chosen = {name: axes for name, axes in float_tensors(model.graph).items() if wanted is None or name in wanted}
-    return map_merge(_StatisticsJob(model, chosen, histograms, witness), batches, workers, "Calibrating", progress)
+    counted = frozenset(chosen if histograms is None else histograms)
+    return map_merge(_StatisticsJob(model, chosen, counted, witness), batches, workers, "Calibrating", progress)
 
 
 @dataclass(frozen=True)
 class _StatisticsJob:
     model: ir.Model
     tensors: dict[str, int]
-    histograms: bool
+    histograms: frozenset[str]
     witness: Witness | None
 
     def start(self) -> Callable[[Sequence[Batch]], Statistics]:

@@ -6,7 +6,7 @@ from typing import Literal
 from quantkit.errors import OptionError
 from quantkit.options.declare import option
 
-Method = Literal["minmax", "percentile", "entropy", "mse"]
+Method = Literal["auto", "minmax", "percentile", "entropy", "mse"]
 DEFAULT_PERCENTILE = 99.999
 
 
@@ -14,7 +14,7 @@ DEFAULT_PERCENTILE = 99.999
 class CalibrationOptions:
     """The range method and its parameter."""
 
-    method: Method | None = option(None, "How activation ranges are chosen. A table uses minmax unless told otherwise.")
+    method: Method | None = option(None, "How activation ranges are chosen (auto, or minmax with --effort fast).")
     percentile: float | None = option(
         None,
         f"Percent of values that the percentile method keeps within each end of a range ({DEFAULT_PERCENTILE}).",

@@ -14,6 +14,8 @@ class Effort:
     probes: int = 8
     # A small model gets more passes, up to this many values of its tensors in all.
     probed_values: int = 50_000_000
+    # Whether the range method is `auto` unless one is named. Otherwise it is `minmax`.
+    trims_outliers: bool = True
     headroom: bool = True
     trims_flat_ends: bool = True
     equalizing_rounds: int = 24
@@ -30,7 +32,16 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(most_read=64, samples=4, probes=2, probed_values=0, equalizing_rounds=12, float_share=0, fits=False),
+    "fast": Effort(
+        most_read=64,
+        samples=4,
+        probes=2,
+        probed_values=0,
+        trims_outliers=False,
+        equalizing_rounds=12,
+        float_share=0,
+        fits=False,
+    ),
     "default": Effort(),
     "max": replace(Effort(), samples=512, probes=32, equalizing_rounds=64, rows=32768, block=4608),
 }

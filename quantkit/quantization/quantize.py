@@ -105,6 +105,7 @@ def quantize(
     observed = _observed(normal.graph, target, excluded)
     if table is None and first and observed:
         observed.update(map(name_of, normal.graph.outputs))
+        ranging = ranging if effort.trims_outliers or ranging.method else replace(ranging, method="minmax")
         table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=taker)
     deque(stream, maxlen=0)
     if table is not None and not target.runs_groups:

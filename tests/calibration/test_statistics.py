@@ -8,7 +8,7 @@ import pytest
 import quantkit
 from quantkit.errors import DataError, ModelError, OptionError
 
-METHODS = ("minmax", "percentile", "entropy", "mse")
+METHODS = ("auto", "minmax", "percentile", "entropy", "mse")
 
 
 def model_of(signature, body, opset=17):

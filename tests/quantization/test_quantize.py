@@ -39,13 +39,13 @@ def test_few_samples_are_no_worse_than_plain_rounding(sample, count, target, cha
 
 
 @pytest.mark.parametrize("count", [16, 150])
-@pytest.mark.parametrize("method", ["minmax", "percentile", "entropy", "mse"])
+@pytest.mark.parametrize("method", ["auto", "minmax", "percentile", "entropy", "mse"])
 def test_a_method_gives_the_same_file_in_one_step_as_through_its_table(method, count, tmp_path):
-    model, data = classifier(), images(count)
+    model, data = classifier(), [np.sinh(x) for x in images(count)]  # Long tails, for the methods to differ on.
     quantkit.calibrate(model, data, tmp_path / "table.json", method=method)
     direct = quantkit.quantize(model, data, method=method)
     assert as_bytes(quantkit.quantize(model, data, calibration=tmp_path / "table.json")) == as_bytes(direct)
-    assert error_db(model, direct.model) > 25
+    assert error_db(model, direct.model, data) > 20
 
 
 @pytest.mark.parametrize("method", ["percentile", "mse"])
@@ -223,3 +223,15 @@ def test_a_tensor_of_zeros_leaves_the_next_bias_exact(options):
     result = quantkit.quantize(model, images(8), **options)
     (actual,) = quantkit.Engine(result.model).run(None, {"x": images(1)[0]})
     np.testing.assert_allclose(actual[0, :, 0, 0], bias, atol=0.001)
+
+
+@pytest.mark.parametrize("count", [63, 64])
+def test_by_default_only_inner_unclamped_results_are_trimmed_and_only_after_many_samples(count):
+    model = network("a = Conv(x, point) s = Add(a, x) c = Conv(s, point2) r = Relu(c) y = Conv(r, full)")
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 512
+    data = np.random.default_rng(0).laplace(size=(count, 8, 512, 8)).astype(np.float32)
+    default, extremes, mse = (quantkit.calibrate(model, data, method=m).tensors for m in (None, "minmax", "mse"))
+    assert all(mse[name].high < extremes[name].high for name in "xascry")
+    for name in "xascry":
+        expected = mse if name in "as" and count == 64 else extremes
+        assert (default[name].low, default[name].high) == (expected[name].low, expected[name].high)
