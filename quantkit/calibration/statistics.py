@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from threading import Lock
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -25,12 +24,9 @@ Statistics = dict[str, TensorStatistics]
 
 
 class Witness(Protocol):
-    """Is shown some tensors of the batches that it wants, which spares it a pass of its own. Threads share it."""
+    """Is shown some tensors of every batch, which spares it a pass of its own. Threads share it."""
 
     tensors: Sequence[str]
-
-    def wants(self, batch: Batch) -> bool:
-        """Whether to be shown this batch."""
 
     def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
         """Take note of the tensors."""
@@ -64,12 +60,10 @@ class _StatisticsJob:
     witness: Witness | None
 
     def start(self) -> Callable[[Sequence[Batch]], Statistics]:
-        probe_showing, starting = cache(partial(Probe, self.model, self.tensors, self.histograms)), Lock()
+        witness = self.witness
+        probe = Probe(self.model, self.tensors, self.histograms, witness.tensors if witness else ())
 
         def observe(batch: Batch) -> dict[str, Observation]:
-            witness = self.witness if self.witness and self.witness.wants(batch) else None
-            with starting:
-                probe = probe_showing(tuple(witness.tensors) if witness else ())
             with naming_samples(batch.feed, *batch.names):
                 outputs = probe.run(batch.feed)
             seen = probe.observations(outputs)

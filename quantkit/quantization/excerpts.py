@@ -46,12 +46,10 @@ class ExcerptTaker:
         if numbers != self._numbers:
             self._batches, self._numbers, self._taken = batches, numbers, {}
 
-    def wants(self, batch: Batch) -> bool:
-        """Whether the batch is an expected one."""
-        return id(batch) in self._numbers
-
     def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
-        """Take the excerpts of an expected batch."""
+        """Take the batch's excerpts, if it is an expected one."""
+        if id(batch) not in self._numbers:
+            return
         number, rows = self._numbers[id(batch)], np.ceil(self._rows / len(self._batches)).astype(int)
         spread = np.arange(rows.max(initial=0)) + np.random.default_rng(number).random(rows.max(initial=0))
         self._taken[number] = [
