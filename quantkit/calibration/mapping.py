@@ -23,7 +23,7 @@ from quantkit.graph.save import to_proto
 R = TypeVar("R")
 
 _CHUNK_BATCHES = 16
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 22
 _MAX_SHARDS = 128
 _CHUNKS_IN_FLIGHT = 16
 
