@@ -113,3 +113,10 @@ def test_a_poor_result_points_to_the_budget():
         for model in (network("a = Conv(x, point) y = Sin(a)", point=np.full((8, 8, 1, 1), 99.0)), touchy_network(1))
     )
     assert [("--min-sqnr" in str(summary), summary.sqnr_db < 10) for summary in (poor, good)] == [(1, 1), (0, 0)]
+
+
+@pytest.mark.parametrize("target", ["portable", "acl"])
+def test_what_runs_in_float_anyway_counts_against_the_unasked_float_layers(target):
+    tail = "h = Conv(t3, broad) n = Conv(h, narrow) y = ConvTranspose(n, up)"
+    model = touchy_network(2, tail, "float[N,40,8,8] y", broad=(256, 8, 1, 1), narrow=(8, 256, 1, 1), up=(8, 40, 1, 1))
+    assert quantkit.quantize(model, images(16), target=target).summary.int8_share >= 0.92
