@@ -2,7 +2,7 @@
 
     python benchmarks/portability.py [NAME ...] [--shared ../shared] [--samples 2]
 
-Needs x86-64 Linux and qemu-x86_64 (Debian: qemu-user). Every layer is also run on the levels that it read natively, so
+Needs Linux, VNNI and qemu-x86_64 (Debian: qemu-user). Every layer is also run on the levels that it read natively, so
 that a last-bit difference in a float op neither hides a saturation nor passes for one. The control, `ort-u8s8`, has
 full-range int8 weights. The exit is non-zero unless all our layers are right and some of the control's are not.
 """
@@ -128,7 +128,7 @@ def main():
     if any(wrong[::2]):
         sys.exit("A quantkit file gives other results without VNNI.")
     if not all(wrong[1::2]):
-        sys.exit("The control did not differ, so this shows nothing. Has this CPU VNNI itself?")
+        sys.exit("The control did not differ, so this shows nothing. Run it on a CPU with VNNI.")
 
 
 if __name__ == "__main__":
