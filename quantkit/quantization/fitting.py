@@ -1,10 +1,10 @@
 """Fits one layer's integer weights and bias, so that on its quantized inputs it does what the float layer did."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -22,6 +22,8 @@ _TASKS = 2
 # A row of few weights may fall luckily or unluckily on a grid, so several are tried.
 _FEW_WEIGHTS = 32
 _STRETCHES = np.linspace(0.9, 1.1, 12, dtype=np.float32)
+# Under one scale for a whole layer, clipping a few large weights may cost less than coarse steps for all the others.
+_NARROWINGS = 0.8 ** np.arange(1, 8, dtype=np.float32)[:, None]
 
 
 def fit_layer(
@@ -47,17 +49,18 @@ def fit_layer(
         change = solve(curvatures[0], gradient)
         weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
 
-    grid = covering_grid(weights, bias, plan.encodings[layer], plan.input_scale(layer))
+    encoding = plan.encodings[layer]
+    grid = covering_grid(weights, bias, encoding, plan.input_scale(layer))
     if not effort.feeds_errors_on:
         result = QuantizedWeights(grid, grid.nearest(weights), bias)
-    elif depth <= _FEW_WEIGHTS and plan.encodings[layer].per_channel:
+    elif depth <= _FEW_WEIGHTS and encoding.per_channel:
         result = QuantizedWeights(*_on_luckiest_grid(weights, grid, curvatures[0]), bias)
     else:
-        steps = grid.steps(depth)
-        levels = pool.map(
-            lambda c, b: c.round(weights[..., b], steps[..., b], grid.low, grid.high)[0], curvatures, blocks
+        narrower = (
+            covering_grid(weights.clip(*ends), bias, encoding, plan.input_scale(layer))
+            for ends in (() if encoding.per_channel else _NARROWINGS * np.array([weights.min(), weights.max()]))
         )
-        result = QuantizedWeights(grid, np.concatenate(list(levels), axis=2), bias)
+        result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), curvatures, blocks, pool), bias)
     return (
         replace(result, bias=mean.residual(result.real).ravel())
         if bias is not None and effort.corrects_bias
@@ -78,6 +81,24 @@ def _trust(weights: Array, change: Array, held: Rows) -> np.float32:
     """The share of a change that serves samples which it was not fitted on best. An overfitted one gets none."""
     effect = change @ held.inputs
     return np.float32(np.clip((effect * held.residual(weights)).sum() / (np.square(effect).sum() + 1e-30), 0, 1))
+
+
+def _on_best_grid(
+    weights: Array, grids: Iterable[Grid], curvatures: list[Curvature], blocks: list[slice], pool: Executor
+) -> tuple[Grid, Array]:
+    """Try the grids in turn, for as long as each causes less error than the one before."""
+
+    def rounded(grid: Grid, curvature: Curvature, block: slice) -> tuple[Array, Array]:
+        return curvature.round(weights[..., block], grid.steps(weights.shape[2])[..., block], grid.low, grid.high)
+
+    best, least = None, np.inf
+    for grid in grids:
+        levels, costs = zip(*pool.map(partial(rounded, grid), curvatures, blocks), strict=True)
+        if best and np.sum(costs) >= least:
+            break
+        best, least = (grid, np.concatenate(levels, axis=2)), np.sum(costs)
+    assert best is not None
+    return best
 
 
 def _on_luckiest_grid(weights: Array, grid: Grid, curvature: Curvature) -> tuple[Grid, Array]:

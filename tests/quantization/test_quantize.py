@@ -9,6 +9,7 @@ import pytest
 import quantkit
 from quantkit.calibration import workers
 from quantkit.errors import DataError, OptionError, QuantkitError
+from quantkit.quantization import fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 
 PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "precise_share": 0, "float_share": 0}
@@ -235,3 +236,15 @@ def test_by_default_only_inner_unclamped_results_are_trimmed_and_only_after_many
     for name in "xascry":
         expected = mse if name in "as" and count == 64 else extremes
         assert (default[name].low, default[name].high) == (expected[name].low, expected[name].high)
+
+
+def test_one_scale_for_a_layer_gains_from_clipping_a_weight_that_others_can_stand_in_for(monkeypatch):
+    weights = np.random.default_rng(0).normal(size=(4096, 8, 3, 3))
+    weights[0, 0, 0, 0] = 12
+    model, scores = network("y = Conv(x, large)", large=weights), []
+    data = [x.mean(axis=1, keepdims=True) + x / 20 for x in images(40)]
+    for narrowings in (fitting._NARROWINGS, fitting._NARROWINGS[:0]):
+        monkeypatch.setattr(fitting, "_NARROWINGS", narrowings)
+        result = quantkit.quantize(model, data[:32], per_channel=False, weights_only=True)
+        scores.append(error_db(model, result.model, data[32:]))
+    assert scores[0] > scores[1] + 1
