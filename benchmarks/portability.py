@@ -18,9 +18,9 @@ import onnx
 from engine_timing import print_table
 from onnx import helper, numpy_helper
 from zoo_bench import call, command_line, open_zoo
+from zoo_flow import worst_sqnr
 
 from quantkit.graph.session import ort
-from quantkit.numerics.metrics import ErrorEnergy
 
 EMULATOR = ("qemu-x86_64", "-cpu", "Haswell")
 CONTROL = "ort-u8s8"
@@ -44,13 +44,6 @@ def outputs(model, feeds, emulator=()):
         call([*emulator, sys.executable, "-c", RUN, *paths])
         with np.load(paths[2]) as arrays:
             return dict(zip((value.name for value in model.graph.output), arrays.values(), strict=True))
-
-
-def worst_sqnr(expected, actual):
-    energies = {name: ErrorEnergy() for name in expected}
-    for name, energy in energies.items():
-        energy.add(expected[name], actual[name])
-    return min(energy.sqnr_db for energy in energies.values())
 
 
 def fused(path):

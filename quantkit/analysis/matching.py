@@ -7,10 +7,18 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from quantkit.analysis.levels import level_tensors
-from quantkit.graph.edit import attribute, is_float, is_op, name_of, sole_consumer, values_by_name, values_read
+from quantkit.graph.edit import (
+    LAYER_OPS,
+    attribute,
+    is_float,
+    is_op,
+    name_of,
+    sole_consumer,
+    values_by_name,
+    values_read,
+)
 from quantkit.graph.rescaling import read_factors
 from quantkit.numerics.affine import Affine, Array
-from quantkit.quantization.layers import LAYER_OPS
 from quantkit.quantization.pointwise import activation_after, clamp_bounds, pointwise_nodes
 
 # Past these, the two models may hold different rows of different lengths.

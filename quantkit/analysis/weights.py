@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.results import WeightRanges
-from quantkit.graph.edit import attribute, constant, optional_input
+from quantkit.graph.edit import LAYER_OPS, attribute, constant, optional_input
 from quantkit.numerics.affine import Array
-from quantkit.quantization.layers import LAYER_OPS
 
 _OPERATOR_FORMS = ("QGemm", "QLinearConv", "QLinearMatMul")
 _BIAS_INDEX = {"QGemm": 6, "QLinearConv": 8}

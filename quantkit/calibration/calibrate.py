@@ -1,6 +1,5 @@
 """Calibration, from a model and samples to a table."""
 
-import math
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any
@@ -11,7 +10,7 @@ from quantkit.calibration.mapping import peek
 from quantkit.calibration.statistics import Witness, collect
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
-from quantkit.calibration.trimming import FEWEST_SAMPLES, trimmable_tensors
+from quantkit.calibration.trimming import shows_outliers, trimmable_tensors
 from quantkit.calibration.workers import Workers, open_workers
 from quantkit.data.dataset import Batch, open_dataset
 from quantkit.data.progress import Progress
@@ -78,9 +77,8 @@ def build_table(
         workers=workers,
         witness=witness,
     )
-    for summary in statistics.values() if method == "auto" else ():
-        # One value for each channel, as in a squeeze-excite block, is too few to tell an outlier by.
-        if samples < FEWEST_SAMPLES or math.prod(summary.shape[2:]) == 1:
+    for summary in statistics.values():
+        if method == "auto" and not shows_outliers(summary.shape, samples):
             summary.histogram = None
     ranges = {name: TensorRange.of(summary, options) for name, summary in statistics.items()}
     percentile = (options.percentile or DEFAULT_PERCENTILE) if method == "percentile" else None

@@ -1,6 +1,6 @@
 """Small questions about, and edits of, an onnx-ir graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from quantkit.numerics.affine import Array
 
 Dims = tuple[int | str, ...]
+LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -153,6 +154,21 @@ def nodes_needed(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Node]:
             needed.add(node)
             pending += values_read(node)
     return [node for node in graph if node in needed]
+
+
+def _reads_values(node: ir.Node) -> bool:
+    return not is_op(node, "Shape", "Size")
+
+
+def values_leading_to(
+    graph: ir.Graph, ends: Container[ir.Node], through: Callable[[ir.Node], bool] = _reads_values
+) -> set[ir.Value]:
+    """The tensors that reach one of `ends` through the accepted nodes; by default, all that read more than a shape."""
+    leading: set[ir.Value] = set()
+    for node in reversed(graph):
+        if node in ends or (not leading.isdisjoint(node.outputs) and through(node)):
+            leading.update(values_read(node))
+    return leading
 
 
 def remove_if_unused(node: ir.Node) -> None:

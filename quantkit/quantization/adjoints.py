@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, required_input
+from quantkit.graph.edit import LAYER_OPS, attribute, constant, is_float, is_op, name_of, required_input
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.layers import LAYER_OPS, Layer, why_not_a_layer
+from quantkit.quantization.layers import Layer, why_not_a_layer
 from quantkit.quantization.placement import MOVING_OPS
 from quantkit.quantization.pointwise import UNARY_OPS, variables
 from quantkit.quantization.windows import Window

@@ -12,8 +12,6 @@ from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, o
 from quantkit.numerics.affine import Array
 from quantkit.quantization.windows import Window
 
-LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
 
 def why_not_a_layer(node: ir.Node) -> str | None:
     """What keeps a node of one of `LAYER_OPS` from having integer weights, if anything."""

@@ -1,12 +1,13 @@
 """Decides which nodes run in integers, and so which tensors are quantized."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import onnx_ir as ir
 
 from quantkit.graph.edit import (
+    LAYER_OPS,
     attribute,
     bodies,
     constant,
@@ -16,9 +17,10 @@ from quantkit.graph.edit import (
     optional_input,
     rank,
     sole_consumer,
+    values_leading_to,
     values_read,
 )
-from quantkit.quantization.layers import LAYER_OPS, Layer, why_not_a_layer
+from quantkit.quantization.layers import Layer, why_not_a_layer
 from quantkit.quantization.pointwise import Activation, activation_after, clamp_bounds, pointwise_nodes, variables
 from quantkit.quantization.targets import Target
 
@@ -82,9 +84,9 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
     free = [node for node in graph if node.name not in excluded]
     layers = {node: Layer(node) for node in free if is_op(node, *LAYER_OPS) and why_not_a_layer(node) is None}
     roles = {node: role for node in free if node not in pointwise and (role := _role(node))}
-    before_layers = _values_leading_to(graph, layers, lambda node: not is_op(node, "Shape", "Size"))
+    before_layers = values_leading_to(graph, layers)
     # Between float nodes, an integer op would add rounding and conversions, and save nothing.
-    wanted = _values_leading_to(graph, layers, lambda node: node in roles or node in pointwise)
+    wanted = values_leading_to(graph, layers, lambda node: node in roles or node in pointwise)
     near_integers: set[ir.Value] = set()
     after_layers: set[ir.Value] = set()
     for node in graph:
@@ -106,16 +108,6 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
     found = (activation_after(value, allowed) for value in placement.tensors)
     placement.activations = {activation.input: activation for activation in found if activation}
     return placement
-
-
-def _values_leading_to(
-    graph: ir.Graph, layers: Container[ir.Node], through: Callable[[ir.Node], bool]
-) -> set[ir.Value]:
-    leading: set[ir.Value] = set()
-    for node in reversed(graph):
-        if node in layers or (not leading.isdisjoint(node.outputs) and through(node)):
-            leading.update(values_read(node))
-    return leading
 
 
 def _follows_integers(node: ir.Node, near_integers: set[ir.Value]) -> bool:

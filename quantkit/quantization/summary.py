@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.edit import LAYER_OPS, is_op, name_of
 from quantkit.graph.save import saved_bytes
 from quantkit.graph.work import integer_share
 from quantkit.quantization.builder import Builder, Candidate
-from quantkit.quantization.layers import LAYER_OPS
 
 _NAMES_SHOWN = 5
 _POOR_DB = 10

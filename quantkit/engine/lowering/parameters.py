@@ -7,10 +7,8 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import is_qdq
 from quantkit.engine.ops.operator import Shape
-from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.edit import LAYER_OPS, is_op, name_of
 from quantkit.numerics.affine import Array
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def find_parameters(graph: ir.Graph) -> list[ir.Value]:
@@ -35,4 +33,4 @@ def _is_parameter(node: ir.Node, index: int, quantized: bool, depth: int) -> boo
         return index > 0 or _configures(node.outputs[0], True, depth - 1)
     if is_op(node, "Cast", "Mul"):
         return not quantized and _configures(node.outputs[0], False, depth - 1)
-    return index > 0 and (is_op(node, "ConvInteger", "MatMulInteger") or (quantized and is_op(node, *_LAYERS)))
+    return index > 0 and (is_op(node, "ConvInteger", "MatMulInteger") or (quantized and is_op(node, *LAYER_OPS)))
