@@ -12,10 +12,14 @@ from quantkit.errors import DeviceError, OptionError
 _MAX_THREADS = 8
 
 
+def available_cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count() -> int:
-    """One a core that this process may use, up to a limit, since each holds a sample's tensors."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_THREADS)
+    """One for each available core, up to a limit, since each holds a sample's tensors."""
+    return min(available_cores(), _MAX_THREADS)
 
 
 @dataclass(frozen=True)

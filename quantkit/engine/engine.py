@@ -1,7 +1,6 @@
 """Runs any ONNX model, with its quantized layers in the exact integer arithmetic of Arm Compute Library."""
 
 import hashlib
-import os
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from threading import Lock
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.calibration.workers import available_cores
 from quantkit.engine.executable import Executable
 from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
@@ -65,7 +65,7 @@ class Engine:
         self._source = Source(model, list(model.graph.outputs), self.options, {})
         if self.adapter and not self._source.has_integer_work:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
-        self._workers = Workers(self.options.threads or _available_cores())
+        self._workers = Workers(self.options.threads or available_cores())
         self._runners: OrderedDict[Hashable, Runner] = OrderedDict()
         self._planning = Lock()
 
@@ -144,10 +144,6 @@ def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
             raise OptionError(f"The model has no tensor {name!r}.{suggestion(name, values)}")
     graph.outputs.clear()
     graph.outputs.extend(values[name] for name in names)
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _gpu_adapter() -> str:
