@@ -13,12 +13,12 @@ from quantkit.analysis.matching import Checkpoint, Counterpart
 from quantkit.analysis.outputs import OutputTotals
 from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.tally import Tally
-from quantkit.calibration.workers import thread_count
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
 from quantkit.graph.edit import values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
+from quantkit.parallel.workers import thread_count
 
 # An effect on the outputs costs a run of the float model for each layer and batch. One large image tells enough.
 _EFFECT_RUNS, _EFFECT_BATCHES, _EFFECT_VALUES = 320, 4, 1 << 26

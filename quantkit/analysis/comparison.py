@@ -20,8 +20,6 @@ from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.samples import Samples, open_samples
 from quantkit.analysis.saturation import saturation_warnings
 from quantkit.analysis.verdict import db_text
-from quantkit.calibration.mapping import map_merge
-from quantkit.calibration.workers import open_workers
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.files import PathLike, check_kind, check_output
@@ -32,6 +30,8 @@ from quantkit.options.comparison import ComparisonOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import declarations, flag, resolve
 from quantkit.options.engine import EngineOptions
+from quantkit.parallel.mapping import map_merge
+from quantkit.parallel.workers import open_workers
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4

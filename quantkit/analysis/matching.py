@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from quantkit.analysis.levels import level_tensors
+from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes
 from quantkit.graph.edit import (
     LAYER_OPS,
     attribute,
@@ -19,7 +20,6 @@ from quantkit.graph.edit import (
 )
 from quantkit.graph.rescaling import read_factors
 from quantkit.numerics.affine import Affine, Array
-from quantkit.quantization.pointwise import activation_after, clamp_bounds, pointwise_nodes
 
 # Past these, the two models may hold different rows of different lengths.
 _SELECTING_OPS = ("ArgMax", "ArgMin", "Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")

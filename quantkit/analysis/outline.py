@@ -10,9 +10,9 @@ import onnx_ir as ir
 from quantkit.analysis.matching import Counterpart
 from quantkit.analysis.results import WeightRanges
 from quantkit.analysis.weights import expects_other_input_scale, has_weights, weight_ranges
+from quantkit.graph.activations import pointwise_nodes, variables
 from quantkit.graph.edit import constant, is_float, is_op, name_of, values_by_name, values_read
-from quantkit.quantization.placement import MOVING_OPS
-from quantkit.quantization.pointwise import pointwise_nodes, variables
+from quantkit.graph.traits import MOVING_OPS
 
 
 def exclude_options(names: Sequence[str]) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.analysis.accuracy import class_count
-from quantkit.calibration.mapping import peek
 from quantkit.data.dataset import Batch, Dataset, open_dataset
 from quantkit.data.inputs import batch_size
 from quantkit.errors import OptionError
@@ -16,6 +15,7 @@ from quantkit.graph.edit import Dims, dims, name_of
 from quantkit.graph.load import input_specs
 from quantkit.graph.session import Session
 from quantkit.options.data import DataOptions
+from quantkit.parallel.mapping import peek
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from quantkit.calibration.mapping import peek
 from quantkit.calibration.statistics import Witness, collect
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.calibration.trimming import shows_outliers, trimmable_tensors
-from quantkit.calibration.workers import Workers, open_workers
 from quantkit.data.dataset import Batch, open_dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError
@@ -21,6 +19,8 @@ from quantkit.graph.normalize import normalize
 from quantkit.options.calibration import DEFAULT_PERCENTILE, CalibrationOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import resolve
+from quantkit.parallel.mapping import peek
+from quantkit.parallel.workers import Workers, open_workers
 
 
 def calibrate(

@@ -10,15 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.histogram import Histogram
-from quantkit.calibration.mapping import map_merge
 from quantkit.calibration.probe import Observation, Probe, float_tensors
 from quantkit.calibration.summary import HIGH, LOW, SQUARES, TensorStatistics
-from quantkit.calibration.workers import Workers
 from quantkit.data.dataset import Batch
 from quantkit.data.inputs import naming_samples
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
 from quantkit.numerics.affine import Array
+from quantkit.parallel.mapping import map_merge
+from quantkit.parallel.workers import Workers
 
 Statistics = dict[str, TensorStatistics]
 

@@ -30,11 +30,11 @@ def run(
 ) -> None:
     """Run a model in the engine, and write one array for each output, with the samples along axis 0."""
     from quantkit.analysis.input_range import range_warnings
-    from quantkit.calibration.mapping import peek
     from quantkit.data.dataset import open_dataset
     from quantkit.engine.engine import Engine
     from quantkit.engine.recording import record_outputs
     from quantkit.graph.load import input_specs, load, source_files
+    from quantkit.parallel.mapping import peek
 
     engine_options, data_options = resolve(options, EngineOptions, DataOptions)
     loaded = load(model)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.calibration.workers import available_cores
 from quantkit.engine.executable import Executable
 from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
@@ -27,6 +26,7 @@ from quantkit.graph.limits import check_tensor_size
 from quantkit.graph.load import ModelSource, load
 from quantkit.options.declare import resolve
 from quantkit.options.engine import EngineOptions
+from quantkit.parallel.workers import available_cores
 
 PLANS_KEPT = 16
 

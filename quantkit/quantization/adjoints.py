@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.activations import UNARY_OPS, variables
 from quantkit.graph.edit import LAYER_OPS, attribute, constant, is_float, is_op, name_of, required_input
+from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.session import Session
+from quantkit.graph.traits import MOVING_OPS
+from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
-from quantkit.quantization.layers import Layer, why_not_a_layer
-from quantkit.quantization.placement import MOVING_OPS
-from quantkit.quantization.pointwise import UNARY_OPS, variables
-from quantkit.quantization.windows import Window
 
 # A channel that is switched off on these few samples may be on for others, so no slope is taken as quite zero.
 _LEAK = 0.05

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from quantkit.data.dataset import Batch
 from quantkit.errors import BudgetError
+from quantkit.graph.layers import Layer
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.builder import Builder, Candidate
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.relief import Relief, reliefs
 from quantkit.quantization.score import score_models
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.tensor_range import TensorRange
+from quantkit.graph.activations import Activation, clamp_bounds, variables
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization.placement import Placement, Role
-from quantkit.quantization.pointwise import Activation, clamp_bounds, variables
 
 T = TypeVar("T", bound=Hashable)
 Ranges = Mapping[str, TensorRange]

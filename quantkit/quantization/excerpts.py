@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import Batch
 from quantkit.graph.edit import name_of
+from quantkit.graph.layers import Layer
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.layers import Layer
 
 # Layers with this many inputs to fit get all the rows, and shallower ones fewer.
 _DEEP = 256

@@ -3,14 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.activations import Activation, clamp_bounds
 from quantkit.graph.edit import dims, is_op, name_of, remove_unused, required_input, values_by_name
+from quantkit.graph.layers import Layer
 from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from quantkit.numerics.affine import Affine, Array
 from quantkit.quantization.editor import Editor
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.placement import is_odd_pool
 from quantkit.quantization.plan import Plan
-from quantkit.quantization.pointwise import Activation, clamp_bounds
 from quantkit.quantization.weight_nodes import gate_weights, give_weights
 from quantkit.quantization.weights import QuantizedWeights
 

@@ -8,10 +8,10 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.curvature import factor, solve
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.rounding import Curvature
 from quantkit.quantization.rows import Pair, RowReader, Rows

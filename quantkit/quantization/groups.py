@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
+from quantkit.graph.activations import clamp_bounds
 from quantkit.graph.edit import is_op, name_of, remove_if_unused, sole_consumer
+from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.quantization.editor import Editor
-from quantkit.quantization.layers import Layer, why_not_a_layer
-from quantkit.quantization.pointwise import clamp_bounds
 
 
 def split_groups(model: ir.Model, table: CalibrationTable, excluded: Collection[str]) -> CalibrationTable:

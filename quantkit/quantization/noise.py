@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.channels import Channels
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.reach import Reach
 from quantkit.quantization.weights import Encoding
 

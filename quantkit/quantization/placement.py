@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from quantkit.graph.activations import Activation, activation_after, clamp_bounds, pointwise_nodes, variables
 from quantkit.graph.edit import (
     LAYER_OPS,
     attribute,
@@ -20,14 +21,9 @@ from quantkit.graph.edit import (
     values_leading_to,
     values_read,
 )
-from quantkit.quantization.layers import Layer, why_not_a_layer
-from quantkit.quantization.pointwise import Activation, activation_after, clamp_bounds, pointwise_nodes, variables
+from quantkit.graph.layers import Layer, why_not_a_layer
+from quantkit.graph.traits import MOVING_OPS
 from quantkit.quantization.targets import Target
-
-MOVING_OPS = (
-    *("DepthToSpace", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split"),
-    *("Squeeze", "Transpose", "Unsqueeze"),
-)
 
 
 class Role(Enum):

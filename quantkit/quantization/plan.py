@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.activations import Activation
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Affine, Array
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.placement import Placement
-from quantkit.quantization.pointwise import Activation
 from quantkit.quantization.targets import Target
 from quantkit.quantization.weights import Encoding
 

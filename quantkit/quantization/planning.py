@@ -8,18 +8,18 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
+from quantkit.graph.activations import Activation
 from quantkit.graph.edit import dims, is_op, name_of
+from quantkit.graph.layers import Layer
 from quantkit.graph.rescaling import recordable
 from quantkit.numerics.affine import Affine, Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.quantization.channels import Channels, trace_channels, upper_bound
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.equalization import equalize, filling_factors
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.noise import ActivationNoise, WeightNoise
 from quantkit.quantization.placement import Placement
 from quantkit.quantization.plan import Plan
-from quantkit.quantization.pointwise import Activation
 from quantkit.quantization.reach import Reach, Seen, reaches
 from quantkit.quantization.sensitivity import Gains, gain_of
 from quantkit.quantization.targets import Target

@@ -12,9 +12,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from quantkit.calibration.calibrate import build_table
-from quantkit.calibration.mapping import peek
 from quantkit.calibration.table import CalibrationTable
-from quantkit.calibration.workers import thread_count
 from quantkit.data.dataset import Batch, Dataset, open_dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError, ModelError, OptionError
@@ -28,6 +26,8 @@ from quantkit.options.calibration import CalibrationOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import resolve
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.parallel.mapping import peek
+from quantkit.parallel.workers import thread_count
 from quantkit.quantization.budget import meet_budget
 from quantkit.quantization.builder import Builder
 from quantkit.quantization.effort import EFFORTS

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
+from quantkit.graph.activations import Activation, clamp_bounds
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.placement import Placement, Role
-from quantkit.quantization.pointwise import Activation, clamp_bounds
 from quantkit.quantization.sensitivity import Gains, gain_of
 
 # Neighbouring positions are alike, so n of them count as n to this power of independent values.

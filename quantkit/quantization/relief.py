@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.metrics import decibels
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.placement import Placement, Role, place
 from quantkit.quantization.plan import Plan
 

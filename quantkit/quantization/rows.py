@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.excerpts import Excerpt
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 
 # A layer's stored input for one sample, and the excerpt of its float output.

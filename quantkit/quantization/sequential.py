@@ -5,12 +5,12 @@ from concurrent.futures import Executor
 
 from threadpoolctl import threadpool_limits
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.excerpts import Excerpt, Excerpts
 from quantkit.quantization.export import QdqModel
 from quantkit.quantization.fitting import fit_layer
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.rows import Pair
 from quantkit.quantization.samples import Samples

@@ -7,9 +7,9 @@ import numpy as np
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.edit import name_of
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.plan import Plan
 from quantkit.quantization.rounding import Curvature
 from quantkit.quantization.weights import Grid, QuantizedWeights, covering_grid

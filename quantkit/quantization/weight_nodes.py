@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.edit import name_of
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.quantization.editor import Editor
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.targets import SEVEN_BIT
 from quantkit.quantization.weights import Encoding, QuantizedWeights
 

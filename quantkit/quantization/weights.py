@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.quantization.layers import Layer
 from quantkit.quantization.targets import INT4, Target, WeightLevels
 
 # Half of int32, which leaves room for rounding and for the corrections that fitting makes.

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import quantkit
-from quantkit.calibration import workers
 from quantkit.errors import DataError, OptionError, QuantkitError
+from quantkit.parallel import workers
 from quantkit.quantization import fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 

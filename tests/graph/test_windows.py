@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from quantkit.quantization.windows import Window
+from quantkit.graph.windows import Window
 from tests.graph.support import parse, run
 
 

@@ -13,12 +13,12 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import onnx_ir as ir
 
-from quantkit.calibration.workers import Workers, thread_count
 from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
+from quantkit.parallel.workers import Workers, thread_count
 
 R = TypeVar("R")
 

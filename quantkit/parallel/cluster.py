@@ -15,8 +15,8 @@ from distributed.client import ClosedClientError
 from distributed.comm.core import CommClosedError
 from distributed.utils import silence_logging_cmgr
 
-from quantkit.calibration.workers import Workers
 from quantkit.errors import DataError, DeviceError
+from quantkit.parallel.workers import Workers
 
 CONNECT_SECONDS = 4.0
 NO_WORKER_SECONDS = 60.0

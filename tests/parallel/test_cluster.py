@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration import cluster as cluster_module
 from quantkit.errors import DataError, DeviceError, OptionError
+from quantkit.parallel import cluster as cluster_module
 
 LOOPBACK = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
 

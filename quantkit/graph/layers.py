@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, optional_input, required_input
+from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
-from quantkit.quantization.windows import Window
 
 
 def why_not_a_layer(node: ir.Node) -> str | None:

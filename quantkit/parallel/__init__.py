@@ -1,0 +1,1 @@
+"""Threads, executors and Dask clusters, which share out passes over the samples."""
