@@ -10,8 +10,8 @@ import onnxruntime
 from engine_timing import medians, print_table
 
 from quantkit import Affine, GemmConv2d
-from quantkit.engine.kernels.code.builder import I32, Variable
 from quantkit.engine.kernels.code.cpus import select_cpu
+from quantkit.engine.kernels.code.emitter import I32, Variable
 from quantkit.engine.kernels.code.kernel import Kernel
 from quantkit.engine.kernels.loader import addresses
 from quantkit.engine.kernels.steps import allocate

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from quantkit.calibration.feeds import read_samples as read_samples
     from quantkit.calibration.table import CalibrationTable as CalibrationTable
     from quantkit.engine.engine import Engine as Engine
-    from quantkit.engine.ops.gemm_conv2d import DepthwiseConv2d as DepthwiseConv2d
-    from quantkit.engine.ops.gemm_conv2d import FullyConnected as FullyConnected
-    from quantkit.engine.ops.gemm_conv2d import GemmConv2d as GemmConv2d
+    from quantkit.engine.gemm_conv2d import DepthwiseConv2d as DepthwiseConv2d
+    from quantkit.engine.gemm_conv2d import FullyConnected as FullyConnected
+    from quantkit.engine.gemm_conv2d import GemmConv2d as GemmConv2d
     from quantkit.errors import BudgetError as BudgetError
     from quantkit.errors import DataError as DataError
     from quantkit.errors import DeviceError as DeviceError
@@ -33,11 +33,11 @@ _HOMES = {
     "BudgetError": "errors",
     "CalibrationTable": "calibration.table",
     "DataError": "errors",
-    "DepthwiseConv2d": "engine.ops.gemm_conv2d",
+    "DepthwiseConv2d": "engine.gemm_conv2d",
     "DeviceError": "errors",
     "Engine": "engine.engine",
-    "FullyConnected": "engine.ops.gemm_conv2d",
-    "GemmConv2d": "engine.ops.gemm_conv2d",
+    "FullyConnected": "engine.gemm_conv2d",
+    "GemmConv2d": "engine.gemm_conv2d",
     "ModelError": "errors",
     "OptionError": "errors",
     "QuantkitError": "errors",

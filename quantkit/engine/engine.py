@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.executable import Executable
-from quantkit.engine.feeds import FeedChecker, TensorInfo
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
 from quantkit.engine.kernels.code.cpus import select_cpu
 from quantkit.engine.lowering.identities import remove_identities
@@ -18,8 +16,10 @@ from quantkit.engine.lowering.parameters import find_parameters, weight_stand_in
 from quantkit.engine.lowering.qoperators import spell_as_qdq
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.weights_only import pack_nibbles
-from quantkit.engine.planning import Runner, make_runner, plan_for
-from quantkit.engine.runners import Workers
+from quantkit.engine.runtime.executable import Executable
+from quantkit.engine.runtime.feeds import FeedChecker, TensorInfo
+from quantkit.engine.runtime.planning import Runner, make_runner, plan_for
+from quantkit.engine.runtime.runners import Workers
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.limits import check_tensor_size

@@ -5,15 +5,15 @@ from dataclasses import asdict, dataclass
 from math import inf, prod
 from typing import Any
 
-from quantkit.engine.executable import Executable
-from quantkit.engine.feeds import TensorInfo
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.acl_support import acl_refusal
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.ops.output_stage import Requantize, ToFloat
-from quantkit.engine.plan import FloatNodes, HostCall, HostNode, Kernel, Plan, Task
+from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostCall, HostNode, Kernel, Task
+from quantkit.engine.runtime.executable import Executable
+from quantkit.engine.runtime.feeds import TensorInfo
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.work import macs, measure_shapes
 from quantkit.numerics.affine import Array
@@ -128,7 +128,7 @@ def inspect_executable(
     return found
 
 
-def integer_share(plan: Plan, source: Source, feed: Mapping[str, Array]) -> float:
+def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]) -> float:
     """Only a run can tell the shapes of the float layers, so the model is run if there are any."""
     layers = [node for node in source.nodes if node.op_type.startswith(("Conv", "Gemm", "MatMul"))]
     floating = {node for step in plan.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons}

@@ -17,11 +17,11 @@ class Layout(Enum):
     """The order of a tensor's axes in memory: ONNX's own, or with axis 1, the channels, moved to the end."""
 
     ORIGINAL = "original"
-    PACKED = "packed"
+    NHWC = "packed"
 
     def order(self, rank: int) -> tuple[int, ...]:
         """The ONNX axis at each place in memory, outermost first."""
-        return (0, *range(2, rank), 1) if self is Layout.PACKED and rank > 2 else tuple(range(rank))
+        return (0, *range(2, rank), 1) if self is Layout.NHWC and rank > 2 else tuple(range(rank))
 
     def shape(self, shape: Shape) -> Shape:
         """An ONNX shape as memory holds it."""
@@ -34,9 +34,9 @@ Choices = Mapping[Layouts, int]
 """The layouts that a step can work in, each with its cost. A conversion costs `CONVERSION_COST`."""
 
 CONVERSION_COST = 2
-NEEDS_PACKED: Choices = {(Layout.PACKED, Layout.PACKED): 0}
+NEEDS_NHWC: Choices = {(Layout.NHWC, Layout.NHWC): 0}
 NEEDS_ORIGINAL: Choices = {(Layout.ORIGINAL, Layout.ORIGINAL): 0}
-TAKES_EITHER: Choices = {**NEEDS_PACKED, **NEEDS_ORIGINAL}
+TAKES_EITHER: Choices = {**NEEDS_NHWC, **NEEDS_ORIGINAL}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Tensor:
 
     @property
     def has_two_layouts(self) -> bool:
-        """Whether the packed and the original layout order the elements differently."""
+        """Whether NHWC and the original layout order the elements differently."""
         shape = self.known_shape
         return shape is not None and len(shape) > 2 and shape[1] > 1 and prod(shape[2:]) > 1
 
@@ -129,7 +129,7 @@ class Operation:
     build: Callable[[Layouts], Work]
 
     @classmethod
-    def of(cls, operator: Operator, choices: Choices = NEEDS_PACKED) -> "Operation":
+    def of(cls, operator: Operator, choices: Choices = NEEDS_NHWC) -> "Operation":
         """An operator that is the same in every layout it takes."""
         return cls(choices, lambda _: Kernel(operator))
 
@@ -182,7 +182,7 @@ class Task:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ExecutionPlan:
     """Steps in an order that can run. `constants` are the model's outputs that need none."""
 
     inputs: dict[str, Tensor]

@@ -5,11 +5,11 @@ from math import prod
 
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.operator import Shape
-from quantkit.engine.plan import NEEDS_ORIGINAL, NEEDS_PACKED, TAKES_EITHER, Kernel, Layout, Layouts, Operation
+from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, TAKES_EITHER, Kernel, Layout, Layouts, Operation
 from quantkit.numerics.affine import Affine
 
-_PACKING = {(Layout.ORIGINAL, Layout.PACKED): 0}
-_UNPACKING = {(Layout.PACKED, Layout.ORIGINAL): 0}
+_PACKING = {(Layout.ORIGINAL, Layout.NHWC): 0}
+_UNPACKING = {(Layout.NHWC, Layout.ORIGINAL): 0}
 
 
 def _both_layouts(shape: Shape) -> tuple[Shape, Shape]:
@@ -28,7 +28,7 @@ def quantization(operator: Quantize, shape: Shape, channel_axis: int | None) -> 
 
     if len(shape) < 3 or channel_axis not in (None, 1):
         return Operation(NEEDS_ORIGINAL, build)
-    return Operation({**(TAKES_EITHER if channel_axis is None else NEEDS_PACKED), **_PACKING}, build)
+    return Operation({**(TAKES_EITHER if channel_axis is None else NEEDS_NHWC), **_PACKING}, build)
 
 
 def dequantization(affine: Affine, shape: Shape) -> Operation:

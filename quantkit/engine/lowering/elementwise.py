@@ -7,16 +7,16 @@ from math import inf, prod
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder, Quantized
-from quantkit.engine.lowering.curves import Curve, can_be_channel, varying_axes
 from quantkit.engine.lowering.floats import add_float_node
+from quantkit.engine.lowering.look_ups import LookUp, can_be_channel, varying_axes
 from quantkit.engine.lowering.movement import reshaped
+from quantkit.engine.lowering.output_quantizers import clamp_of
 from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.lowering.targets import clamp_of
+from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.operator import Shape, require
-from quantkit.engine.plan import NEEDS_PACKED, TAKES_EITHER, Operation
+from quantkit.engine.plan import NEEDS_NHWC, TAKES_EITHER, Operation
 from quantkit.graph.edit import attribute, is_op, name_of, required_input, values_read
 from quantkit.numerics.affine import Array
 
@@ -47,41 +47,41 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
 }
 
 
-def elementwise(builder: Builder, node: ir.Node) -> None:
-    if _already_clamped(builder, node):
-        builder.define(node.outputs[0], builder.quantized[required_input(node)])
-    elif (curve := _extended_curve(builder, node)) is not None:
-        add_float_node(builder, node, "Its result is needed in float.", (curve.source.shape, "float32"))
-        builder.curves[builder.tensors[node.outputs[0]]] = curve
+def elementwise(state: Lowering, node: ir.Node) -> None:
+    if _already_clamped(state, node):
+        state.define(node.outputs[0], state.quantized[required_input(node)])
+    elif (look_up := _extended_look_up(state, node)) is not None:
+        add_float_node(state, node, "Its result is needed in float.", (look_up.source.shape, "float32"))
+        state.look_ups[state.tensors[node.outputs[0]]] = look_up
     else:
         require(is_op(node, "Add", "Mul"), "Its inputs are not one quantized tensor and per-channel constants.")
-        _binary(builder, node)
+        _binary(state, node)
 
 
-def _already_clamped(builder: Builder, node: ir.Node) -> bool:
+def _already_clamped(state: Lowering, node: ir.Node) -> bool:
     """Whether the layer that made the input has merged this activation into its output stage."""
-    clamp, held = clamp_of(node, builder.constants), builder.quantized.get(required_input(node))
+    clamp, held = clamp_of(node, state.constants), state.quantized.get(required_input(node))
     return clamp is not None and held is not None and clamp.low <= held.clamp.low and held.clamp.high <= clamp.high
 
 
-def _extended_curve(builder: Builder, node: ir.Node) -> Curve | None:
+def _extended_look_up(state: Lowering, node: ir.Node) -> LookUp | None:
     """The node as a function of one 8-bit tensor and its channel, if it is one."""
-    variables = [value for value in values_read(node) if value not in builder.constants]
-    curves = [curve for value in variables if (curve := builder.curve(value)) is not None]
-    if len(curves) < len(variables) or len({curve.source for curve in curves}) != 1:
+    variables = [value for value in values_read(node) if value not in state.constants]
+    look_ups = [look_up for value in variables if (look_up := state.look_up(value)) is not None]
+    if len(look_ups) < len(variables) or len({look_up.source for look_up in look_ups}) != 1:
         return None
-    shape, axes = curves[0].source.shape, {curve.axis for curve in curves if curve.axis is not None}
+    shape, axes = look_ups[0].source.shape, {look_up.axis for look_up in look_ups if look_up.axis is not None}
     for value in values_read(node):
-        if value in builder.constants:
-            own = builder.constants.shape(value)
+        if value in state.constants:
+            own = state.constants.shape(value)
             own = own + (1,) * (len(shape) - 2) if is_op(node, "BatchNormalization") else own
             if len(own) > len(shape) or not _broadcasts(own, shape):
                 return None
             axes |= varying_axes(own, shape)
-    if not can_be_channel(axes, len(shape)) or any(builder.tensors[value].dtype != "float32" for value in variables):
+    if not can_be_channel(axes, len(shape)) or any(state.tensors[value].dtype != "float32" for value in variables):
         return None
-    function = partial(_apply, builder.source, node, variables)
-    return Curve(curves[0].source, min(axes, default=None), function, tuple(curves))
+    function = partial(_apply, state.source, node, variables)
+    return LookUp(look_ups[0].source, min(axes, default=None), function, tuple(look_ups))
 
 
 def _broadcasts(shape: Shape, onto: Shape) -> bool:
@@ -101,26 +101,26 @@ def _apply(source: Source, node: ir.Node, variables: list[ir.Value], *arrays: Ar
     return results[name_of(node.outputs[0])]
 
 
-def batch_normalization(builder: Builder, node: ir.Node) -> None:
-    require(len(node.outputs) == 1 and all(value in builder.constants for value in node.inputs[1:]), "It is training.")
-    elementwise(builder, node)
+def batch_normalization(state: Lowering, node: ir.Node) -> None:
+    require(len(node.outputs) == 1 and all(value in state.constants for value in node.inputs[1:]), "It is training.")
+    elementwise(state, node)
 
 
-def _binary(builder: Builder, node: ir.Node) -> None:
-    target = builder.target(node.outputs[0])
-    first, second = (operand(builder, value) for value in node.inputs)
+def _binary(state: Lowering, node: ir.Node) -> None:
+    quantizer = state.output_quantizer(node.outputs[0])
+    first, second = (operand(state, value) for value in node.inputs)
     shapes = first.levels.shape, second.levels.shape
     rank = max(map(len, shapes))
     require(rank <= 4 or shapes[0] == shapes[1], "It broadcasts over more than four axes.")
     inputs = [
-        reshaped(builder, name_of(node), levels, (1,) * (rank - len(shape)) + shape) if len(shape) < rank else levels
+        reshaped(state, name_of(node), levels, (1,) * (rank - len(shape)) + shape) if len(shape) < rank else levels
         for levels, shape in zip((first.levels, second.levels), shapes, strict=True)
     ]
     kind = Add if is_op(node, "Add") else Mul
-    operator = kind(first.affine, second.affine, target.affine, target.clamp, builder.rounding)
+    operator = kind(first.affine, second.affine, quantizer.affine, quantizer.clamp, state.rounding)
     shape = operator.output_shape(*(tensor.shape for tensor in inputs))
     # A gate with one value a channel is fastest when the channels are innermost.
     gated = rank > 2 and any(prod(tensor.shape[2:]) == 1 < prod(shape[2:]) for tensor in inputs)
-    action = Operation.of(operator, NEEDS_PACKED if gated else TAKES_EITHER)
-    levels = builder.add(name_of(node), action, inputs, shape, target.affine.dtype)
-    builder.define(node.outputs[0], Quantized(levels, target.affine, target.clamp))
+    action = Operation.of(operator, NEEDS_NHWC if gated else TAKES_EITHER)
+    levels = state.add(name_of(node), action, inputs, shape, quantizer.affine.dtype)
+    state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))

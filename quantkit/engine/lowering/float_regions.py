@@ -11,22 +11,22 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.curves import can_be_channel, channel_choices, varying_axes
+from quantkit.engine.lowering.look_ups import can_be_channel, channel_choices, varying_axes
+from quantkit.engine.lowering.output_quantizers import affine_of, clamp_of, quantizer_of
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.lowering.targets import affine_of, clamp_of, quantizer_of
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.conversion import Dequantize, Quantize
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve, FloatMean
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
 from quantkit.engine.ops.operator import Operator, require
 from quantkit.engine.plan import (
-    NEEDS_PACKED,
+    NEEDS_NHWC,
     TAKES_EITHER,
     Choices,
+    ExecutionPlan,
     FloatNodes,
     Kernel,
     Operation,
-    Plan,
     Step,
     Tensor,
     four_axes,
@@ -38,7 +38,7 @@ from quantkit.numerics.affine import Array
 _Native = tuple[Operator, Choices]
 
 
-def with_native_floats(plan: Plan, source: Source) -> Plan:
+def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
     """The plan, which has a step for each float node, with those of suitable groups replaced."""
     if not source.has_integer_work or source.options.memory == "low":
         return plan
@@ -101,37 +101,37 @@ def _convolution(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native
             weights.reshape(*weights.shape[:2], *window.kernel), bias, window, attribute(node, "group", 1)
         )
 
-    return source.remember((node, window), build), NEEDS_PACKED
+    return source.remember((node, window), build), NEEDS_NHWC
 
 
 def _arithmetic(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     if len(inputs) == 2:
-        return FloatBinary(is_op(node, "Mul")), TAKES_EITHER if inputs[0].shape == inputs[1].shape else NEEDS_PACKED
+        return FloatBinary(is_op(node, "Mul")), TAKES_EITHER if inputs[0].shape == inputs[1].shape else NEEDS_NHWC
     constant_first = node.inputs[0] in source.constants
     term, shape = _constant(source, node.inputs[0 if constant_first else 1]), inputs[0].shape
     axes = varying_axes(term.shape, shape)
     require(term.ndim <= len(shape) and can_be_channel(axes, len(shape)), "Its constant is not one a channel.")
     subtracts = is_op(node, "Sub")
     values = tuple((-term if subtracts and not constant_first else term).ravel().tolist())
-    curve = (
-        FloatCurve(values)
+    unary = (
+        FloatUnary(values)
         if is_op(node, "Mul")
-        else FloatCurve((-1.0 if subtracts and constant_first else 1.0,), values)
+        else FloatUnary((-1.0 if subtracts and constant_first else 1.0,), values)
     )
-    return curve, channel_choices(min(axes, default=None))
+    return unary, channel_choices(min(axes, default=None))
 
 
 def _activation(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     if is_op(node, "Sigmoid"):
-        return FloatCurve(logistic=True), TAKES_EITHER
+        return FloatUnary(logistic=True), TAKES_EITHER
     if is_op(node, "HardSwish"):
-        return FloatCurve((1 / 6,), (0.5,), Clamp(0, 1), gated=True), TAKES_EITHER
+        return FloatUnary((1 / 6,), (0.5,), Clamp(0, 1), gated=True), TAKES_EITHER
     if is_op(node, "HardSigmoid"):
-        return FloatCurve((attribute(node, "alpha", 0.2),), (attribute(node, "beta", 0.5),), Clamp(0, 1)), TAKES_EITHER
+        return FloatUnary((attribute(node, "alpha", 0.2),), (attribute(node, "beta", 0.5),), Clamp(0, 1)), TAKES_EITHER
     clamp = clamp_of(node, source.constants)
     if clamp is None:
         raise ModelError("Its bounds are computed at run time.")
-    return FloatCurve(clamp=clamp), TAKES_EITHER
+    return FloatUnary(clamp=clamp), TAKES_EITHER
 
 
 def _mean(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
@@ -139,7 +139,7 @@ def _mean(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
         axes, rank = source.constants.array(optional_input(node, 1)), len(inputs[0].shape)
         axes = np.array(attribute(node, "axes", ())) if axes is None else axes
         require(sorted((axes % rank).tolist()) == list(range(2, rank)) != [], "It is no mean over an image.")
-    return FloatMean(), NEEDS_PACKED
+    return FloatMean(), NEEDS_NHWC
 
 
 def _quantizer(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:

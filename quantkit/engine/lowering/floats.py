@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.constants import is_foldable
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.plan import FloatNodes, Step, Tensor
@@ -24,62 +24,62 @@ _LONGEST_SHAPE = 64
 _Type = tuple[Shape | None, str | None]
 
 
-def fold_from_shapes(builder: Builder, node: ir.Node) -> bool:
+def fold_from_shapes(state: Lowering, node: ir.Node) -> bool:
     """Compute a node now if it reads only shapes and constants."""
     read = values_read(node)
-    tensor = builder.tensors.get(read[0]) if is_op(node, "Shape") else None
+    tensor = state.tensors.get(read[0]) if is_op(node, "Shape") else None
     if tensor is not None and tensor.known_shape is not None:
         sizes = tensor.known_shape[attribute(node, "start", 0) : attribute(node, "end")]
-        builder.from_shapes[node.outputs[0]] = np.array(sizes, np.int64)
+        state.from_shapes[node.outputs[0]] = np.array(sizes, np.int64)
         return True
-    if any(value in builder.tensors for value in read) or not is_foldable(node):
+    if any(value in state.tensors for value in read) or not is_foldable(node):
         return False
-    results = builder.source.evaluate(node, _from_shapes(builder, read))
-    builder.from_shapes |= {value: results[value.name] for value in node.outputs if value.name}
+    results = state.source.evaluate(node, _from_shapes(state, read))
+    state.from_shapes |= {value: results[value.name] for value in node.outputs if value.name}
     return True
 
 
-def add_float_node(builder: Builder, node: ir.Node, reason: str, like: _Type | None = None) -> None:
+def add_float_node(state: Lowering, node: ir.Node, reason: str, like: _Type | None = None) -> None:
     """Leave the node to ONNX Runtime. `like` is the shape and type of its one output, where the caller knows them."""
     read = values_read(node)
-    types = [like] if like else infer_outputs(builder, node)
+    types = [like] if like else infer_outputs(state, node)
     outputs = {value: Tensor(value.name, *kind) for value, kind in zip(node.outputs, types, strict=True) if value.name}
-    names = {name_of(value): builder.tensors[value] for value in read if value in builder.tensors}
-    elementwise = _takes_any_layout(builder, node, types[0][0])
-    action = FloatNodes({node: reason}, names, _from_shapes(builder, read), elementwise)
-    builder.steps.append(Step(name_of(node), action, tuple(names.values()), tuple(outputs.values())))
-    builder.floating.update(outputs.values())
+    names = {name_of(value): state.tensors[value] for value in read if value in state.tensors}
+    elementwise = _takes_any_layout(state, node, types[0][0])
+    action = FloatNodes({node: reason}, names, _from_shapes(state, read), elementwise)
+    state.steps.append(Step(name_of(node), action, tuple(names.values()), tuple(outputs.values())))
+    state.floating.update(outputs.values())
     for value, tensor in outputs.items():
-        builder.receive(value, tensor)
+        state.receive(value, tensor)
 
 
-def _from_shapes(builder: Builder, values: list[ir.Value]) -> dict[str, np.ndarray]:
-    return {name_of(value): builder.from_shapes[value] for value in values if value in builder.from_shapes}
+def _from_shapes(state: Lowering, values: list[ir.Value]) -> dict[str, np.ndarray]:
+    return {name_of(value): state.from_shapes[value] for value in values if value in state.from_shapes}
 
 
-def _takes_any_layout(builder: Builder, node: ir.Node, shape: Shape | None) -> bool:
+def _takes_any_layout(state: Lowering, node: ir.Node, shape: Shape | None) -> bool:
     """Whether the node gives the same values when the axes of all its tensors are permuted alike."""
     if shape is None or not (is_op(node, *ELEMENTWISE_OPS) or node.op_type in _QDQ):
         return False
     for value in values_read(node):
-        if value in builder.tensors:
-            if len(builder.tensors[value].known_shape or ()) != len(shape):
+        if value in state.tensors:
+            if len(state.tensors[value].known_shape or ()) != len(shape):
                 return False
-        elif value in builder.from_shapes or np.prod(builder.constants.shape(value)) != 1:
+        elif value in state.from_shapes or np.prod(state.constants.shape(value)) != 1:
             return False
     return True
 
 
-def infer_outputs(builder: Builder, node: ir.Node) -> list[_Type]:
+def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     """The shape and type of each output, as far as ONNX can tell from those of the inputs."""
-    tensors = [builder.tensors[value] for value in values_read(node) if value in builder.tensors]
-    if not builder.source.has_integer_work or any(t.known_shape is None or t.dtype is None for t in tensors):
+    tensors = [state.tensors[value] for value in values_read(node) if value in state.tensors]
+    if not state.source.has_integer_work or any(t.known_shape is None or t.dtype is None for t in tensors):
         return [(None, None)] * len(node.outputs)
     if node.op_type.endswith("Pool") and attribute(node, "ceil_mode", 0):
         return [(_ceil_pool_shape(node, tensors[0].shape), tensors[0].dtype), *[(None, None)] * len(node.outputs[1:])]
-    stand_ins = {value: _stand_in(builder, value) for value in node.inputs if value is not None}
+    stand_ins = {value: _stand_in(state, value) for value in node.inputs if value is not None}
     outputs = [ir.Value(name=value.name) for value in node.outputs]
-    domain, opsets = node.domain, builder.source.model.opset_imports
+    domain, opsets = node.domain, state.source.model.opset_imports
     if domain == "com.microsoft" and node.op_type in _QDQ:
         domain, opsets = "", {"": 21}
     inputs = [value and stand_ins[value] for value in node.inputs]
@@ -96,13 +96,13 @@ def _ceil_pool_shape(node: ir.Node, shape: Shape) -> Shape | None:
     return *shape[:2], *size[4 - len(shape) :]
 
 
-def _stand_in(builder: Builder, value: ir.Value) -> ir.Value:
-    if value in builder.tensors:
-        shape, dtype = builder.tensors[value].shape, np.dtype(builder.tensors[value].dtype)
-    elif (weights := builder.constants.quantized(value)) and np.prod(weights.shape) > _LONGEST_SHAPE:
+def _stand_in(state: Lowering, value: ir.Value) -> ir.Value:
+    if value in state.tensors:
+        shape, dtype = state.tensors[value].shape, np.dtype(state.tensors[value].dtype)
+    elif (weights := state.constants.quantized(value)) and np.prod(weights.shape) > _LONGEST_SHAPE:
         shape, dtype = weights.shape, np.dtype(np.float32)
     else:
-        return new_constant(name_of(value), np.asarray(builder.known(value)))
+        return new_constant(name_of(value), np.asarray(state.known(value)))
     return ir.Value(name=value.name, type=ir.TensorType(ir.DataType.from_numpy(dtype)), shape=ir.Shape(shape))
 
 

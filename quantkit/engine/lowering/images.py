@@ -6,57 +6,57 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder, Quantized
 from quantkit.engine.lowering.quantizers import operand
+from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.activation import NO_CLAMP
 from quantkit.engine.ops.operator import Shape, require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.window import Window
-from quantkit.engine.plan import NEEDS_ORIGINAL, NEEDS_PACKED, Operation
+from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Operation
 from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_used, name_of, optional_input
 
 
-def max_pool(builder: Builder, node: ir.Node) -> None:
+def max_pool(state: Lowering, node: ir.Node) -> None:
     require(not any(map(is_used, node.outputs[1:])), "Its indices are used.")
-    window, held = pool_window(node, builder.shape(node.inputs[0])), operand(builder, node.inputs[0])
-    levels = builder.add_image_operator(node, MaxPool(held.affine.dtype, window), held.levels)
-    builder.define(node.outputs[0], replace(held, levels=levels))
+    window, held = pool_window(node, state.shape(node.inputs[0])), operand(state, node.inputs[0])
+    levels = state.add_image_operator(node, MaxPool(held.affine.dtype, window), held.levels)
+    state.define(node.outputs[0], replace(held, levels=levels))
 
 
-def average_pool(builder: Builder, node: ir.Node) -> None:
-    target, held = builder.target(node.outputs[0]), operand(builder, node.inputs[0])
+def average_pool(state: Lowering, node: ir.Node) -> None:
+    quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
     window, with_padding = pool_window(node, held.levels.shape), bool(attribute(node, "count_include_pad", 0))
-    pool = AveragePool(held.affine, target.affine, window, with_padding, target.clamp, builder.rounding)
-    levels = builder.add_image_operator(node, pool, held.levels)
-    builder.define(node.outputs[0], Quantized(levels, target.affine, target.clamp))
+    pool = AveragePool(held.affine, quantizer.affine, window, with_padding, quantizer.clamp, state.rounding)
+    levels = state.add_image_operator(node, pool, held.levels)
+    state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))
 
 
-def reduce_mean(builder: Builder, node: ir.Node) -> None:
+def reduce_mean(state: Lowering, node: ir.Node) -> None:
     """A global pool, if the axes are the image axes of a channel-first or channel-last tensor."""
-    shape = builder.shape(node.inputs[0])
+    shape = state.shape(node.inputs[0])
     rank = len(shape)
-    axes = sorted(axis % rank for axis in builder.integers(node, 1, "axes") or ())
+    axes = sorted(axis % rank for axis in state.integers(node, 1, "axes") or ())
     channels_first = axes == list(range(2, rank))
     require(rank in (3, 4) and (channels_first or axes == list(range(1, rank - 1))), "It is no mean over an image.")
-    target, held = builder.target(node.outputs[0]), operand(builder, node.inputs[0])
+    quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
     window = Window((prod(shape[axis] for axis in axes[:-1]), shape[axes[-1]]))
-    pool = AveragePool(held.affine, target.affine, window, False, target.clamp, builder.rounding)
+    pool = AveragePool(held.affine, quantizer.affine, window, False, quantizer.clamp, state.rounding)
     keep = attribute(node, "keepdims", 1)
     result = tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
-    action = Operation.of(pool, NEEDS_PACKED if channels_first else NEEDS_ORIGINAL)
-    levels = builder.add(name_of(node), action, [held.levels], result, target.affine.dtype)
-    builder.define(node.outputs[0], Quantized(levels, target.affine, target.clamp))
+    action = Operation.of(pool, NEEDS_NHWC if channels_first else NEEDS_ORIGINAL)
+    levels = state.add(name_of(node), action, [held.levels], result, quantizer.affine.dtype)
+    state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))
 
 
-def resize(builder: Builder, node: ir.Node) -> None:
-    shape, mode = builder.shape(node.inputs[0]), attribute(node, "mode", "nearest")
+def resize(state: Lowering, node: ir.Node) -> None:
+    shape, mode = state.shape(node.inputs[0]), attribute(node, "mode", "nearest")
     plain = not attribute(node, "antialias", 0) and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
     require(len(shape) == 4 and plain, "It is no plain resize of an image.")
-    before_opset_11 = builder.source.model.opset_imports[""] < 11
-    sizes, scales = _resized(builder, node, shape, before_opset_11)
+    before_opset_11 = state.source.model.opset_imports[""] < 11
+    sizes, scales = _resized(state, node, shape, before_opset_11)
     kept = [
         size == old and (scales is None or scales[axis] == 1)
         for axis, (size, old) in enumerate(zip(sizes, shape, strict=True))
@@ -67,27 +67,31 @@ def resize(builder: Builder, node: ir.Node) -> None:
         require(mode != "nearest" or min(scales or (1,)) >= 1, "It shrinks by the rule of an old opset.")
     coordinates = attribute(node, "coordinate_transformation_mode", "asymmetric" if before_opset_11 else "half_pixel")
     nearest = attribute(node, "nearest_mode", "floor" if before_opset_11 else "round_prefer_floor")
-    held = operand(builder, node.inputs[0])
-    result = held if mode == "nearest" else replace(held, affine=builder.target(node.outputs[0]).affine, clamp=NO_CLAMP)
+    held = operand(state, node.inputs[0])
+    result = (
+        held
+        if mode == "nearest"
+        else replace(held, affine=state.output_quantizer(node.outputs[0]).affine, clamp=NO_CLAMP)
+    )
     require(mode == "nearest" or not held.is_integer, "It interpolates integers.")
     height, width = sizes[image]
     factors = None if scales is None else (scales[image][0], scales[image][1])
     operator = Resize(held.affine, result.affine, (height, width), mode, factors, coordinates, nearest)
-    action = Operation.of(operator, NEEDS_PACKED if kept[1] else NEEDS_ORIGINAL)
-    levels = builder.add(name_of(node), action, [held.levels], tuple(sizes), result.affine.dtype)
-    builder.define(node.outputs[0], replace(result, levels=levels))
+    action = Operation.of(operator, NEEDS_NHWC if kept[1] else NEEDS_ORIGINAL)
+    levels = state.add(name_of(node), action, [held.levels], tuple(sizes), result.affine.dtype)
+    state.define(node.outputs[0], replace(result, levels=levels))
 
 
-def _resized(builder: Builder, node: ir.Node, shape: Shape, old: bool) -> tuple[list[int], list[float] | None]:
+def _resized(state: Lowering, node: ir.Node, shape: Shape, old: bool) -> tuple[list[int], list[float] | None]:
     """The output's shape, and the scale of each axis if the node gives scales."""
     axes = list(attribute(node, "axes") or range(4))
-    given = builder.known(optional_input(node, 1 if old else 2))
+    given = state.known(optional_input(node, 1 if old else 2))
     if given is not None and len(given) == len(axes):
         scales = np.ones(4, np.float32)
         scales[axes] = given
         require(np.isfinite(scales).all(), "Its scales are not finite.")
         return (np.array(shape, np.float32) * scales).astype(np.int64).tolist(), scales.tolist()
-    stated = builder.integers(node, 3)
+    stated = state.integers(node, 3)
     if stated is None or len(stated) != len(axes):
         raise ModelError("Its scales are computed at run time.")
     sizes = np.array(shape)

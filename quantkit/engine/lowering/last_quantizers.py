@@ -5,19 +5,19 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.constants import scales_fit, spread
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.plan import HostCall, HostNode
 from quantkit.graph.edit import attribute, name_of, optional_input, required_input
 from quantkit.numerics.affine import Array
 
 
-def convert_with_numpy(builder: Builder, node: ir.Node) -> bool:
+def convert_with_numpy(state: Lowering, node: ir.Node) -> bool:
     """Add the step, if this is such a node."""
-    (output,), shape = node.outputs, builder.shape(node.inputs[0])
-    x = builder.tensors[required_input(node)]
-    scale, zero_point = (builder.constants.array(optional_input(node, index)) for index in (1, 2))
-    if output.uses() or x in builder.floating or scale is None or zero_point is None or scale.size == 1:
+    (output,), shape = node.outputs, state.shape(node.inputs[0])
+    x = state.tensors[required_input(node)]
+    scale, zero_point = (state.constants.array(optional_input(node, index)) for index in (1, 2))
+    if output.uses() or x in state.floating or scale is None or zero_point is None or scale.size == 1:
         return False
     axis, block = attribute(node, "axis", 1) % len(shape), attribute(node, "block_size", 0)
     quantizes = node.op_type == "QuantizeLinear"
@@ -28,7 +28,7 @@ def convert_with_numpy(builder: Builder, node: ir.Node) -> bool:
         return False
     terms = (spread(values, shape, axis, block) for values in (scale, zero_point))
     call = HostCall(partial(_quantize if quantizes else _dequantize, types[1], *terms), node.op_type)
-    builder.tensors[output] = builder.add(name_of(node), HostNode(node, call), [x], shape, types[1])
+    state.tensors[output] = state.add(name_of(node), HostNode(node, call), [x], shape, types[1])
     return True
 
 

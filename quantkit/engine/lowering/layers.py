@@ -8,13 +8,13 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder, Quantized
 from quantkit.engine.lowering.channel_scales import ChannelAffine
-from quantkit.engine.lowering.curves import Curve, varying_axes
 from quantkit.engine.lowering.layer_constants import integer_weights, weights_of, with_bias, zero_point_of
+from quantkit.engine.lowering.look_ups import LookUp, varying_axes
+from quantkit.engine.lowering.output_quantizers import clamp_of
 from quantkit.engine.lowering.padding import add_padding
 from quantkit.engine.lowering.quantizers import add_table, operand
-from quantkit.engine.lowering.targets import clamp_of
+from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conv_transpose import ConvTranspose
@@ -38,45 +38,45 @@ class _Ending:
     clamp: Clamp = NO_CLAMP
 
 
-def _ending(builder: Builder, node: ir.Node, channels: int, axis: int, rank: int) -> _Ending:
+def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int) -> _Ending:
     """An Add of one constant a channel is a bias. Without a quantizer the output is float32."""
     value = node.outputs[0]
     if node.op_type.endswith("Integer"):
         return _Ending(value, (), "int32")
     biases = [bias for bias in node.inputs[2:3] if bias is not None]
     for bias in biases:
-        require(bias in builder.constants, "Its bias is computed at run time.")
-        shape = builder.constants.shape(bias)
+        require(bias in state.constants, "Its bias is computed at run time.")
+        shape = state.constants.shape(bias)
         require(prod(shape) == prod(shape[-1:]) in (1, channels), "Its bias is not one value for each channel.")
     if (reader := sole_consumer(value)) is not None and is_op(reader, "Add"):
-        for term in (term for term in reader.inputs if term is not None and term in builder.constants):
-            shape = builder.constants.shape(term)
+        for term in (term for term in reader.inputs if term is not None and term in state.constants):
+            shape = state.constants.shape(term)
             if len(shape) <= rank and prod(shape) in (1, channels) and varying_axes(shape, (0,) * rank) <= {axis}:
                 value, biases = reader.outputs[0], [*biases, term]
-    if (target := builder.source.targets.get(value)) is not None:
-        return _Ending(value, tuple(biases), target.affine, target.clamp)
-    if (reader := sole_consumer(value)) is not None and (clamp := clamp_of(reader, builder.constants)) is not None:
+    if (quantizer := state.source.output_quantizers.get(value)) is not None:
+        return _Ending(value, tuple(biases), quantizer.affine, quantizer.clamp)
+    if (reader := sole_consumer(value)) is not None and (clamp := clamp_of(reader, state.constants)) is not None:
         return _Ending(reader.outputs[0], tuple(biases), "float32", clamp)
     return _Ending(value, tuple(biases), "float32")
 
 
-def _input(builder: Builder, node: ir.Node) -> Quantized:
-    held = operand(builder, node.inputs[0])
+def _input(state: Lowering, node: ir.Node) -> Quantized:
+    held = operand(state, node.inputs[0])
     require(held.is_integer == node.op_type.endswith("Integer"), "Its input is not quantized.")
     if not held.is_integer:
         return held
-    zero_point = zero_point_of(builder.constants, optional_input(node, 2))
+    zero_point = zero_point_of(state.constants, optional_input(node, 2))
     require(zero_point.size == 1, "Its input has several zero points.")
     return Quantized(held.levels, Affine(1.0, int(zero_point.item()), held.affine.dtype))
 
 
-def _weight_shape(builder: Builder, node: ir.Node) -> Shape:
-    require(node.inputs[1] in builder.constants, "Its weights are computed from the samples.")
-    return builder.constants.shape(required_input(node, 1))
+def _weight_shape(state: Lowering, node: ir.Node) -> Shape:
+    require(node.inputs[1] in state.constants, "Its weights are computed from the samples.")
+    return state.constants.shape(required_input(node, 1))
 
 
 def _configure(
-    builder: Builder,
+    state: Lowering,
     node: ir.Node,
     affine: Affine | ChannelAffine,
     window: Window,
@@ -86,57 +86,57 @@ def _configure(
     shared = affine if isinstance(affine, Affine) else affine.shared
 
     def build() -> Convolution:
-        constants = builder.constants
+        constants = state.constants
         weights = integer_weights(constants, node) if ending.output == "int32" else weights_of(constants, node)
         weights, bias = with_bias(constants, ending.biases, affine, weights, ending.output == "float32")
         groups = attribute(node, "group", 1)
-        return make(shared, weights, bias, ending.output, window, groups, ending.clamp, builder.rounding)
+        return make(shared, weights, bias, ending.output, window, groups, ending.clamp, state.rounding)
 
-    return builder.source.remember((node, shared, window, ending), build)
+    return state.source.remember((node, shared, window, ending), build)
 
 
-def _define(builder: Builder, ending: _Ending, result: Tensor) -> None:
+def _define(state: Lowering, ending: _Ending, result: Tensor) -> None:
     if isinstance(ending.output, Affine):
-        builder.define(ending.value, Quantized(result, ending.output, ending.clamp))
+        state.define(ending.value, Quantized(result, ending.output, ending.clamp))
     else:
-        builder.tensors[ending.value] = result
+        state.tensors[ending.value] = result
 
 
-def conv(builder: Builder, node: ir.Node) -> None:
-    shape, (channels, *sizes) = builder.shape(node.inputs[0]), _weight_shape(builder, node)
+def conv(state: Lowering, node: ir.Node) -> None:
+    shape, (channels, *sizes) = state.shape(node.inputs[0]), _weight_shape(state, node)
     window = window_of(node, tuple(sizes[1:]), shape)
-    ending = _ending(builder, node, channels, 1, len(shape))
-    if node.inputs[0] in builder.by_channel and sizes[0] == 1:
-        _depthwise_by_channel(builder, node, window, ending)
-    elif not _as_table(builder, node, window, ending):
-        held = _input(builder, node)
-        layer = _configure(builder, node, held.affine, window, ending)
-        _define(builder, ending, builder.add_image_operator(node, layer, held.levels))
+    ending = _ending(state, node, channels, 1, len(shape))
+    if node.inputs[0] in state.by_channel and sizes[0] == 1:
+        _depthwise_by_channel(state, node, window, ending)
+    elif not _as_table(state, node, window, ending):
+        held = _input(state, node)
+        layer = _configure(state, node, held.affine, window, ending)
+        _define(state, ending, state.add_image_operator(node, layer, held.levels))
 
 
-def _depthwise_by_channel(builder: Builder, node: ir.Node, window: Window, ending: _Ending) -> None:
-    levels, affine = builder.by_channel[required_input(node)]
+def _depthwise_by_channel(state: Lowering, node: ir.Node, window: Window, ending: _Ending) -> None:
+    levels, affine = state.by_channel[required_input(node)]
     require(attribute(node, "group", 1) == levels.shape[1], "Its weights do not fit its input.")
     if np.ptp(affine.zero_point) and any(window.pads):
         top, left, bottom, right = window.pads
         widths = [(0, 0), (0, 0), *[(top, bottom), (left, right)][4 - len(levels.shape) :]]
-        levels = add_padding(builder, name_of(node), levels, widths, affine.zero_point.astype(affine.dtype), 1)
+        levels = add_padding(state, name_of(node), levels, widths, affine.zero_point.astype(affine.dtype), 1)
         window = replace(window, pads=(0, 0, 0, 0))
-    layer = _configure(builder, node, affine, window, ending)
-    _define(builder, ending, builder.add_image_operator(node, layer, levels))
+    layer = _configure(state, node, affine, window, ending)
+    _define(state, ending, state.add_image_operator(node, layer, levels))
 
 
-def _as_table(builder: Builder, node: ir.Node, window: Window, ending: _Ending) -> bool:
+def _as_table(state: Lowering, node: ir.Node, window: Window, ending: _Ending) -> bool:
     """A 1x1 depthwise layer is a function of each level and its channel, so it joins the tables around it."""
-    held, groups = builder.quantized.get(required_input(node)), attribute(node, "group", 1)
+    held, groups = state.quantized.get(required_input(node)), attribute(node, "group", 1)
     if held is None or window != _POINT or not isinstance(ending.output, Affine):
         return False
-    curve = builder.curves.get(held.levels) or Curve(held.levels)
-    if not 1 < groups == held.levels.shape[1] == _weight_shape(builder, node)[0] or curve.axis not in (None, 1):
+    look_up = state.look_ups.get(held.levels) or LookUp(held.levels)
+    if not 1 < groups == held.levels.shape[1] == _weight_shape(state, node)[0] or look_up.axis not in (None, 1):
         return False
-    layer = _configure(builder, node, held.affine, window, ending)
-    curve = Curve(curve.source, 1, partial(_at_each_level, layer), (curve,))
-    _define(builder, ending, add_table(builder, ending.value, curve, ending.output))
+    layer = _configure(state, node, held.affine, window, ending)
+    look_up = LookUp(look_up.source, 1, partial(_at_each_level, layer), (look_up,))
+    _define(state, ending, add_table(state, ending.value, look_up, ending.output))
     return True
 
 
@@ -145,29 +145,29 @@ def _at_each_level(layer: Convolution, levels: Array) -> Array:
     return layer.reference(rows).reshape(256, 1, -1, *(1,) * (levels.ndim - 3))
 
 
-def conv_transpose(builder: Builder, node: ir.Node) -> None:
+def conv_transpose(state: Lowering, node: ir.Node) -> None:
     explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
     require(explicit, "Its pads follow from an output shape.")
-    held, (_, per_group, *kernel) = _input(builder, node), _weight_shape(builder, node)
+    held, (_, per_group, *kernel) = _input(state, node), _weight_shape(state, node)
     shape = held.levels.shape
     window = window_of(node, tuple(kernel), shape)
-    ending = _ending(builder, node, per_group * attribute(node, "group", 1), 1, len(shape))
+    ending = _ending(state, node, per_group * attribute(node, "group", 1), 1, len(shape))
     make = partial(ConvTranspose, output_padding=(0, 0, *attribute(node, "output_padding", ()))[-2:])
-    layer = _configure(builder, node, held.affine, window, ending, make)
-    _define(builder, ending, builder.add_image_operator(node, layer, held.levels))
+    layer = _configure(state, node, held.affine, window, ending, make)
+    _define(state, ending, state.add_image_operator(node, layer, held.levels))
 
 
-def fully_connected(builder: Builder, node: ir.Node) -> None:
+def fully_connected(state: Lowering, node: ir.Node) -> None:
     scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
     require(not scaled and not attribute(node, "transA", 0), "It has alpha, beta or a transposed input.")
-    sizes = _weight_shape(builder, node)
+    sizes = _weight_shape(state, node)
     require(len(sizes) == 2, "Its weights are no matrix.")
-    held, channels = _input(builder, node), sizes[1 - attribute(node, "transB", 0)]
+    held, channels = _input(state, node), sizes[1 - attribute(node, "transB", 0)]
     *leading, depth = held.levels.shape
-    ending = _ending(builder, node, channels, len(leading), len(leading) + 1)
+    ending = _ending(state, node, channels, len(leading), len(leading) + 1)
     kind: Kind = "fully connected"
-    layer = _configure(builder, node, held.affine, _POINT, ending, partial(Convolution, kind=kind))
+    layer = _configure(state, node, held.affine, _POINT, ending, partial(Convolution, kind=kind))
     rows = prod(leading), 1, 1, depth
     kernel = Kernel(layer, (rows, layer.output_shape(rows)))
     action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
-    _define(builder, ending, builder.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))
+    _define(state, ending, state.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))

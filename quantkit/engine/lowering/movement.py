@@ -10,16 +10,16 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.constants import reshape_target
 from quantkit.engine.lowering.padding import add_padding, pad_widths
 from quantkit.engine.lowering.quantizers import operand
+from quantkit.engine.lowering.rearrangement import Rearrangement
+from quantkit.engine.lowering.state import Lowering
+from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP
 from quantkit.engine.ops.movement import Concat
 from quantkit.engine.ops.operator import Shape, image_shape, require
 from quantkit.engine.plan import TAKES_EITHER, HostCall, Kernel, Layout, Layouts, Operation, Tensor
-from quantkit.engine.rearrangement import Rearrangement
-from quantkit.engine.views import View
 from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, name_of, required_input
 from quantkit.numerics.affine import LevelType
@@ -27,37 +27,37 @@ from quantkit.numerics.affine import LevelType
 Change = Callable[[View], View | None]
 
 
-def rearranged(builder: Builder, name: str, x: Tensor, change: Change) -> Tensor:
+def rearranged(state: Lowering, name: str, x: Tensor, change: Change) -> Tensor:
     """A view of `x`, or of what `x` is itself a view of."""
-    source, view = builder.views.get(x) or (x, View.of(x.shape))
+    source, view = state.views.get(x) or (x, View.of(x.shape))
     changed = change(view)
     if changed is None:
         # Every shape can be cut out of one flat axis, so such a copy is the way to any of them.
-        source = rearranged(builder, name, x, lambda whole: whole.reshaped((prod(x.shape),)))
+        source = rearranged(state, name, x, lambda whole: whole.reshaped((prod(x.shape),)))
         changed = change(View.of(source.shape))
         assert changed is not None
     action = Rearrangement(changed, cast(LevelType, x.dtype))
-    result = builder.add(name, action, [source], changed.shape, str(x.dtype))
-    builder.views[result] = source, changed
+    result = state.add(name, action, [source], changed.shape, str(x.dtype))
+    state.views[result] = source, changed
     return result
 
 
-def reshaped(builder: Builder, name: str, x: Tensor, shape: Shape) -> Tensor:
+def reshaped(state: Lowering, name: str, x: Tensor, shape: Shape) -> Tensor:
     require(shape and prod(shape) == prod(x.shape), "Its output is a scalar, or does not fit its input.")
-    return rearranged(builder, name, x, lambda view: view.reshaped(shape))
+    return rearranged(state, name, x, lambda view: view.reshaped(shape))
 
 
-def _move(builder: Builder, node: ir.Node, move: Callable[[str, Tensor], Tensor], output: int = 0) -> None:
-    held = operand(builder, node.inputs[0])
-    builder.define(node.outputs[output], replace(held, levels=move(name_of(node), held.levels)))
+def _move(state: Lowering, node: ir.Node, move: Callable[[str, Tensor], Tensor], output: int = 0) -> None:
+    held = operand(state, node.inputs[0])
+    state.define(node.outputs[output], replace(held, levels=move(name_of(node), held.levels)))
 
 
-def _reshape_to(builder: Builder, node: ir.Node, shape: Sequence[int]) -> None:
-    _move(builder, node, lambda name, x: reshaped(builder, name, x, tuple(shape)))
+def _reshape_to(state: Lowering, node: ir.Node, shape: Sequence[int]) -> None:
+    _move(state, node, lambda name, x: reshaped(state, name, x, tuple(shape)))
 
 
-def _view(builder: Builder, node: ir.Node, change: Change, output: int = 0) -> None:
-    _move(builder, node, lambda name, x: rearranged(builder, name, x, change), output)
+def _view(state: Lowering, node: ir.Node, change: Change, output: int = 0) -> None:
+    _move(state, node, lambda name, x: rearranged(state, name, x, change), output)
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -65,58 +65,58 @@ def _axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def identity(builder: Builder, node: ir.Node) -> None:
-    _view(builder, node, lambda view: view)
+def identity(state: Lowering, node: ir.Node) -> None:
+    _view(state, node, lambda view: view)
 
 
-def reshape(builder: Builder, node: ir.Node) -> None:
-    shape, wanted = builder.shape(node.inputs[0]), np.array(builder.integers(node, 1))
-    _reshape_to(builder, node, reshape_target(shape, wanted, attribute(node, "allowzero", 0)))
+def reshape(state: Lowering, node: ir.Node) -> None:
+    shape, wanted = state.shape(node.inputs[0]), np.array(state.integers(node, 1))
+    _reshape_to(state, node, reshape_target(shape, wanted, attribute(node, "allowzero", 0)))
 
 
-def flatten(builder: Builder, node: ir.Node) -> None:
-    shape, axis = builder.shape(node.inputs[0]), attribute(node, "axis", 1)
-    _reshape_to(builder, node, (prod(shape[:axis]), prod(shape[axis:])))
+def flatten(state: Lowering, node: ir.Node) -> None:
+    shape, axis = state.shape(node.inputs[0]), attribute(node, "axis", 1)
+    _reshape_to(state, node, (prod(shape[:axis]), prod(shape[axis:])))
 
 
-def squeeze(builder: Builder, node: ir.Node) -> None:
-    shape, axes = builder.shape(node.inputs[0]), builder.integers(node, 1, "axes")
+def squeeze(state: Lowering, node: ir.Node) -> None:
+    shape, axes = state.shape(node.inputs[0]), state.integers(node, 1, "axes")
     gone = {_axis(axis, len(shape)) for axis in axes} if axes else {i for i, size in enumerate(shape) if size == 1}
-    _reshape_to(builder, node, [size for axis, size in enumerate(shape) if axis not in gone])
+    _reshape_to(state, node, [size for axis, size in enumerate(shape) if axis not in gone])
 
 
-def unsqueeze(builder: Builder, node: ir.Node) -> None:
-    shape, axes = list(builder.shape(node.inputs[0])), builder.integers(node, 1, "axes") or ()
+def unsqueeze(state: Lowering, node: ir.Node) -> None:
+    shape, axes = list(state.shape(node.inputs[0])), state.integers(node, 1, "axes") or ()
     for axis in sorted(_axis(axis, len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
-    _reshape_to(builder, node, shape)
+    _reshape_to(state, node, shape)
 
 
-def transpose(builder: Builder, node: ir.Node) -> None:
-    axes = list(range(len(builder.shape(node.inputs[0]))))
+def transpose(state: Lowering, node: ir.Node) -> None:
+    axes = list(range(len(state.shape(node.inputs[0]))))
     order = attribute(node, "perm") or axes[::-1]
     require(sorted(order) == axes, "Its order of axes is not valid.")
-    if not _relabels_floats(builder, node, tuple(order)):
-        _view(builder, node, lambda view: view.transposed(order))
+    if not _relabels_floats(state, node, tuple(order)):
+        _view(state, node, lambda view: view.transposed(order))
 
 
-def _relabels_floats(builder: Builder, node: ir.Node, order: tuple[int, ...]) -> bool:
-    """A channel-last float input already is the packed form of its Transpose to channel-first."""
+def _relabels_floats(state: Lowering, node: ir.Node, order: tuple[int, ...]) -> bool:
+    """A channel-last float input already is the NHWC form of its Transpose to channel-first."""
     value, (output,) = required_input(node), node.outputs
-    x = builder.tensors[value]
+    x = state.tensors[value]
     is_float_input = value.is_graph_input() and x.dtype == "float32" and not output.is_graph_output()
-    if not is_float_input or len(order) < 3 or order != tuple(np.argsort(Layout.PACKED.order(len(order)))):
+    if not is_float_input or len(order) < 3 or order != tuple(np.argsort(Layout.NHWC.order(len(order)))):
         return False
-    action = Operation({(Layout.ORIGINAL, Layout.PACKED): 0}, lambda _: HostCall(np.asarray, "cancelled Transpose"))
-    builder.tensors[output] = builder.add(name_of(node), action, [x], tuple(x.shape[axis] for axis in order), "float32")
+    action = Operation({(Layout.ORIGINAL, Layout.NHWC): 0}, lambda _: HostCall(np.asarray, "cancelled Transpose"))
+    state.tensors[output] = state.add(name_of(node), action, [x], tuple(x.shape[axis] for axis in order), "float32")
     return True
 
 
-def slice_(builder: Builder, node: ir.Node) -> None:
-    shape = builder.shape(node.inputs[0])
-    starts, ends = builder.integers(node, 1, "starts") or (), builder.integers(node, 2, "ends") or ()
-    axes = builder.integers(node, 3, "axes") or range(len(starts))
-    steps = builder.integers(node, 4) or (1,) * len(starts)
+def slice_(state: Lowering, node: ir.Node) -> None:
+    shape = state.shape(node.inputs[0])
+    starts, ends = state.integers(node, 1, "starts") or (), state.integers(node, 2, "ends") or ()
+    axes = state.integers(node, 3, "axes") or range(len(starts))
+    steps = state.integers(node, 4) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps) and all(steps), "Its ranges are not valid.")
 
     def change(view: View) -> View:
@@ -126,57 +126,57 @@ def slice_(builder: Builder, node: ir.Node) -> None:
             view = view.taken(axis, slice(max(start, -shape[axis]), end, step))
         return view
 
-    _view(builder, node, change)
+    _view(state, node, change)
 
 
-def split(builder: Builder, node: ir.Node) -> None:
-    shape = builder.shape(node.inputs[0])
+def split(state: Lowering, node: ir.Node) -> None:
+    shape = state.shape(node.inputs[0])
     axis, count = _axis(attribute(node, "axis", 0), len(shape)), len(node.outputs)
     share = -(-shape[axis] // count)
-    sizes = builder.integers(node, 1, "split") or (*[share] * (count - 1), shape[axis] - share * (count - 1))
+    sizes = state.integers(node, 1, "split") or (*[share] * (count - 1), shape[axis] - share * (count - 1))
     require(len(sizes) == count and sum(sizes) == shape[axis] and min(sizes) > 0, "One of its parts is empty.")
     for output, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
-        _view(builder, node, partial(View.taken, axis=axis, indices=slice(end - size, end)), output)
+        _view(state, node, partial(View.taken, axis=axis, indices=slice(end - size, end)), output)
 
 
-def gather(builder: Builder, node: ir.Node) -> None:
-    shape, indices = builder.shape(node.inputs[0]), builder.known(node.inputs[1])
+def gather(state: Lowering, node: ir.Node) -> None:
+    shape, indices = state.shape(node.inputs[0]), state.known(node.inputs[1])
     axis = _axis(attribute(node, "axis", 0), len(shape))
     if indices is None or not indices.size or indices.min() < -shape[axis] or indices.max() >= shape[axis]:
         raise ModelError("Its indices are computed at run time, or are not all within the axis.")
 
     def move(name: str, x: Tensor) -> Tensor:
-        taken = rearranged(builder, name, x, lambda view: view.taken(axis, indices.ravel()))
-        return reshaped(builder, name, taken, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+        taken = rearranged(state, name, x, lambda view: view.taken(axis, indices.ravel()))
+        return reshaped(state, name, taken, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
 
-    _move(builder, node, move)
+    _move(state, node, move)
 
 
-def _regroup(builder: Builder, node: ir.Node, parts: Shape, order: Sequence[int], shape: Shape) -> None:
+def _regroup(state: Lowering, node: ir.Node, parts: Shape, order: Sequence[int], shape: Shape) -> None:
     def move(name: str, x: Tensor) -> Tensor:
-        moved = rearranged(builder, name, reshaped(builder, name, x, parts), lambda view: view.transposed(order))
-        return reshaped(builder, name, moved, shape)
+        moved = rearranged(state, name, reshaped(state, name, x, parts), lambda view: view.transposed(order))
+        return reshaped(state, name, moved, shape)
 
-    _move(builder, node, move)
+    _move(state, node, move)
 
 
-def depth_to_space(builder: Builder, node: ir.Node) -> None:
-    (n, c, h, w), b = image_shape(builder.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
+def depth_to_space(state: Lowering, node: ir.Node) -> None:
+    (n, c, h, w), b = image_shape(state.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
     shape = n, c // b**2, h * b, w * b
     if attribute(node, "mode", "DCR") == "DCR":
-        _regroup(builder, node, (n, b, b, shape[1], h, w), (0, 3, 4, 1, 5, 2), shape)
+        _regroup(state, node, (n, b, b, shape[1], h, w), (0, 3, 4, 1, 5, 2), shape)
     else:
-        _regroup(builder, node, (n, shape[1], b, b, h, w), (0, 1, 4, 2, 5, 3), shape)
+        _regroup(state, node, (n, shape[1], b, b, h, w), (0, 1, 4, 2, 5, 3), shape)
 
 
-def space_to_depth(builder: Builder, node: ir.Node) -> None:
-    (n, c, h, w), b = image_shape(builder.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
+def space_to_depth(state: Lowering, node: ir.Node) -> None:
+    (n, c, h, w), b = image_shape(state.shape(node.inputs[0])), max(attribute(node, "blocksize"), 1)
     order = (0, 3, 5, 1, 2, 4) if attribute(node, "mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
-    _regroup(builder, node, (n, c, h // b, b, w // b, b), order, (n, c * b**2, h // b, w // b))
+    _regroup(state, node, (n, c, h // b, b, w // b, b), order, (n, c * b**2, h // b, w // b))
 
 
-def pad(builder: Builder, node: ir.Node) -> None:
-    (widths, fill), mode = pad_widths(builder, node), attribute(node, "mode", "constant")
+def pad(state: Lowering, node: ir.Node) -> None:
+    (widths, fill), mode = pad_widths(state, node), attribute(node, "mode", "constant")
 
     def repeat(view: View) -> View:
         for axis, width in enumerate(widths):
@@ -185,28 +185,28 @@ def pad(builder: Builder, node: ir.Node) -> None:
 
     if mode != "constant":
         require(mode in ("edge", "reflect", "wrap"), f"It has the unknown mode {mode!r}.")
-        _view(builder, node, repeat)
+        _view(state, node, repeat)
         return
-    held, target = operand(builder, node.inputs[0]), builder.source.targets.get(node.outputs[0])
+    held, quantizer = operand(state, node.inputs[0]), state.source.output_quantizers.get(node.outputs[0])
     level = held.affine.quantize(np.array(fill))
-    quantized_alike = target is not None and target.affine == held.affine
+    quantized_alike = quantizer is not None and quantizer.affine == held.affine
     require(quantized_alike or held.affine.dequantize(level) == fill, "Its value is none of the input's levels.")
-    levels = add_padding(builder, name_of(node), held.levels, widths, level, None)
-    builder.define(node.outputs[0], replace(held, levels=levels, clamp=NO_CLAMP))
+    levels = add_padding(state, name_of(node), held.levels, widths, level, None)
+    state.define(node.outputs[0], replace(held, levels=levels, clamp=NO_CLAMP))
 
 
-def concat(builder: Builder, node: ir.Node) -> None:
-    parts = [operand(builder, value) for value in node.inputs]
+def concat(state: Lowering, node: ir.Node) -> None:
+    parts = [operand(state, value) for value in node.inputs]
     affines, shapes = tuple(part.affine for part in parts), [part.levels.shape for part in parts]
     rank = len(shapes[0])
     axis = _axis(attribute(node, "axis"), rank)
     require(rank <= 4, "It has more than four axes.")
     require(len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) == 1, "Its inputs do not fit.")
-    target = builder.source.targets.get(node.outputs[0])
+    quantizer = state.source.output_quantizers.get(node.outputs[0])
     require(
-        target is not None or len(set(affines)) == 1, "Its inputs differ in scale, and its output is not quantized."
+        quantizer is not None or len(set(affines)) == 1, "Its inputs differ in scale, and its output is not quantized."
     )
-    affine = target.affine if target is not None and not parts[0].is_integer else affines[0]
+    affine = quantizer.affine if quantizer is not None and not parts[0].is_integer else affines[0]
 
     def build(layouts: Layouts) -> Kernel:
         place = layouts[0].order(rank).index(axis)
@@ -214,6 +214,6 @@ def concat(builder: Builder, node: ir.Node) -> None:
 
     shape = *shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]
     inputs = [part.levels for part in parts]
-    levels = builder.add(name_of(node), Operation(TAKES_EITHER, build), inputs, shape, affine.dtype)
+    levels = state.add(name_of(node), Operation(TAKES_EITHER, build), inputs, shape, affine.dtype)
     clamp = parts[0].clamp if all((part.clamp, part.affine) == (parts[0].clamp, affine) for part in parts) else NO_CLAMP
-    builder.define(node.outputs[0], replace(parts[0], levels=levels, affine=affine, clamp=clamp))
+    state.define(node.outputs[0], replace(parts[0], levels=levels, affine=affine, clamp=clamp))

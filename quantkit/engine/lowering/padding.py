@@ -4,8 +4,8 @@ from typing import cast
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
-from quantkit.engine.lowering.curves import channel_choices
+from quantkit.engine.lowering.look_ups import channel_choices
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.movement import Pad
 from quantkit.engine.ops.operator import require
 from quantkit.engine.plan import Kernel, Layouts, Operation, Tensor
@@ -16,10 +16,10 @@ from quantkit.numerics.affine import Array, LevelType
 Widths = list[tuple[int, int]]
 
 
-def pad_widths(builder: Builder, node: ir.Node) -> tuple[Widths, float]:
+def pad_widths(state: Lowering, node: ir.Node) -> tuple[Widths, float]:
     """What a Pad node adds before and after each axis, and its constant."""
-    rank, pads = len(builder.shape(node.inputs[0])), builder.integers(node, 1, "pads") or ()
-    axes = builder.integers(node, 3) or range(rank)
+    rank, pads = len(state.shape(node.inputs[0])), state.integers(node, 1, "pads") or ()
+    axes = state.integers(node, 3) or range(rank)
     require(len(pads) == 2 * len(axes) and min(pads) >= 0, "It crops.")
     widths = [(0, 0)] * rank
     for index, axis in enumerate(axes):
@@ -27,13 +27,13 @@ def pad_widths(builder: Builder, node: ir.Node) -> tuple[Widths, float]:
     require(rank in (3, 4) and widths[0] == (0, 0), "It pads the batch, or a tensor that is no image.")
     if (value := optional_input(node, 2)) is None:
         return widths, attribute(node, "value", 0.0)
-    fill = builder.constants.array(value)
+    fill = state.constants.array(value)
     if fill is None or fill.size != 1:
         raise ModelError("Its value is computed at run time.")
     return widths, fill.item()
 
 
-def add_padding(builder: Builder, name: str, x: Tensor, widths: Widths, level: Array, axis: int | None) -> Tensor:
+def add_padding(state: Lowering, name: str, x: Tensor, widths: Widths, level: Array, axis: int | None) -> Tensor:
     """`level` has one entry, or one for each index of `axis`."""
     fill = tuple(level.ravel().tolist()) if level.size > 1 else level.item()
 
@@ -44,4 +44,4 @@ def add_padding(builder: Builder, name: str, x: Tensor, widths: Widths, level: A
 
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
     action = Operation(channel_choices(axis if level.size > 1 else None), build)
-    return builder.add(name, action, [x], shape, str(x.dtype))
+    return state.add(name, action, [x], shape, str(x.dtype))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.conversions import quantization
-from quantkit.engine.lowering.curves import can_be_channel, channel_choices, varying_axes
+from quantkit.engine.lowering.look_ups import can_be_channel, channel_choices, varying_axes
+from quantkit.engine.lowering.output_quantizers import clamp_of
 from quantkit.engine.lowering.padding import Widths, add_padding, pad_widths
-from quantkit.engine.lowering.targets import clamp_of
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.operator import require
@@ -40,74 +40,74 @@ class _Preparation:
         return _ONE if self.gain is None else self.gain, _ZERO if self.offset is None else self.offset
 
 
-def quantize_floats(builder: Builder, value: ir.Value, affine: Affine | ChannelAffine) -> Tensor:
+def quantize_floats(state: Lowering, value: ir.Value, affine: Affine | ChannelAffine) -> Tensor:
     """The levels of a value that is no function of other levels."""
-    require(builder.tensors[value].dtype == "float32", "Its input is not float32.")
+    require(state.tensors[value].dtype == "float32", "Its input is not float32.")
     found = _Preparation(value, None if isinstance(affine, Affine) else 1)
-    while (earlier := _with_producer(builder, found)) is not None:
+    while (earlier := _with_producer(state, found)) is not None:
         found = earlier
-    name, source, (gain, offset) = name_of(value), builder.tensors[found.value], found.terms
+    name, source, (gain, offset) = name_of(value), state.tensors[found.value], found.terms
     if isinstance(affine, ChannelAffine):
         gain, offset = gain / affine.scale, offset / affine.scale + affine.zero_point
     output = affine if isinstance(affine, Affine) else Affine(1.0, 0, affine.dtype)
-    operator = Quantize(output, False, builder.rounding, tuple(gain.tolist()), tuple(offset.tolist()))
-    levels = builder.add(name, quantization(operator, source.shape, found.axis), [source], source.shape, affine.dtype)
+    operator = Quantize(output, False, state.rounding, tuple(gain.tolist()), tuple(offset.tolist()))
+    levels = state.add(name, quantization(operator, source.shape, found.axis), [source], source.shape, affine.dtype)
     if found.widths is not None and found.fill is not None:
-        levels = add_padding(builder, name, levels, found.widths, affine.quantize(found.fill), found.axis)
+        levels = add_padding(state, name, levels, found.widths, affine.quantize(found.fill), found.axis)
     low, high = (affine.quantize(np.array([[bound]])) for bound in (found.clamp.low, found.clamp.high))
     if (low > output.levels[0]).any() or (high < output.levels[1]).any():
         entries = np.clip(np.arange(output.levels[0], output.levels[1] + 1), low.T, high.T).astype(affine.dtype)
         action = Operation.of(Table(entries.squeeze(), affine.dtype), channel_choices(1 if low.size > 1 else None))
-        levels = builder.add(name, action, [levels], levels.shape, affine.dtype)
-    if source in builder.floating:
-        builder.floating.add(levels)
+        levels = state.add(name, action, [levels], levels.shape, affine.dtype)
+    if source in state.floating:
+        state.floating.add(levels)
     return levels
 
 
-def _with_producer(builder: Builder, found: _Preparation) -> _Preparation | None:
+def _with_producer(state: Lowering, found: _Preparation) -> _Preparation | None:
     """The preparation with one more node in front, if that keeps its form."""
     node = found.value.producer()
-    variables = [value for value in node.inputs if value in builder.tensors] if node is not None else []
+    variables = [value for value in node.inputs if value in state.tensors] if node is not None else []
     if node is None or len(variables) != 1 or variables[0] is None:
         return None
-    source, shape = builder.tensors[variables[0]], builder.shape(found.value)
+    source, shape = state.tensors[variables[0]], state.shape(found.value)
     if source.dtype != "float32" or not all(source.known_shape or (0,)):
         return None
     if variables[0] is not node.inputs[0] and not is_op(node, "Add", "Mul"):
         return None
     if is_op(node, "Pad"):
-        earlier = _with_padding(builder, node, found)
+        earlier = _with_padding(state, node, found)
     elif source.shape != shape:
         return None
-    elif (clamp := clamp_of(node, builder.constants)) is not None:
+    elif (clamp := clamp_of(node, state.constants)) is not None:
         is_last = found.gain is None and found.offset is None and found.widths is None and found.clamp == NO_CLAMP
         earlier = replace(found, clamp=clamp) if is_last else None
     else:
-        earlier = _with_terms(builder, node, found)
+        earlier = _with_terms(state, node, found)
     fits = earlier is not None and not (earlier.axis and earlier.widths and any(earlier.widths[earlier.axis]))
     return replace(earlier, value=variables[0]) if earlier is not None and fits else None
 
 
-def _with_padding(builder: Builder, node: ir.Node, found: _Preparation) -> _Preparation | None:
+def _with_padding(state: Lowering, node: ir.Node, found: _Preparation) -> _Preparation | None:
     if found.widths is not None or attribute(node, "mode", "constant") != "constant":
         return None
     try:
-        widths, fill = pad_widths(builder, node)
+        widths, fill = pad_widths(state, node)
     except ModelError:
         return None
     gain, offset = found.terms
     return replace(found, widths=widths, fill=np.float32(fill) * gain + offset)
 
 
-def _with_terms(builder: Builder, node: ir.Node, found: _Preparation) -> _Preparation | None:
+def _with_terms(state: Lowering, node: ir.Node, found: _Preparation) -> _Preparation | None:
     if not is_op(node, "Add", "Sub", "Mul", "BatchNormalization") or len(node.outputs) > 1:
         return None
-    terms = [np.asarray(builder.constants.array(value)) for value in node.inputs if value in builder.constants]
+    terms = [np.asarray(state.constants.array(value)) for value in node.inputs if value in state.constants]
     if len(terms) != len(node.inputs) - 1 or found.gain is not None:
         return None
     if found.offset is not None and not is_op(node, "Mul"):
         return None
-    shape = builder.shape(found.value)
+    shape = state.shape(found.value)
     axes = {1} if is_op(node, "BatchNormalization") else varying_axes(terms[0].shape, shape)
     axes |= set() if found.axis is None else {found.axis}
     if not can_be_channel(axes, len(shape)):

@@ -4,23 +4,23 @@ A rule adds the steps of one node. If it cannot, it raises a ModelError that say
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering import elementwise, images, layers, movement, quantizers
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.constants import is_qdq
 from quantkit.engine.lowering.floats import ELEMENTWISE_OPS, add_float_node, fold_from_shapes
 from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.weights_only import keep_weights_packed
 from quantkit.engine.ops.operator import Shape, require
-from quantkit.engine.plan import Plan, Tensor
-from quantkit.engine.scheduling import without_unused
+from quantkit.engine.plan import ExecutionPlan, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of
 
-Rule = Callable[[Builder, ir.Node], None]
+Rule = Callable[[Lowering, ir.Node], None]
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE_OPS, elementwise.elementwise),
@@ -56,31 +56,42 @@ RULES: dict[str, Rule] = {
 }
 
 
-def lower(source: Source, shapes: Mapping[str, Shape | None]) -> Plan:
+def lower(source: Source, shapes: Mapping[str, Shape | None]) -> ExecutionPlan:
     """The steps that compute the outputs from inputs of these shapes, with one step for each float node."""
-    builder = Builder(source)
+    state = Lowering(source)
     inputs = {}
     for value in source.model.graph.inputs:
         if value not in source.constants:
             name = name_of(value)
             dtype = value.type.dtype.numpy().name if isinstance(value.type, ir.TensorType) else None
             inputs[name] = Tensor(name, shapes[name], dtype)
-            builder.receive(value, inputs[name])
+            state.receive(value, inputs[name])
     for node in source.nodes:
         # A layer may have taken in the nodes behind it.
-        if node.outputs[0] not in builder.tensors and not fold_from_shapes(builder, node):
-            _lower_node(builder, node)
-    outputs = {name_of(value): builder.tensors[value] for value in source.outputs if value in builder.tensors}
-    constants = {name_of(v): np.asarray(builder.known(v)) for v in source.outputs if v not in builder.tensors}
-    return without_unused(Plan(inputs, builder.steps, outputs, constants))
+        if node.outputs[0] not in state.tensors and not fold_from_shapes(state, node):
+            _lower_node(state, node)
+    outputs = {name_of(value): state.tensors[value] for value in source.outputs if value in state.tensors}
+    constants = {name_of(v): np.asarray(state.known(v)) for v in source.outputs if v not in state.tensors}
+    return _without_unused(ExecutionPlan(inputs, state.steps, outputs, constants))
 
 
-def _lower_node(builder: Builder, node: ir.Node) -> None:
+def _lower_node(state: Lowering, node: ir.Node) -> None:
     standard = not node.domain or is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear")
     try:
-        require(builder.source.has_integer_work, "The model has no quantized activations.")
+        require(state.source.has_integer_work, "The model has no quantized activations.")
         require(standard and node.op_type in RULES, "The engine has no integer form of it.")
-        RULES[node.op_type](builder, node)
+        RULES[node.op_type](state, node)
     except ModelError as refusal:
-        if not keep_weights_packed(builder, node):
-            add_float_node(builder, node, str(refusal))
+        if not keep_weights_packed(state, node):
+            add_float_node(state, node, str(refusal))
+
+
+def _without_unused(plan: ExecutionPlan) -> ExecutionPlan:
+    """Lowering offers several ways to each tensor. Keep the steps that an output depends on."""
+    needed = set(plan.outputs.values())
+    kept = []
+    for step in reversed(plan.steps):
+        if not needed.isdisjoint(step.outputs):
+            kept.append(step)
+            needed.update(step.inputs)
+    return replace(plan, steps=kept[::-1])

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import Constants, is_qdq
-from quantkit.engine.lowering.targets import find_targets
+from quantkit.engine.lowering.output_quantizers import find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -30,7 +30,7 @@ class Source:
         needed = nodes_needed(model.graph, outputs)
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]
-        self.targets = find_targets(self.nodes, outputs, self.constants)
+        self.output_quantizers = find_output_quantizers(self.nodes, outputs, self.constants)
         self.has_integer_work = any(
             is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear") or is_op(node, *_INTEGER_LAYERS)
             for node in self.nodes

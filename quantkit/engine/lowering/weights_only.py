@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.builder import Builder
 from quantkit.engine.lowering.floats import infer_outputs
 from quantkit.engine.lowering.layer_constants import output_axis
+from quantkit.engine.lowering.packed_layer import PackedMatrix, convolve, multiply
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import window_of
-from quantkit.engine.packed_layer import PackedMatrix, convolve, multiply
 from quantkit.engine.plan import HostCall, HostNode, Step, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input
 from quantkit.numerics.affine import Array
@@ -25,12 +25,12 @@ def pack_nibbles(graph: ir.Graph) -> None:
             value.const_value = ir.PackedTensor(packed, tensor.dtype, shape=tensor.shape.numpy(), name=tensor.name)
 
 
-def keep_weights_packed(builder: Builder, node: ir.Node) -> bool:
+def keep_weights_packed(state: Lowering, node: ir.Node) -> bool:
     """In low memory mode, add a step that expands the node's weights a tile at a time. False if there is none."""
-    if builder.source.options.memory != "low" or not is_op(node, "Conv", "Gemm", "MatMul"):
+    if state.source.options.memory != "low" or not is_op(node, "Conv", "Gemm", "MatMul"):
         return False
-    x, bias_value = builder.tensors.get(required_input(node)), optional_input(node, 2)
-    weights, bias = builder.constants.quantized(node.inputs[1]), builder.constants.array(bias_value)
+    x, bias_value = state.tensors.get(required_input(node)), optional_input(node, 2)
+    weights, bias = state.constants.quantized(node.inputs[1]), state.constants.array(bias_value)
     matrix = None if weights is None else PackedMatrix.of(weights, output_axis(node))
     if x is None or weights is None or matrix is None or (bias is None and bias_value is not None):
         return False
@@ -43,10 +43,10 @@ def keep_weights_packed(builder: Builder, node: ir.Node) -> bool:
         function = partial(multiply, matrix, attribute(node, "alpha", 1.0), scaled)
     else:
         return False
-    output = Tensor(name_of(node.outputs[0]), infer_outputs(builder, node)[0][0], "float32")
+    output = Tensor(name_of(node.outputs[0]), infer_outputs(state, node)[0][0], "float32")
     call = HostCall(function, f"{node.op_type}, with {weights.levels.dtype.name.lower()} weights expanded tile by tile")
-    builder.steps.append(Step(name_of(node), HostNode(node, call), (x,), (output,)))
-    builder.tensors[node.outputs[0]] = output
+    state.steps.append(Step(name_of(node), HostNode(node, call), (x,), (output,)))
+    state.tensors[node.outputs[0]] = output
     return True
 
 

@@ -55,7 +55,7 @@ class FloatConvolution:
 
 
 @dataclass(frozen=True)
-class FloatCurve:
+class FloatUnary:
     """clamp(x * gain + offset), then its sigmoid if `logistic`, then times x if `gated`, as in hard-swish and SiLU.
 
     There is one gain and offset, or one for each channel.

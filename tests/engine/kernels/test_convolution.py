@@ -129,7 +129,7 @@ def test_winograd_is_chosen_only_within_its_bound():
 
 
 @every_cpu
-def test_followers_are_fused_and_exact(cpu):
+def test_epilogues_are_fused_and_exact(cpu):
     rng = np.random.default_rng(6)
     shapes = (POINTWISE, 1, 24, 45), (POINTWISE, 1, 250, 7), (THREE, 1, 128, 9), (THREE, 1, 64, 30), (THREE, 72, 72, 33)
     for geometry, groups, channels, side in shapes:

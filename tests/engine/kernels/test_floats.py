@@ -2,7 +2,7 @@ import numpy as np
 
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.activation import Clamp
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve, FloatMean
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
 from quantkit.engine.ops.window import Window
 from tests.engine.kernels.harness import check_kernel, clamp, every_cpu, numbers, pick, placed, run_steps, window
 
@@ -30,18 +30,18 @@ def test_elementwise_and_mean(cpu):
         check_kernel(FloatMean(), [x], cpu, threads)
         x.flat[:3] = np.nan, 1e6, -1e6
         gain, offset = (tuple(reals(rng, pick(rng, 1, x.shape[3]))) for _ in range(2))
-        check_kernel(FloatCurve(gain, offset, clamp(rng), *map(bool, numbers(rng, 0, 1, 2))), [x], cpu, threads)
+        check_kernel(FloatUnary(gain, offset, clamp(rng), *map(bool, numbers(rng, 0, 1, 2))), [x], cpu, threads)
         second = reals(rng, *pick(rng, x.shape, (len(x), 1, 1, x.shape[3])))
         check_kernel(FloatBinary(pick(rng, False, True)), [x, second], cpu, threads)
 
 
-def test_a_curve_is_fused_into_its_convolution():
+def test_a_unary_op_is_fused_into_its_convolution():
     rng = np.random.default_rng(2)
     layer = FloatConvolution(reals(rng, 250, 64, 1, 1), reals(rng, 250), Window((1, 1)))
-    curve, x = FloatCurve(tuple(reals(rng, 250)), (0.5,), Clamp(0, 1), gated=True), reals(rng, 2, 3, 3, 64)
+    unary, x = FloatUnary(tuple(reals(rng, 250)), (0.5,), Clamp(0, 1), gated=True), reals(rng, 2, 3, 3, 64)
     source, target = placed(x.shape, x.dtype, 0), placed((2, 3, 3, 250), x.dtype, 1)
     actual, program = run_steps(
-        [Step(layer, (source,), target), Step(curve, (target,), target)], {source: x}, threads=2
+        [Step(layer, (source,), target), Step(unary, (target,), target)], {source: x}, threads=2
     )
     assert program.kernels[1] == "fused"
-    np.testing.assert_array_equal(actual, curve.reference(layer.reference(x)))
+    np.testing.assert_array_equal(actual, unary.reference(layer.reference(x)))

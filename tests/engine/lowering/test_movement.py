@@ -95,5 +95,5 @@ def test_a_channel_shuffle_with_computed_shapes_is_one_copy():
 
 
 def test_rows_too_long_for_a_gather_are_moved_by_numpy(monkeypatch):
-    monkeypatch.setattr("quantkit.engine.rearrangement._LONGEST_ROW", 4)
+    monkeypatch.setattr("quantkit.engine.lowering.rearrangement._LONGEST_ROW", 4)
     assert steps(check(after_a_convolution("d = DepthToSpace<blocksize=2>(c)")))["gather"] == 1

@@ -42,8 +42,8 @@ def network(bits, width=7):
 @pytest.mark.parametrize("memory", ["normal", "low"])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_both_modes_give_the_float_result(bits, memory, monkeypatch):
-    monkeypatch.setattr("quantkit.engine.packed_layer._TILE_WEIGHTS", 100)
-    monkeypatch.setattr("quantkit.engine.packed_layer._BAND_VALUES", 400)
+    monkeypatch.setattr("quantkit.engine.lowering.packed_layer._TILE_WEIGHTS", 100)
+    monkeypatch.setattr("quantkit.engine.lowering.packed_layer._BAND_VALUES", 400)
     model = network(bits)
     engine = Engine(model, 1, memory=memory)
     for sizes in ({"N": 2, "H": 9, "W": 6}, {"N": 1, "H": 6, "W": 7}):

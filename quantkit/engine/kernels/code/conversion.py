@@ -1,12 +1,12 @@
 """Kernels between float32 and 8-bit levels. Float tensors may be the caller's arrays, so they are never overrun."""
 
-from quantkit.engine.kernels.code.builder import F32, I32, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import F32, I32, Emitter, Value
 from quantkit.engine.kernels.code.vectors import first_lanes, load_first, narrowed, rounded, store_first, widened
 
 
 def quantize_rows(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     *,
     source: Value,
@@ -50,7 +50,7 @@ def quantize_rows(
                 store_first(cpu, destination, narrowed(cpu, levels), columns - column)
 
 
-def dequantize_run(b: Builder, cpu: Cpu, *, source: Value, count: Value, target: Value, terms: Value) -> None:
+def dequantize_run(b: Emitter, cpu: Cpu, *, source: Value, count: Value, target: Value, terms: Value) -> None:
     """Terms: the scale and the zero point."""
     scale, zero_point = b.load(terms, F32), b.load(terms + 4, I32)
     with b.loop(count, cpu.lanes) as done:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from quantkit.engine.kernels.code.builder import F32, F64, I8, I16, I32, Value
+from quantkit.engine.kernels.code.emitter import F32, F64, I8, I16, I32, Value
 
 
 @dataclass(frozen=True)

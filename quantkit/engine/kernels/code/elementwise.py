@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from quantkit.engine.kernels.code.builder import F32, I8, I32, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import F32, I8, I32, Emitter, Value
 from quantkit.engine.kernels.code.vectors import fma, lookup, narrowed, rounded, store_first, widened
 
 # From the addresses of two vectors of bytes to one vector of bytes.
@@ -11,9 +11,9 @@ Mapping = Callable[[Value, Value], Value]
 
 
 def map_rows(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
-    operation: Callable[[Builder, Cpu, Value], Mapping],
+    operation: Callable[[Emitter, Cpu, Value], Mapping],
     *,
     first: Value,
     first_pitch: Value,
@@ -32,17 +32,17 @@ def map_rows(
         store_first(cpu, target + row * target_pitch + column, result, columns - column)
 
 
-def copy(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+def copy(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """No terms."""
     return lambda first, _: b.load(first, I8, cpu.width)
 
 
-def look_up(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+def look_up(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: one table."""
     return lambda first, _: lookup(cpu, terms, b.load(first, I8, cpu.width))
 
 
-def add_in_fixed_point(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+def add_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: low, high, two 15-bit factors, and an offset that holds the rounding of both of ACL's shifts."""
     first_factor, second_factor, offset = (b.load(terms + at, I32) for at in (8, 12, 16))
     # The masks tell LLVM that 16-bit multiplies will do.
@@ -50,7 +50,7 @@ def add_in_fixed_point(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
     return _clamped(b, cpu, terms, lambda x, y: (x * first_factor + y * second_factor + offset) >> 11)
 
 
-def add_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+def add_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: low, high, the lowest level of each operand, then as float32 two ratios and an offset, then a shift."""
     first_lowest, second_lowest, shift = (b.load(terms + at, I32) for at in (8, 12, 28))
     first_ratio, second_ratio, offset = (b.load(terms + at, F32) for at in (16, 20, 24))
@@ -62,7 +62,7 @@ def add_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
     return _clamped(b, cpu, terms, add)
 
 
-def multiply_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
+def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: low, high, two zero points, then as float32 a ratio and the output's zero point, then a shift."""
     first_zero, second_zero, shift = (b.load(terms + at, I32) for at in (8, 12, 24))
     ratio, zero_point = (b.load(terms + at, F32) for at in (16, 20))
@@ -72,7 +72,7 @@ def multiply_in_float(b: Builder, cpu: Cpu, terms: Value) -> Mapping:
     )
 
 
-def _clamped(b: Builder, cpu: Cpu, terms: Value, formula: Callable[[Value, Value], Value]) -> Mapping:
+def _clamped(b: Emitter, cpu: Cpu, terms: Value, formula: Callable[[Value, Value], Value]) -> Mapping:
     """A formula on int32 lanes as a mapping on bytes."""
     low, high = (b.load(terms + at, I8).splat(cpu.width) for at in (0, 4))
 

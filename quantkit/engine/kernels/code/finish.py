@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from quantkit.engine.kernels.code.builder import F32, I8, I32, I64, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import F32, I8, I32, I64, Emitter, Value
 from quantkit.engine.kernels.code.vectors import ROUNDER, ROUNDER_BITS, fma, narrowed, rounded, store_first
 
 Form = Literal["int32", "float32", "float", "single", "double", "single by fma", "double by fma"]
@@ -27,7 +27,7 @@ def output_size(form: Form) -> int:
 class Finisher:
     """Writes the output stage of a kernel. `bounds` is the address of [zero point, low, high], 4 bytes each."""
 
-    def __init__(self, b: Builder, cpu: Cpu, form: Form, bounds: Value) -> None:
+    def __init__(self, b: Emitter, cpu: Cpu, form: Form, bounds: Value) -> None:
         self.b, self.cpu, self.form = b, cpu, form
         self.zero_point = b.load(bounds, I32).splat(cpu.lanes)
         self.low, self.high = (

@@ -1,12 +1,12 @@
 """Kernels on float32 tensors, which have no slack and so are read to the byte. Counts and pitches are in bytes."""
 
-from quantkit.engine.kernels.code.builder import F32, I32, Builder, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import F32, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.vectors import ROUNDER, ROUNDER_BITS, load_floats, store_first
 
 
 def map_floats(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     gated: bool,
     exponential: tuple[float, ...] | None,
@@ -33,7 +33,7 @@ def map_floats(
 
 
 def mean_of_floats(
-    b: Builder, cpu: Cpu, *, source: Value, height: Value, width: Value, pitch: Value, target: Value
+    b: Emitter, cpu: Cpu, *, source: Value, height: Value, width: Value, pitch: Value, target: Value
 ) -> None:
     """The mean pixel of one image."""
     zero = b.constant(0.0, F32).splat(cpu.lanes)

@@ -7,8 +7,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from quantkit.engine.kernels.code.builder import I64, Builder
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import I64, Emitter
 
 Generator = Callable[..., None]
 
@@ -32,7 +32,7 @@ class Kernel:
 
     def optimized(self, symbol: str) -> llvm.ModuleRef:
         """The LLVM module that defines `symbol`, a function of the address of its int64 arguments."""
-        b = Builder(symbol)
+        b = Emitter(symbol)
         names = argument_names(self.generator)
         self.generator(b, self.cpu, *self.settings, **{n: b.load(b.argument + 8 * i, I64) for i, n in enumerate(names)})
         b.ir.ret_void()

@@ -1,7 +1,7 @@
 """The loop that runs a program's calls, on each of its threads."""
 
-from quantkit.engine.kernels.code.builder import I32, I64, VOID, Builder, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import I32, I64, VOID, Emitter, Value, Variable
 
 MOST_ARGUMENTS = 16
 COUNTER_SIZE = 64  # A cache line each, so that threads do not fight over their neighbours' counters.
@@ -9,7 +9,7 @@ _SPINS_BEFORE_YIELD = 256
 
 
 def run_phases(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     *,
     phases: Value,

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from quantkit.engine.kernels.code.builder import I8, I16, I32, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import I8, I16, I32, Emitter, Value
 from quantkit.engine.kernels.code.vectors import load_floats, shuffled, store_first
 
 
 def stage_lines(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     slots: int,
     item_size: int,
@@ -49,7 +49,7 @@ def stage_lines(
 
 
 def interleave_planes(
-    b: Builder, cpu: Cpu, planes: int, *, source: Value, pitch: Value, target: Value, count: Value
+    b: Emitter, cpu: Cpu, planes: int, *, source: Value, pitch: Value, target: Value, count: Value
 ) -> None:
     """target[pixel * planes + plane] = source[plane * pitch + pixel], for up to four planes."""
     with b.loop(count, 16) as done:
@@ -64,7 +64,7 @@ def interleave_planes(
                 store_first(cpu, target + done * planes + 16 * part, result, left)
 
 
-def transpose_blocks(b: Builder, cpu: Cpu, *, source: Value, rows: Value, columns: Value, target: Value) -> None:
+def transpose_blocks(b: Emitter, cpu: Cpu, *, source: Value, rows: Value, columns: Value, target: Value) -> None:
     """A matrix of at least 16 rows, 16 by 16, with the longer side in the outer loop."""
     tall = rows > columns
     with b.loop(rows.at_least(columns), 16) as outer, b.loop(rows.at_most(columns), 16) as inner:
@@ -76,7 +76,7 @@ def transpose_blocks(b: Builder, cpu: Cpu, *, source: Value, rows: Value, column
 
 
 def gather_bytes(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     *,
     source: Value,
@@ -94,7 +94,7 @@ def gather_bytes(
 
 
 def shuffle_channels(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     pieces: int,
     *,

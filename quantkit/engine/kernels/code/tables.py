@@ -1,7 +1,7 @@
 """Look-ups with a table for each channel."""
 
-from quantkit.engine.kernels.code.builder import I8, I64, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import I8, I64, Emitter, Value
 from quantkit.engine.kernels.code.staging import transposed
 from quantkit.engine.kernels.code.vectors import lookup
 
@@ -9,7 +9,7 @@ CHANNEL_BLOCK = 16
 
 
 def look_up_blocks(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     *,
     source: Value,
@@ -41,7 +41,7 @@ def look_up_blocks(
 
 
 def look_up_bytes(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     *,
     source: Value,

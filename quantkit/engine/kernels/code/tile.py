@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from quantkit.engine.kernels.code.builder import I16, I32, Builder, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot, add_pairs, pair_sums
+from quantkit.engine.kernels.code.emitter import I16, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
 
 PANEL_HEADER = 64
@@ -25,7 +25,7 @@ class Tile:
 
 
 def multiply(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     tile: Tile,
     *,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.engine.kernels.code.builder import F32, I8, I16, I32, VOID, Builder, Operand, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
+from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, VOID, Emitter, Operand, Value, Variable
 from quantkit.numerics.affine import Array
 
 # Adding this to a float32 below 2^22 rounds it to an integer, halves to even, and leaves that in the low bits.
@@ -14,7 +14,7 @@ ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = 0x4B400000
 
 
-def widened(b: Builder, cpu: Cpu, address: Value, vectors: int = 4) -> list[Value]:
+def widened(b: Emitter, cpu: Cpu, address: Value, vectors: int = 4) -> list[Value]:
     """Consecutive bytes as int32 vectors."""
     return [b.load(address + v * cpu.lanes, I8, cpu.lanes).to(I32, signed=False) for v in range(vectors)]
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quantkit.engine.kernels.code.builder import F32, I8, I32, Builder, Value, Variable
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import F32, I8, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
 from quantkit.engine.kernels.code.vectors import narrowed, rounded, store_first, widened
 
 
 def reduce_windows(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     vectors: int,
     form: Form | None,
@@ -47,7 +47,7 @@ def reduce_windows(
 
 
 def blend_corners(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     vectors: int,
     *,

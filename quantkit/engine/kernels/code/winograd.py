@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from quantkit.engine.kernels.code.builder import I8, I16, I32, Builder, Value
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.emitter import I8, I16, I32, Emitter, Value
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form, output_size
 
 # By the side of an output tile. G has whole numbers, so the results come out 4 or 576 = 9 * 2^6 times too large.
@@ -18,7 +18,7 @@ Line = Sequence[Value]
 
 
 def transform_input(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     side: int,
     *,
@@ -47,7 +47,7 @@ def transform_input(
 
 
 def transform_output(
-    b: Builder,
+    b: Emitter,
     cpu: Cpu,
     side: int,
     vectors: int,

@@ -50,7 +50,7 @@ TILES = (Tile(8, 2, 2), Tile(8, 1, 2), Tile(8, 2, 1), Tile(4, 1, 1), Tile(8, 1, 
 
 
 @dataclass(frozen=True)
-class Followers:
+class Epilogue:
     """A table, and then an Add or Mul with `other`, which is its first operand if `other_first`."""
 
     table: Table | None = None
@@ -67,12 +67,12 @@ class Followers:
         return np.concatenate(parts), {"table_stride": 256 * (single.ndim == 2), "pairs": single.size}
 
 
-def takes_followers(layer: Convolution) -> bool:
+def takes_epilogue(layer: Convolution) -> bool:
     """Whether the shader writes the layer's levels where they belong, with no padding between them."""
     return isinstance(layer.output_stage, Requantize) and packed(layer).blocks * 4 == layer.output_channels
 
 
-def convolution(layer: Convolution, x: Image, y: Image, followers: Followers) -> list[Dispatch]:
+def convolution(layer: Convolution, x: Image, y: Image, epilogue: Epilogue) -> list[Dispatch]:
     """Channels that do not fill their blocks are padded before the layer, and cut off after it."""
     form, before, after = packed(layer), [], []
     input_zero = layer.input.zero_point + storage_offset(layer.input.dtype)
@@ -85,13 +85,13 @@ def convolution(layer: Convolution, x: Image, y: Image, followers: Followers) ->
         wide = Image(y.slot, (*y.shape[:3], y.shape[3] * item))
         after.append(take_channels(wide, result, (form.outputs[:, None] * item + np.arange(item)).ravel()))
     label, variant, workgroups, own = _depthwise(layer, y) if form.depthwise else _tiled(layer, form, x, y)
-    tables, parameters = followers.tables()
+    tables, parameters = epilogue.tables()
     parameters |= own | window_parameters(layer.window, x, y) | stage_parameters(layer.output_stage)
     parameters |= {"input_zero": input_zero, "output_words": form.blocks, "weights": form.blocks * 4}
-    variant |= {"HAS_TABLE": followers.table is not None, "HAS_PAIRS": followers.binary is not None}
+    variant |= {"HAS_TABLE": epilogue.table is not None, "HAS_PAIRS": epilogue.binary is not None}
     file = "depthwise" if form.depthwise else "convolution"
     shader = Shader.of("requantize", "store", file, RULE=rule_number(layer.output_stage), **variant)
-    inputs = (x.slot,) if followers.other is None else (x.slot, followers.other.slot)
+    inputs = (x.slot,) if epilogue.other is None else (x.slot, epilogue.other.slot)
     return [*before, Dispatch(label, shader, workgroups, parameters, inputs, y.slot, form.constants, tables), *after]
 
 

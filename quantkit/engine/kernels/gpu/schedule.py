@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkit.engine.kernels.gpu import bytewise
-from quantkit.engine.kernels.gpu.convolution import Followers, convolution, takes_followers
+from quantkit.engine.kernels.gpu.convolution import Epilogue, convolution, takes_epilogue
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
 from quantkit.engine.kernels.gpu.pooling import pool
 from quantkit.engine.ops.arithmetic import Add, Mul
@@ -53,17 +53,17 @@ def schedule(steps: Sequence[GpuStep], kept: Collection[Slot]) -> list[list[Disp
     while len(planned) < len(steps):
         step, *later = steps[len(planned) : len(planned) + 3]
         if isinstance(step.operator, Convolution):
-            followers, fused = _followers(step.output, later if takes_followers(step.operator) else [], readers)
+            epilogue, fused = _epilogue(step.output, later if takes_epilogue(step.operator) else [], readers)
             output = Image([step, *later][fused].output.slot, step.output.shape)
-            planned += [convolution(step.operator, step.inputs[0], output, followers), *[[]] * fused]
+            planned += [convolution(step.operator, step.inputs[0], output, epilogue), *[[]] * fused]
         else:
             planned.append(_PLANNERS[type(step.operator)](step.operator, step.inputs, step.output))
     return planned
 
 
-def _followers(result: Image, later: Sequence[GpuStep], readers: Counter[Slot]) -> tuple[Followers, int]:
+def _epilogue(result: Image, later: Sequence[GpuStep], readers: Counter[Slot]) -> tuple[Epilogue, int]:
     """What the convolution's shader can do of the steps behind it, and how many steps that is."""
-    followers, count = Followers(), 0
+    epilogue, count = Epilogue(), 0
     for step in later:
         alike = all(x.shape == result.shape for x in step.inputs)
         if result not in step.inputs or readers[result.slot] > 1 or not alike:
@@ -71,8 +71,8 @@ def _followers(result: Image, later: Sequence[GpuStep], readers: Counter[Slot]) 
         if isinstance(step.operator, Add | Mul):
             other_first = step.inputs[1] == result
             other = step.inputs[0 if other_first else 1]
-            return replace(followers, binary=step.operator, other=other, other_first=other_first), count + 1
+            return replace(epilogue, binary=step.operator, other=other, other_first=other_first), count + 1
         if not isinstance(step.operator, Table) or count:
             break
-        followers, count, result = Followers(step.operator), 1, step.output
-    return followers, count
+        epilogue, count, result = Epilogue(step.operator), 1, step.output
+    return epilogue, count

@@ -102,7 +102,7 @@ Task = list[Call]
 Phase = Sequence[Task]
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """How one step is computed. The label is for people."""
 
     label: str

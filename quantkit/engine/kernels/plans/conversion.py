@@ -8,8 +8,8 @@ from quantkit.engine.kernels.code.conversion import dequantize_run, quantize_row
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.calls import (
     Call,
+    KernelPlan,
     Machine,
-    Plan,
     Span,
     call,
     constant,
@@ -27,7 +27,7 @@ from quantkit.engine.ops.conversion import Dequantize, Quantize
 _BAND_VALUES = 2**16
 
 
-def plan_quantize(quantize: Quantize, step: Step, machine: Machine) -> Plan:
+def plan_quantize(quantize: Quantize, step: Step, machine: Machine) -> KernelPlan:
     """Bands of pixels, image by image."""
     (x,), y, cpu = step.inputs, step.output, machine.cpu
     batch, height, width, channels = y.shape
@@ -47,10 +47,10 @@ def plan_quantize(quantize: Quantize, step: Step, machine: Machine) -> Plan:
         rows, rest = divmod(len(band) * channels, row_size)
         pieces = (0, rows, row_size), (rows * row_size, 1, rest)
         tasks.append([quantizer.call(target.at(at), source, start + at, n, m, m) for at, n, m in pieces if n and m])
-    return Plan("quantize", [tasks])
+    return KernelPlan("quantize", [tasks])
 
 
-def plan_dequantize(dequantize: Dequantize, step: Step, machine: Machine) -> Plan:
+def plan_dequantize(dequantize: Dequantize, step: Step, machine: Machine) -> KernelPlan:
     """One task an image if it is transposed, and otherwise one a thread."""
     (x,), y, cpu, affine = step.inputs, step.output, machine.cpu, dequantize.input
     numbers, channels = terms(float(affine.scale), stored(affine.zero_point, affine.dtype)), x.shape[3]
@@ -63,7 +63,7 @@ def plan_dequantize(dequantize: Dequantize, step: Step, machine: Machine) -> Pla
             source = scratch(len(part))
         source, target = source.holding(len(part) + cpu.lanes), writable(y).at(4 * part.start).holding(4 * len(part))
         tasks.append([*task, call(dequantize_run, cpu, source=source, count=len(part), target=target, terms=numbers)])
-    return Plan("dequantize", [tasks])
+    return KernelPlan("dequantize", [tasks])
 
 
 class _Quantizer:

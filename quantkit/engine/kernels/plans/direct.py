@@ -1,4 +1,4 @@
-"""A scheme applied to an input, in bands that fit the cache: stage, multiply, then the followers."""
+"""A scheme applied to an input, in bands that fit the cache: stage, multiply, then the epilogue."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, readable, writable
 from quantkit.engine.kernels.plans.lines import Lines
-from quantkit.engine.kernels.plans.regions import RegionPlan, followed
+from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
 from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.steps import Tensor
@@ -38,7 +38,7 @@ class _Placed(NamedTuple):
 
 
 def pointwise_tasks(
-    scheme: Scheme, x: Tensor, y: Tensor, machine: Machine, followers: Sequence[RegionPlan]
+    scheme: Scheme, x: Tensor, y: Tensor, machine: Machine, epilogue: Sequence[RegionPlan]
 ) -> Iterator[Task]:
     """A 1x1 layer whose input is the matrix itself, so the pixels of all images form one list."""
     (product,), pixels, depth = scheme.products, prod(x.shape[:3]), x.pixel_size
@@ -58,11 +58,11 @@ def pointwise_tasks(
             widening, source = Lines(machine.cpu, one_row, item_size=scheme.dot.item_size).stage(0, range(1))
             task.append(widening)
         task += placed.calls(source, writable(y).at(band.start * target_pitch), len(band), channels)
-        yield task + followed(followers, band, channels)
+        yield task + epilogue_calls(epilogue, band, channels)
 
 
 def windowed_tasks(
-    scheme: Scheme, x: Tensor, y: Tensor, blank: int, machine: Machine, followers: Sequence[RegionPlan]
+    scheme: Scheme, x: Tensor, y: Tensor, blank: int, machine: Machine, epilogue: Sequence[RegionPlan]
 ) -> Iterator[Task]:
     """Any other layer. A band is a number of periods of output rows."""
     batch, height, width, _ = y.shape
@@ -79,7 +79,7 @@ def windowed_tasks(
         for own in placed:
             outputs = len(rows[own.product.first[0] :: period]) * sweep.columns(own.product)
             task += own.calls(source, target, outputs, channels)
-        yield task + followed(followers, pixels, channels)
+        yield task + epilogue_calls(epilogue, pixels, channels)
 
 
 class _Sweep:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.plans.calls import Machine, Plan
+from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.direct import pointwise_tasks, windowed_tasks
 from quantkit.engine.kernels.plans.floats import float_scheme
 from quantkit.engine.kernels.plans.output import stored
@@ -33,20 +33,20 @@ _WORTHWHILE_GAIN = 1.08
 _packed: WeakKeyDictionary[Layer, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def plan_convolution(layer: Layer, step: Step, machine: Machine, followers: Sequence[RegionPlan] = ()) -> Plan:
-    """The tasks of a convolution, each of which ends with the followers' calls for the part that it computed."""
+def plan_convolution(layer: Layer, step: Step, machine: Machine, epilogue: Sequence[RegionPlan] = ()) -> KernelPlan:
+    """The tasks of a convolution, each of which ends with the epilogue's calls for the part that it computed."""
     (x,), y, cpu = step.inputs, step.output, machine.cpu
     if isinstance(layer, Convolution) and (side := winograd_side(layer, y.shape, cpu)):
         packed = _once(pack_winograd, layer, cpu, side)
         label = f"Winograd F({side}x{side}, 3x3), {packed.panels.tile.dot.name}"
-        return Plan(label, [list(winograd_tasks(packed, layer, x, y, machine, followers))])
+        return KernelPlan(label, [list(winograd_tasks(packed, layer, x, y, machine, epilogue))])
     scheme = _once(_scheme, layer, cpu)
     if layer.window.is_pointwise and not isinstance(layer, ConvTranspose) and scheme.name != "depthwise":
-        tasks = pointwise_tasks(scheme, x, y, machine, followers)
+        tasks = pointwise_tasks(scheme, x, y, machine, epilogue)
     else:
         blank = stored(layer.input.zero_point, layer.input.dtype) if isinstance(layer, Convolution) else 0
-        tasks = windowed_tasks(scheme, x, y, blank, machine, followers)
-    return Plan(f"{scheme.name}, {scheme.dot.name}", [list(tasks)])
+        tasks = windowed_tasks(scheme, x, y, blank, machine, epilogue)
+    return KernelPlan(f"{scheme.name}, {scheme.dot.name}", [list(tasks)])
 
 
 def _scheme(layer: Layer, cpu: Cpu) -> Scheme:

@@ -7,7 +7,17 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.floats import map_floats, mean_of_floats
-from quantkit.engine.kernels.plans.calls import Call, Machine, Plan, Span, call, constant, readable, terms, writable
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    KernelPlan,
+    Machine,
+    Span,
+    call,
+    constant,
+    readable,
+    terms,
+    writable,
+)
 from quantkit.engine.kernels.plans.output import UNFINISHED
 from quantkit.engine.kernels.plans.panels import pack
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
@@ -21,8 +31,8 @@ from quantkit.engine.ops.floats import (
     LOG2_E,
     FloatBinary,
     FloatConvolution,
-    FloatCurve,
     FloatMean,
+    FloatUnary,
 )
 
 
@@ -38,13 +48,13 @@ def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
     return Scheme("depthwise" if depthwise else "GEMM", dot, [product], (window.strides[0], window.strides[1]))
 
 
-def float_regions(operator: FloatCurve | FloatBinary, step: Step, cpu: Cpu) -> RegionPlan:
-    """A second tensor takes the place of a curve's gain or offset."""
-    y, curve = step.output, operator if isinstance(operator, FloatCurve) else FloatCurve()
-    pitch, bounds = y.pixel_size, terms(float(curve.clamp.low), float(curve.clamp.high))
+def float_regions(operator: FloatUnary | FloatBinary, step: Step, cpu: Cpu) -> RegionPlan:
+    """A second tensor takes the place of a unary op's gain or offset."""
+    y, unary = step.output, operator if isinstance(operator, FloatUnary) else FloatUnary()
+    pitch, bounds = y.pixel_size, terms(float(unary.clamp.low), float(unary.clamp.high))
     # Rows of this many pixels are whole vectors, however few the channels.
     together = cpu.width // gcd(pitch, cpu.width) if step.inputs[-1].shape == y.shape else 1
-    fixed = [Rows(constant(np.full((together, y.shape[3]), own, np.float32)), 0) for own in (curve.gain, curve.offset)]
+    fixed = [Rows(constant(np.full((together, y.shape[3]), own, np.float32)), 0) for own in (unary.gain, unary.offset)]
 
     def calls(region: Region) -> list[Call]:
         pixels, channels = region
@@ -59,13 +69,13 @@ def float_regions(operator: FloatCurve | FloatBinary, step: Step, cpu: Cpu) -> R
         for first, count, size in ((pixels.start, rows, joined), (pixels.stop - rest, 1, rest)):
             if count and size:
                 longer = [Rows(own.at(first, 4 * channels.start).span, own.pitch * size) for own in operands]
-                mappings.append(_mapped(cpu, curve, bounds, longer, count, 4 * size * len(channels)))
+                mappings.append(_mapped(cpu, unary, bounds, longer, count, 4 * size * len(channels)))
         return mappings
 
     return by_image(step, calls)
 
 
-def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> Plan:
+def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> KernelPlan:
     """One task an image."""
     (x,), pitch, tasks = step.inputs, step.output.pixel_size, []
     batch, height, width, _ = x.shape
@@ -74,16 +84,16 @@ def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> Plan:
         target = writable(step.output).at(image * pitch).holding(pitch)
         sizes = {"height": height, "width": width, "pitch": pitch}
         tasks.append([call(mean_of_floats, machine.cpu, source=source, target=target, **sizes)])
-    return Plan("float32 mean", [tasks])
+    return KernelPlan("float32 mean", [tasks])
 
 
-def _mapped(cpu: Cpu, curve: FloatCurve, bounds: Span, operands: list[Rows], rows: int, columns: int) -> Call:
+def _mapped(cpu: Cpu, unary: FloatUnary, bounds: Span, operands: list[Rows], rows: int, columns: int) -> Call:
     source, target, gains, offsets = operands
     return call(
         map_floats,
         cpu,
-        curve.gated,
-        (EXP_LIMIT, LOG2_E, *LN2_PARTS, *EXP_SERIES) if curve.logistic else None,
+        unary.gated,
+        (EXP_LIMIT, LOG2_E, *LN2_PARTS, *EXP_SERIES) if unary.logistic else None,
         source=source.holding(rows, columns),
         target=target.holding(rows, columns),
         pitch=target.pitch,

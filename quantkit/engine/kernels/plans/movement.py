@@ -9,9 +9,9 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import interleave_planes, shuffle_channels, transpose_blocks
 from quantkit.engine.kernels.plans.calls import (
     Call,
+    KernelPlan,
     Machine,
     Offsets,
-    Plan,
     Span,
     Task,
     call,
@@ -30,7 +30,7 @@ from quantkit.numerics.affine import Array
 _MOST_PIECES = 6
 
 
-def plan_concat(concat: Concat, step: Step, machine: Machine) -> Plan:
+def plan_concat(concat: Concat, step: Step, machine: Machine) -> KernelPlan:
     """Each input is copied, or rescaled, into its columns of the output."""
     y, cpu, column = step.output, machine.cpu, 0
     rows = prod(y.shape[: concat.axis])
@@ -44,10 +44,10 @@ def plan_concat(concat: Concat, step: Step, machine: Machine) -> Plan:
                 source = Rows(readable(x), columns).at(band.start)
                 task.append(move(target.at(band.start, column), len(band), columns, source))
         column += columns
-    return Plan("copy of rows", [tasks])
+    return KernelPlan("copy of rows", [tasks])
 
 
-def plan_gather(operator: GatherChannels, step: Step, machine: Machine) -> Plan:
+def plan_gather(operator: GatherChannels, step: Step, machine: Machine) -> KernelPlan:
     """A slice is a copy, a shuffle picks from a few vectors, and anything else goes byte by byte."""
     (x,), y, cpu, wanted = step.inputs, step.output, machine.cpu, np.array(operator.channels)
     starts, indices = _pieces(wanted)
@@ -62,10 +62,12 @@ def plan_gather(operator: GatherChannels, step: Step, machine: Machine) -> Plan:
         else:
             move = gather(cpu, target.span, source.span, Offsets(np.arange(len(band)) * source.pitch), Offsets(wanted))
         tasks.append([move])
-    return Plan("copy of rows" if is_slice else "shuffle of channels" if is_shuffle else "gather of bytes", [tasks])
+    return KernelPlan(
+        "copy of rows" if is_slice else "shuffle of channels" if is_shuffle else "gather of bytes", [tasks]
+    )
 
 
-def plan_pad(pad: Pad, step: Step, machine: Machine) -> Plan:
+def plan_pad(pad: Pad, step: Step, machine: Machine) -> KernelPlan:
     """Fill an image, then copy the input into it."""
     (x,), y, cpu, (top, left, first) = step.inputs, step.output, machine.cpu, pad.before
     (batch, height, width, channels), (_, rows, columns, depth) = x.shape, y.shape
@@ -82,17 +84,17 @@ def plan_pad(pad: Pad, step: Step, machine: Machine) -> Plan:
                 inside = Rows(target.at(top + row, left * depth + first).span, depth)
                 task.append(copy_rows(cpu, inside, width, channels, Rows(source.at(row).span, channels)))
         tasks.append(task)
-    return Plan("fill and copy", [tasks])
+    return KernelPlan("fill and copy", [tasks])
 
 
-def plan_transpose(transpose: Transpose, step: Step, machine: Machine) -> Plan:
+def plan_transpose(transpose: Transpose, step: Step, machine: Machine) -> KernelPlan:
     """Each image is a matrix of channels by pixels, or the reverse."""
     (x,), y = step.inputs, step.output
     size = prod(x.shape[1:])
     rows = x.shape[1] if transpose.to_channels_last else size // x.shape[3]
     starts = range(0, x.nbytes, size)
     calls = (transposed(machine.cpu, writable(y).at(at), readable(x).at(at), rows, size // rows) for at in starts)
-    return Plan("transposition", [[[one] for one in calls]])
+    return KernelPlan("transposition", [[[one] for one in calls]])
 
 
 def transposed(cpu: Cpu, target: Span, source: Span, rows: int, columns: int) -> Call:

@@ -30,6 +30,6 @@ def by_image(step: Step, within_image: RegionPlan) -> RegionPlan:
     return within_image if all(x.shape == step.output.shape for x in step.inputs) else calls
 
 
-def followed(followers: Sequence[RegionPlan], pixels: range, channels: range) -> list[Call]:
-    """The followers' calls for one region, in order."""
-    return [call for follower in followers for call in follower(Region(pixels, channels))]
+def epilogue_calls(epilogue: Sequence[RegionPlan], pixels: range, channels: range) -> list[Call]:
+    """The epilogue's calls for one region, in order."""
+    return [call for part in epilogue for call in part(Region(pixels, channels))]

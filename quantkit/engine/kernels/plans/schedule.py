@@ -8,12 +8,12 @@ from typing import Any
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
-from quantkit.engine.kernels.plans.calls import Machine, Plan
+from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
 from quantkit.engine.kernels.plans.floats import float_regions, plan_float_mean
 from quantkit.engine.kernels.plans.movement import plan_concat, plan_gather, plan_pad, plan_transpose
-from quantkit.engine.kernels.plans.regions import RegionPlan, followed
+from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.plans.tables import table_regions
 from quantkit.engine.kernels.plans.windows import plan_pool, plan_resize
@@ -21,14 +21,14 @@ from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve, FloatMean
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
 
-_PLANNERS: dict[type, Callable[[Any, Step, Machine], Plan]] = {
+_PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     AveragePool: plan_pool,
     Concat: plan_concat,
     Dequantize: plan_dequantize,
@@ -43,13 +43,13 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], Plan]] = {
 _ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
     Add: arithmetic_regions,
     FloatBinary: float_regions,
-    FloatCurve: float_regions,
+    FloatUnary: float_regions,
     Mul: arithmetic_regions,
     Table: table_regions,
 }
 
 
-def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[Plan]:
+def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[KernelPlan]:
     """One plan for each step. That of a fused step is empty, as its calls are in the convolution's tasks."""
     fused = 0
     for index, step in enumerate(steps):
@@ -57,14 +57,14 @@ def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[Plan]:
         operator = step.operator
         if fused:
             fused -= 1
-            yield Plan("fused", [])
+            yield KernelPlan("fused", [])
         elif step.output.nbytes == 0:
-            yield Plan("empty", [])
+            yield KernelPlan("empty", [])
         elif isinstance(operator, Convolution | FloatConvolution):
             later = takewhile(partial(_can_follow, step), (steps[i] for i in range(index + 1, len(steps))))
-            followers = [_regions(follower, machine) for follower in later]
-            fused = len(followers)
-            yield plan_convolution(operator, step, machine, followers)
+            epilogue = [_regions(part, machine) for part in later]
+            fused = len(epilogue)
+            yield plan_convolution(operator, step, machine, epilogue)
         elif type(operator) in _ELEMENTWISE:
             yield _plan_elementwise(step, machine)
         else:
@@ -75,11 +75,11 @@ def _regions(step: Step, machine: Machine) -> RegionPlan:
     return _ELEMENTWISE[type(step.operator)](step.operator, step, machine.cpu)
 
 
-def _plan_elementwise(step: Step, machine: Machine) -> Plan:
+def _plan_elementwise(step: Step, machine: Machine) -> KernelPlan:
     y, regions = step.output, [_regions(step, machine)]
     bands = split(prod(y.shape[:3]), machine.threads_for(y.nbytes / 6))
     label = "table" if isinstance(step.operator, Table) else "vector arithmetic"
-    return Plan(label, [[followed(regions, band, range(y.shape[3])) for band in bands]])
+    return KernelPlan(label, [[epilogue_calls(regions, band, range(y.shape[3])) for band in bands]])
 
 
 def _can_follow(convolution: Step, step: Step) -> bool:

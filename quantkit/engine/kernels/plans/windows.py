@@ -7,7 +7,17 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.windows import blend_corners, reduce_windows
-from quantkit.engine.kernels.plans.calls import Call, Machine, Plan, Task, call, constant, readable, terms, writable
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    KernelPlan,
+    Machine,
+    Task,
+    call,
+    constant,
+    readable,
+    terms,
+    writable,
+)
 from quantkit.engine.kernels.plans.output import Finish, finish_of, stored
 from quantkit.engine.kernels.plans.rows import Rows, shared_table
 from quantkit.engine.kernels.plans.sizes import split
@@ -18,7 +28,7 @@ from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
 
 
-def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> Plan:
+def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> KernelPlan:
     """Windows are cut to the image, so the padding is never read."""
     _, height, width, channels = step.inputs[0].shape
     (top, rows), (left, columns) = pool.window.inside(0, height), pool.window.inside(1, width)
@@ -32,13 +42,13 @@ def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> Plan
     steps = pool.window.dilations[0] * width * channels, pool.window.dilations[1] * channels
     reducer = _Reducer(step, machine.cpu, _records(fields), steps, finish)
     tasks = [[reducer.call(*part)] for part in _parts(step, machine, prod(pool.window.kernel))]
-    return Plan("average of windows" if finish else "maximum of windows", [tasks])
+    return KernelPlan("average of windows" if finish else "maximum of windows", [tasks])
 
 
-def plan_resize(resize: Resize, step: Step, machine: Machine) -> Plan:
+def plan_resize(resize: Resize, step: Step, machine: Machine) -> KernelPlan:
     """The nearest pixel is the maximum of a window of one."""
     if resize.mode == "linear":
-        return Plan("blend of four pixels", [list(_blend_tasks(resize, step, machine))])
+        return KernelPlan("blend of four pixels", [list(_blend_tasks(resize, step, machine))])
     _, height, width, channels = step.inputs[0].shape
     sources = resize.nearest_sources(0, height)[:, None] * width + resize.nearest_sources(1, width)
     reducer = _Reducer(step, machine.cpu, _records([sources * channels, np.ones(1), np.ones(1)]), (0, 0), None)
@@ -49,7 +59,7 @@ def plan_resize(resize: Resize, step: Step, machine: Machine) -> Plan:
             corner = image * sources.size + pixels.start, own.start
             source, target = (Rows(span(step.output), channels).at(*corner) for span in (readable, writable))
             tasks[-1].append(rescale(target, len(pixels), len(own), source))
-    return Plan("copy of pixels", [tasks])
+    return KernelPlan("copy of pixels", [tasks])
 
 
 class _Reducer:

@@ -15,7 +15,7 @@ from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Ta
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.output import Finish, finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
-from quantkit.engine.kernels.plans.regions import RegionPlan, followed
+from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import folded_bias
 from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
@@ -81,7 +81,7 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
 
 
 def winograd_tasks(
-    packed: Winograd, layer: Convolution, x: Tensor, y: Tensor, machine: Machine, followers: Sequence[RegionPlan]
+    packed: Winograd, layer: Convolution, x: Tensor, y: Tensor, machine: Machine, epilogue: Sequence[RegionPlan]
 ) -> Iterator[Task]:
     """A band is a number of rows of tiles."""
     batch, height, width, outputs = y.shape
@@ -101,7 +101,7 @@ def winograd_tasks(
         staging, _ = lines.stage(image, range(rows.start, band.stop * side + 2))
         target = writable(y).at(pixels.start * outputs * output_size(packed.finish.form))
         calls = (call for chunk in chunks(len(rows)) for call in chunk.calls(target, channels))
-        yield [staging, *calls, *followed(followers, pixels, channels)]
+        yield [staging, *calls, *epilogue_calls(epilogue, pixels, channels)]
 
 
 def _chunks(packed: Winograd, lines: Lines, y: Tensor, height: int) -> list["_Chunk"]:

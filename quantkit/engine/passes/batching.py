@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from quantkit.engine.lowering.floats import ELEMENTWISE_OPS
-from quantkit.engine.plan import FloatNodes, HostNode, Plan, Step
-from quantkit.engine.rearrangement import Rearrangement
+from quantkit.engine.lowering.rearrangement import Rearrangement
+from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostNode, Step
 from quantkit.graph.edit import attribute, is_op
 
 _PER_SAMPLE_OPS = (
@@ -14,7 +14,7 @@ _PER_SAMPLE_OPS = (
 )
 
 
-def samples_are_independent(whole: Plan, single: Plan, batch: int) -> bool:
+def samples_are_independent(whole: ExecutionPlan, single: ExecutionPlan, batch: int) -> bool:
     """Compares the plans for a batch and for one sample: the same steps, each with the samples on its first axis."""
     if whole.constants or len(whole.steps) != len(single.steps):
         return False

@@ -9,11 +9,11 @@ from quantkit.engine.kernels.gpu.device import open_device
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
 from quantkit.engine.kernels.gpu.program import GpuProgram
 from quantkit.engine.kernels.gpu.schedule import GpuStep, has_shader, schedule
-from quantkit.engine.memory import owners
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.passes.memory import owners
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
-from quantkit.engine.stages import KernelStage, Values
+from quantkit.engine.runtime.stages import KernelStage, Values
 from quantkit.numerics.affine import Array
 
 

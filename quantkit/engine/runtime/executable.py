@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from quantkit.engine.fusion import in_fused_order
-from quantkit.engine.layout import assign_layouts
 from quantkit.engine.lowering.float_regions import with_native_floats
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.plan import Alias, FloatNodes, HostCall, Layout, Plan, Task, Tensor
-from quantkit.engine.scheduling import with_float_nodes_grouped
-from quantkit.engine.stages import FloatStage, KernelStage, NumpyStage, Stage, in_layout
+from quantkit.engine.passes.fusion import in_fused_order
+from quantkit.engine.passes.layout import assign_layouts
+from quantkit.engine.passes.scheduling import with_float_nodes_grouped
+from quantkit.engine.plan import Alias, ExecutionPlan, FloatNodes, HostCall, Layout, Task, Tensor
+from quantkit.engine.runtime.stages import FloatStage, KernelStage, NumpyStage, Stage, in_layout
 from quantkit.numerics.affine import Array
 
 Outputs = dict[str, Any]
@@ -20,7 +20,7 @@ Outputs = dict[str, Any]
 class Executable:
     """Holds nothing that a run changes, so several threads may run it at once, each with its own arena."""
 
-    def __init__(self, plan: Plan, source: Source, threads: int) -> None:
+    def __init__(self, plan: ExecutionPlan, source: Source, threads: int) -> None:
         self._plan, self._source, self._threads = plan, source, threads
         tasks, self._outputs = assign_layouts(with_float_nodes_grouped(with_native_floats(plan, source)))
         self.groups = self._grouped(tasks)
@@ -59,7 +59,7 @@ class Executable:
         runs = groupby(tasks, lambda task: task if alone or isinstance(task.work, FloatNodes | HostCall) else None)
         groups = [list(run) for _, run in runs]
         if self._source.options.device == "gpu":
-            from quantkit.engine.gpu_stage import split_at_device
+            from quantkit.engine.runtime.gpu_stage import split_at_device
 
             return [part for group in groups for part in split_at_device(group)]
         return groups
@@ -71,7 +71,7 @@ class Executable:
         if isinstance(work, HostCall) or device == "reference" or all(isinstance(t.work, Alias) for t in tasks):
             return NumpyStage(tasks)
         if device == "gpu":
-            from quantkit.engine.gpu_stage import GpuStage, runs_on_gpu
+            from quantkit.engine.runtime.gpu_stage import GpuStage, runs_on_gpu
 
             if any(map(runs_on_gpu, tasks)):
                 return GpuStage(tasks, inputs, outputs, self._threads, cpu)

@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
+from quantkit.engine.lowering.views import View, outer_sum
 from quantkit.engine.ops.movement import GatherChannels, Transpose
 from quantkit.engine.plan import CONVERSION_COST, Alias, Choices, HostCall, Kernel, Layout, Layouts, Work
-from quantkit.engine.views import View, outer_sum
 from quantkit.numerics.affine import Array, LevelType
 
 # A gather holds an index for each element of a row.

@@ -1,6 +1,6 @@
 """What the lowering rules work with: all that is known of each tensor so far, and the steps made for it.
 
-A tensor may be there in several forms at once: as ONNX defines it, as 8-bit levels, and as a curve or a view of other
+A tensor may be there in several forms at once: as ONNX defines it, as 8-bit levels, and as a look-up or a view of other
 levels. Rules add a step for each form, and those that no output needs are dropped afterwards.
 """
 
@@ -13,13 +13,13 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.conversions import dequantization
-from quantkit.engine.lowering.curves import Curve
+from quantkit.engine.lowering.look_ups import LookUp
+from quantkit.engine.lowering.output_quantizers import OutputQuantizer
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.lowering.targets import Target
+from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.operator import Operator, Shape, require
 from quantkit.engine.plan import Action, Layout, Operation, Step, Tensor, four_axes
-from quantkit.engine.views import View
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of, optional_input
 from quantkit.numerics.affine import Affine, Array, LevelType
@@ -39,7 +39,7 @@ class Quantized:
         return cls(levels, Affine(1.0, 0, cast(LevelType, levels.dtype)), is_integer=True)
 
 
-class Builder:
+class Lowering:
     """The state of one lowering."""
 
     def __init__(self, source: Source) -> None:
@@ -49,7 +49,7 @@ class Builder:
         self.quantized: dict[ir.Value, Quantized] = {}
         self.levels: dict[tuple[ir.Value, Affine], Tensor] = {}
         self.by_channel: dict[ir.Value, tuple[Tensor, ChannelAffine]] = {}
-        self.curves: dict[Tensor, Curve] = {}
+        self.look_ups: dict[Tensor, LookUp] = {}
         self.views: dict[Tensor, tuple[Tensor, View]] = {}
         self.from_shapes: dict[ir.Value, Array] = {}
         # What ONNX Runtime computes, and the levels made of that. Float readers get such values without a detour.
@@ -76,10 +76,10 @@ class Builder:
         require(shape and prod(shape), "Its input is a constant, a scalar or empty.")
         return cast(Shape, shape)
 
-    def target(self, value: ir.Value) -> Target:
+    def output_quantizer(self, value: ir.Value) -> OutputQuantizer:
         """How the tensor will be quantized."""
-        require(value in self.source.targets, "Its output is not quantized, or not with one scale.")
-        return self.source.targets[value]
+        require(value in self.source.output_quantizers, "Its output is not quantized, or not with one scale.")
+        return self.source.output_quantizers[value]
 
     def add(self, name: str, action: Action, inputs: list[Tensor], shape: Shape, dtype: str) -> Tensor:
         """Add a step with one output."""
@@ -90,7 +90,7 @@ class Builder:
 
     def add_image_operator(self, node: ir.Node, operator: Operator, x: Tensor) -> Tensor:
         """Add an operator on the channel-last form of a tensor with one or two image axes."""
-        batch, *image, channels = operator.output_shape(four_axes(Layout.PACKED.shape(x.shape)))
+        batch, *image, channels = operator.output_shape(four_axes(Layout.NHWC.shape(x.shape)))
         shape = batch, channels, *image[4 - len(x.shape) :]
         return self.add(name_of(node), Operation.of(operator), [x], shape, operator.types[-1])
 
@@ -109,10 +109,10 @@ class Builder:
         if tensor.dtype in ("uint8", "int8") and tensor.known_shape and np.all(tensor.known_shape):
             self.quantized[value] = Quantized.integer(tensor)
 
-    def curve(self, value: ir.Value | None) -> Curve | None:
+    def look_up(self, value: ir.Value | None) -> LookUp | None:
         """The value as a function of one 8-bit tensor, if it is one."""
         if value not in self.quantized:
-            return self.curves.get(self.tensors[value]) if value in self.tensors else None
+            return self.look_ups.get(self.tensors[value]) if value in self.tensors else None
         held = self.quantized[value]
-        levels = self.curves.get(held.levels) or Curve(held.levels)
+        levels = self.look_ups.get(held.levels) or LookUp(held.levels)
         return levels if held.is_integer else levels.then(held.affine.dequantize)

@@ -9,12 +9,12 @@ import numpy as np
 
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.ops.table import Table
-from quantkit.engine.plan import NEEDS_ORIGINAL, NEEDS_PACKED, TAKES_EITHER, Choices, Tensor
+from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, TAKES_EITHER, Choices, Tensor
 from quantkit.numerics.affine import Array, LevelType
 
 
 @dataclass(frozen=True, eq=False)
-class Curve:
+class LookUp:
     """`function` of the `operands`' values, or the levels of `source` where there are no operands.
 
     Values have the source's axes behind one more, for the 256 levels, so ONNX's constants broadcast against them.
@@ -24,19 +24,19 @@ class Curve:
     source: Tensor
     axis: int | None = None
     function: Callable[..., Array] = np.asarray
-    operands: tuple["Curve", ...] = ()
+    operands: tuple["LookUp", ...] = ()
 
-    def then(self, function: Callable[[Array], Array]) -> "Curve":
-        return Curve(self.source, self.axis, function, (self,))
+    def then(self, function: Callable[[Array], Array]) -> "LookUp":
+        return LookUp(self.source, self.axis, function, (self,))
 
     def table(self) -> Table:
-        """The curve, whose values must be levels, at each of the source's levels."""
+        """The look-up table, whose values must be levels, at each of the source's levels."""
         entries = self._evaluate().reshape(256, -1).T
         return Table(entries[0] if (entries == entries[0]).all() else entries, cast(LevelType, self.source.dtype))
 
     def _evaluate(self) -> Array:
         """Without recursion, and keeping only the values still needed, as a chain may be thousands long."""
-        readers: Counter[Curve] = Counter()
+        readers: Counter[LookUp] = Counter()
         pending = [self]
         while pending:
             for operand in pending.pop().operands:
@@ -44,18 +44,20 @@ class Curve:
                 if readers[operand] == 1:
                     pending.append(operand)
         levels = (np.arange(256) + np.iinfo(str(self.source.dtype)).min).astype(self.source.dtype)
-        values = {curve: levels.reshape(256, *(1,) * len(self.source.shape)) for curve in readers if not curve.operands}
+        values = {
+            look_up: levels.reshape(256, *(1,) * len(self.source.shape)) for look_up in readers if not look_up.operands
+        }
         pending = [self]
         while pending:
-            curve = pending.pop()
-            if curve in values:
+            look_up = pending.pop()
+            if look_up in values:
                 continue
-            if missing := [operand for operand in curve.operands if operand not in values]:
-                pending += [curve, *missing]
+            if missing := [operand for operand in look_up.operands if operand not in values]:
+                pending += [look_up, *missing]
                 continue
             with np.errstate(all="ignore"):
-                values[curve] = curve.function(*(values[operand] for operand in curve.operands))
-            for operand in curve.operands:
+                values[look_up] = look_up.function(*(values[operand] for operand in look_up.operands))
+            for operand in look_up.operands:
                 readers[operand] -= 1
                 if not readers[operand]:
                     del values[operand]
@@ -74,4 +76,4 @@ def can_be_channel(axes: set[int], rank: int) -> bool:
 
 def channel_choices(axis: int | None) -> Choices:
     """The layouts that put the axis last in memory."""
-    return TAKES_EITHER if axis is None else NEEDS_PACKED if axis == 1 else NEEDS_ORIGINAL
+    return TAKES_EITHER if axis is None else NEEDS_NHWC if axis == 1 else NEEDS_ORIGINAL

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from quantkit.engine.ops.arithmetic import Binary
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatCurve
+from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatUnary
 from quantkit.engine.ops.table import Table
 from quantkit.engine.plan import Kernel, Task, Tensor
 
@@ -16,7 +16,7 @@ from quantkit.engine.plan import Kernel, Task, Tensor
 def replaceable_inputs(task: Task) -> list[Tensor]:
     """The inputs that the task's output may be written over."""
     if not isinstance(task.work, Kernel) or not isinstance(
-        task.work.operator, Table | Binary | FloatCurve | FloatBinary
+        task.work.operator, Table | Binary | FloatUnary | FloatBinary
     ):
         return []
     return [tensor for tensor in task.inputs if tensor.shape == task.outputs[0].shape]

@@ -3,21 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from quantkit.engine.plan import FloatNodes, Plan, Step, Tensor
+from quantkit.engine.plan import ExecutionPlan, FloatNodes, Step, Tensor
 
 
-def without_unused(plan: Plan) -> Plan:
-    """Lowering offers several ways to each tensor. Keep the steps that an output depends on."""
-    needed = set(plan.outputs.values())
-    kept = []
-    for step in reversed(plan.steps):
-        if not needed.isdisjoint(step.outputs):
-            kept.append(step)
-            needed.update(step.inputs)
-    return replace(plan, steps=kept[::-1])
-
-
-def with_float_nodes_grouped(plan: Plan) -> Plan:
+def with_float_nodes_grouped(plan: ExecutionPlan) -> ExecutionPlan:
     """The plan with one step for each ONNX Runtime session."""
     rounds = _rounds(plan.steps)
     last_read = {tensor: turn for turn, steps in enumerate(rounds) for step in steps for tensor in step.inputs}

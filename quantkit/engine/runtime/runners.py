@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.engine.executable import Executable, Outputs
 from quantkit.engine.kernels.steps import allocate
+from quantkit.engine.runtime.executable import Executable, Outputs
 
 
 class Workers:

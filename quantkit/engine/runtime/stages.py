@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.engine.kernels import steps as native
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.memory import is_levels, plan_memory
+from quantkit.engine.passes.memory import is_levels, plan_memory
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import bodies

@@ -23,7 +23,7 @@ def _shaped(kind: Type, lanes: int | None) -> Type:
 class Value:
     """A scalar or a vector. Integers are signed unless a method says otherwise, and addresses are I64 scalars."""
 
-    def __init__(self, b: "Builder", raw: Any) -> None:
+    def __init__(self, b: "Emitter", raw: Any) -> None:
         self.b, self.raw = b, raw
         self.lanes: int = raw.type.count if isinstance(raw.type, ir.VectorType) else 0
         self.kind: Type = raw.type.element if self.lanes else raw.type
@@ -150,7 +150,7 @@ class Variable:
         self._b.ir.store(new.raw, self._slot)
 
 
-class Builder:
+class Emitter:
     """Writes the body of one function: void name(i64 address)."""
 
     def __init__(self, name: str) -> None:

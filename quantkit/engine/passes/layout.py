@@ -14,16 +14,27 @@ from typing import cast
 import numpy as np
 
 from quantkit.engine.ops.movement import Transpose
-from quantkit.engine.plan import CONVERSION_COST, HostCall, Kernel, Layout, Layouts, Plan, Step, Task, Tensor, Work
+from quantkit.engine.plan import (
+    CONVERSION_COST,
+    ExecutionPlan,
+    HostCall,
+    Kernel,
+    Layout,
+    Layouts,
+    Step,
+    Task,
+    Tensor,
+    Work,
+)
 from quantkit.numerics.affine import Array, LevelType
 
-_OTHER = {Layout.ORIGINAL: Layout.PACKED, Layout.PACKED: Layout.ORIGINAL}
+_OTHER = {Layout.ORIGINAL: Layout.NHWC, Layout.NHWC: Layout.ORIGINAL}
 
 
 class _Assignment:
     """The layout in which each tensor is written, and how many readers need each layout."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExecutionPlan) -> None:
         self.chosen: dict[Step, Layouts] = {}
         self.written = dict.fromkeys(plan.inputs.values(), Layout.ORIGINAL)
         self._readers = Counter((tensor, Layout.ORIGINAL) for tensor in plan.outputs.values())
@@ -43,11 +54,11 @@ class _Assignment:
         return step.action.choices[layouts] + CONVERSION_COST * conversions
 
 
-def _costs_downstream(plan: Plan) -> dict[tuple[Tensor, Layout], int]:
+def _costs_downstream(plan: ExecutionPlan) -> dict[tuple[Tensor, Layout], int]:
     """How much more its readers pay if a tensor is written in this layout: at most one conversion."""
     totals: dict[tuple[Tensor, Layout], int] = defaultdict(int)
     for tensor in plan.outputs.values():
-        totals[tensor, Layout.PACKED] += CONVERSION_COST
+        totals[tensor, Layout.NHWC] += CONVERSION_COST
     for step in reversed(plan.steps):
         for tensor in step.outputs:
             least = min(totals[tensor, layout] for layout in Layout)
@@ -63,7 +74,7 @@ def _costs_downstream(plan: Plan) -> dict[tuple[Tensor, Layout], int]:
     return totals
 
 
-def _settle(plan: Plan) -> _Assignment:
+def _settle(plan: ExecutionPlan) -> _Assignment:
     assignment, downstream = _Assignment(plan), _costs_downstream(plan)
     for step in plan.steps:
         costs = {
@@ -92,16 +103,16 @@ def _conversion(tensor: Tensor, target: Layout) -> Task:
     work: Work
     if tensor.dtype in ("uint8", "int8"):
         batch, channels, *image = tensor.shape
-        shapes = {Layout.ORIGINAL: (batch, channels, prod(image), 1), Layout.PACKED: (batch, prod(image), 1, channels)}
-        operator = Transpose(cast(LevelType, tensor.dtype), to_channels_last=target is Layout.PACKED)
+        shapes = {Layout.ORIGINAL: (batch, channels, prod(image), 1), Layout.NHWC: (batch, prod(image), 1, channels)}
+        operator = Transpose(cast(LevelType, tensor.dtype), to_channels_last=target is Layout.NHWC)
         work = Kernel(operator, (shapes[_OTHER[target]], shapes[target]))
     else:
-        order = Layout.PACKED.order(len(tensor.shape))
-        work = HostCall(partial(_transposed, order if target is Layout.PACKED else tuple(np.argsort(order))), "layout")
+        order = Layout.NHWC.order(len(tensor.shape))
+        work = HostCall(partial(_transposed, order if target is Layout.NHWC else tuple(np.argsort(order))), "layout")
     return Task(f"{tensor.name} to {target.value}", work, (tensor,), (replace(tensor),), (_OTHER[target], target))
 
 
-def assign_layouts(plan: Plan) -> tuple[list[Task], dict[str, Tensor]]:
+def assign_layouts(plan: ExecutionPlan) -> tuple[list[Task], dict[str, Tensor]]:
     """The steps as tasks, with the conversions among them, and the model's outputs in their original layout."""
     assignment = _settle(plan)
     tasks: list[Task] = []

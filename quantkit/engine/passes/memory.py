@@ -3,8 +3,8 @@
 from bisect import insort
 from collections.abc import Collection, Sequence
 
-from quantkit.engine.fusion import replaceable_inputs
 from quantkit.engine.kernels.steps import ALIGNMENT
+from quantkit.engine.passes.fusion import replaceable_inputs
 from quantkit.engine.plan import Alias, Task, Tensor
 
 

@@ -24,7 +24,7 @@ MOVING_OPS = (
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputQuantizer:
     """The tensor is clamped and then quantized, whatever else happens on the way."""
 
     affine: Affine
@@ -64,31 +64,33 @@ def clamp_of(node: ir.Node, constants: Constants) -> Clamp | None:
     return Clamp(*bounds) if bounds[0] <= bounds[1] else None
 
 
-def find_targets(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], constants: Constants) -> dict[ir.Value, Target]:
-    """The target of each tensor whose readers all agree on one."""
-    asked: dict[ir.Value, Target | None] = dict.fromkeys(outputs)
+def find_output_quantizers(
+    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], constants: Constants
+) -> dict[ir.Value, OutputQuantizer]:
+    """The quantizer of each tensor whose readers all agree on one."""
+    asked: dict[ir.Value, OutputQuantizer | None] = dict.fromkeys(outputs)
     for node in reversed(nodes):
         if node in constants.nodes or is_op(node, "Shape"):
             continue
-        target = _passed_back(node, {asked[value] for value in node.outputs if value in asked}, constants)
+        quantizer = _passed_back(node, {asked[value] for value in node.outputs if value in asked}, constants)
         for index, value in enumerate(values_read(node)):
-            wish = target if index == 0 or is_op(node, "Concat") else None
+            wish = quantizer if index == 0 or is_op(node, "Concat") else None
             asked[value] = wish if asked.get(value, wish) == wish else None
-    return {value: target for value, target in asked.items() if target is not None}
+    return {value: quantizer for value, quantizer in asked.items() if quantizer is not None}
 
 
-def _passed_back(node: ir.Node, later: set[Target | None], constants: Constants) -> Target | None:
+def _passed_back(node: ir.Node, later: set[OutputQuantizer | None], constants: Constants) -> OutputQuantizer | None:
     if is_qdq(node, "QuantizeLinear"):
         affine = quantizer_of(node, constants)
-        return None if affine is None else Target(affine)
-    target = later.pop() if len(later) == 1 else None
-    if target is None:
+        return None if affine is None else OutputQuantizer(affine)
+    quantizer = later.pop() if len(later) == 1 else None
+    if quantizer is None:
         return None
     if (clamp := clamp_of(node, constants)) is not None:
-        low, high = (min(max(bound, target.clamp.low), target.clamp.high) for bound in (clamp.low, clamp.high))
-        return Target(target.affine, Clamp(low, high))
+        low, high = (min(max(bound, quantizer.clamp.low), quantizer.clamp.high) for bound in (clamp.low, clamp.high))
+        return OutputQuantizer(quantizer.affine, Clamp(low, high))
     if is_op(node, "Pad"):
-        return Target(target.affine)
+        return OutputQuantizer(quantizer.affine)
     nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     pools = is_op(node, "MaxPool", "GlobalMaxPool") and len(node.outputs) == 1
-    return target if nearest or pools or is_op(node, "Concat", *MOVING_OPS) else None
+    return quantizer if nearest or pools or is_op(node, "Concat", *MOVING_OPS) else None

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from quantkit.engine.batching import samples_are_independent
-from quantkit.engine.executable import Executable, Outputs
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
-from quantkit.engine.plan import Plan
-from quantkit.engine.runners import SlicedRun, Workers
+from quantkit.engine.passes.batching import samples_are_independent
+from quantkit.engine.plan import ExecutionPlan
+from quantkit.engine.runtime.executable import Executable, Outputs
+from quantkit.engine.runtime.runners import SlicedRun, Workers
 from quantkit.errors import ModelError
 
 Runner = Callable[[Mapping[str, Any]], Outputs]
@@ -20,7 +20,7 @@ Shapes = Mapping[str, Shape | None]
 _CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
 
 
-def plan_for(source: Source, shapes: Shapes) -> Plan:
+def plan_for(source: Source, shapes: Shapes) -> ExecutionPlan:
     """ONNX Runtime needs no shapes ahead of time, so a model that it runs alone is planned without them."""
     return lower(source, shapes if source.has_integer_work else dict.fromkeys(shapes))
 
@@ -55,14 +55,14 @@ def _with_batch(shapes: Shapes, batch: int) -> Shapes:
     return {name: shape and (batch, *shape[1:]) for name, shape in shapes.items()}
 
 
-def _single_sample_plan(source: Source, shapes: Shapes) -> Plan | None:
+def _single_sample_plan(source: Source, shapes: Shapes) -> ExecutionPlan | None:
     try:
         return lower(source, _with_batch(shapes, 1))
     except ModelError:  # The model is written for its one batch size.
         return None
 
 
-def _slice_size(source: Source, single: Plan, batch: int, lanes: int) -> int:
+def _slice_size(source: Source, single: ExecutionPlan, batch: int, lanes: int) -> int:
     """The largest number of samples that fits, evened out so that the lanes finish together."""
     limit = _CPU_SLICE_BYTES
     if source.options.device == "gpu":

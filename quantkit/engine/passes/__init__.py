@@ -1,0 +1,1 @@
+"""Rewrites of a lowered plan: its order, layouts, fusion and memory."""

@@ -1,0 +1,1 @@
+"""What runs a plan: its stages, and the threads and arenas that they use."""
