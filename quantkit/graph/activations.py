@@ -4,14 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import constant, is_op
+from quantkit.graph.edit import constant
 from quantkit.graph.patterns import clip_bounds
-
-UNARY_OPS = (
-    *("Abs", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish"),
-    *("Neg", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqrt", "Tanh", "ThresholdedRelu"),
-)
-BINARY_OPS = ("Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub")
+from quantkit.graph.traits import UNARY_OPS as UNARY_OPS
+from quantkit.graph.traits import traits_of
 
 
 def variables(node: ir.Node) -> list[ir.Value]:
@@ -25,7 +21,7 @@ def pointwise_nodes(graph: ir.Graph) -> set[ir.Node]:
     found = set()
     for node in graph:
         sources = {origins.get(value, value) for value in variables(node)}
-        if is_op(node, *UNARY_OPS, *BINARY_OPS) and len(sources) == 1:
+        if traits_of(node).elementwise and len(sources) == 1:
             origins[node.outputs[0]] = sources.pop()
             found.add(node)
     return found

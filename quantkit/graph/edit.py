@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.traits import LAYER_OPS as LAYER_OPS
 from quantkit.numerics.affine import Array
 
 Dims = tuple[int | str, ...]
-LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def constant(value: ir.Value | None) -> Array | None:

@@ -9,8 +9,21 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, optional_input, required_input
+from quantkit.graph.qdq import qoperator_of
 from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
+
+
+def weights_index(node: ir.Node) -> int:
+    """The position of the weights among the inputs of a layer in any form."""
+    return form.operands[1] if (form := qoperator_of(node)) else 1
+
+
+def output_axis(node: ir.Node, weights_rank: int = 2) -> int:
+    """The axis of a layer's stored weights that runs over output channels, in float, integer or QOperator form."""
+    if "Conv" in node.op_type:
+        return int("ConvTranspose" in node.op_type)
+    return weights_rank - 1 - bool(attribute(node, "transB"))
 
 
 def why_not_a_layer(node: ir.Node) -> str | None:
@@ -63,7 +76,7 @@ class Layer:
     @property
     def output_axis(self) -> int:
         """The axis of the stored weights that runs over output channels."""
-        return 1 if self.node.op_type in ("ConvTranspose", "MatMul") else 0
+        return output_axis(self.node)
 
     @cached_property
     def stored(self) -> Array:

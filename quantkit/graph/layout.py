@@ -9,27 +9,21 @@ from quantkit.graph.builder import Builder, Operand
 from quantkit.graph.edit import attribute, constant, optional_input, producer, rank
 from quantkit.graph.patterns import integers, pad_amounts
 from quantkit.graph.registry import Refusal
+from quantkit.graph.traits import ELEMENTWISE_OPS, data_inputs
 
-_UNARY = (
-    *("Abs", "Cast", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log"),
-    *("Mish", "Neg", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh"),
-)
-_BROADCASTING = ("Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum")
+# Moving a Transpose across these would rename tensors that stored calibration tables refer to.
+_FIXED = ("Ceil", "Cos", "Floor", "Round", "Shrink", "Sign", "Sin", "ThresholdedRelu")
+_ELEMENTWISE = ("Cast", *(op_type for op_type in ELEMENTWISE_OPS if op_type not in _FIXED))
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
-MOVABLE_OPS = (*_UNARY, *_BROADCASTING, *_REDUCTIONS, "Concat", "Pad", "Resize", "Slice", "Split")
+MOVABLE_OPS = (*_ELEMENTWISE, *_REDUCTIONS, "Concat", "Pad", "Resize", "Slice", "Split")
 
 _LONGEST_PREPROCESSING = 16
-
-
-def data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
-    """The operands that have a layout, as against bounds, axes and sizes."""
-    return node.inputs if node.op_type in (*_BROADCASTING, "Concat") else node.inputs[:1]
 
 
 def is_preprocessed_input(value: ir.Value) -> bool:
     """Whether a value is a model input after nothing but padding and arithmetic with constants."""
     for _ in range(_LONGEST_PREPROCESSING):
-        if (node := producer(value, *_UNARY, *_BROADCASTING, "Pad")) is None:
+        if (node := producer(value, *_ELEMENTWISE, "Pad")) is None:
             break
         tensors = [operand for operand in node.inputs if operand is not None and operand.const_value is None]
         if len(tensors) != 1:

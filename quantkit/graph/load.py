@@ -14,6 +14,7 @@ from quantkit.graph.edit import all_graphs, all_nodes, constant, is_op, name_of,
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
 from quantkit.graph.patterns import integers
+from quantkit.graph.qdq import is_qdq, qoperator_of
 from quantkit.graph.read import from_proto, read_file
 from quantkit.graph.shapes import infer_shapes, schema_of
 from quantkit.graph.weights import read_weights
@@ -24,7 +25,7 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 28
 _SOURCE_FILES = "quantkit.source_files"
 _PREPARING_OPS = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Pad", "Slice", "Sub", "Transpose")
-_QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulNBits")
+_OTHER_QUANTIZED_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
 
 
 def load(source: ModelSource) -> ir.Model:
@@ -153,15 +154,15 @@ def _gains_batch_axis(image: ir.Value) -> bool:
                 return True
             if is_op(node, "Reshape") and (sizes := integers(node, 1)) and len(sizes) == 4 and sizes[0] == 1:
                 return True
-            if is_op(node, *_PREPARING_OPS, "QuantizeLinear", "DequantizeLinear") and rank(node.outputs[0]) == 3:
+            if (is_op(node, *_PREPARING_OPS) or is_qdq(node)) and rank(node.outputs[0]) == 3:
                 pending.append(node.outputs[0])
     return False
 
 
 def is_quantized(model: ir.Model) -> bool:
     """Whether the model has QDQ or integer operators, whichever tool put them there."""
-    op_types = {node.op_type for node in all_nodes(model.graph)}
-    return any(op.startswith(_QUANTIZED_OPS) or op in ("ConvInteger", "MatMulInteger") for op in op_types)
+    nodes = all_nodes(model.graph)
+    return any(is_qdq(node) or qoperator_of(node) or node.op_type.startswith(_OTHER_QUANTIZED_OPS) for node in nodes)
 
 
 def fingerprint(model: ir.Model) -> str:

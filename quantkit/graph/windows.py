@@ -1,4 +1,4 @@
-"""Which input position each tap of a convolution or pool reads, for each output position."""
+"""The padding of a convolution or pool, and which input position each of its taps reads."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,40 @@ from quantkit.graph.edit import attribute
 from quantkit.numerics.affine import Array
 
 Region = tuple[slice, ...]
+
+
+def pads_of(node: ir.Node, kernel: Sequence[int], input_size: Sequence[int]) -> tuple[int, ...]:
+    """The pads that ONNX Runtime applies to an input of this spatial size: those before each axis, then those after.
+
+    A negative pad cuts positions off. SAME gives one where the stride is well above the kernel, and so does the
+    `output_shape` of a ConvTranspose that asks for more than the taps reach. `pads` itself cannot say that.
+    """
+    mode = attribute(node, "auto_pad") or "NOTSET"
+    if not mode.startswith("SAME") and "output_shape" not in node.attributes:
+        return tuple((mode == "NOTSET" and attribute(node, "pads")) or (0,) * 2 * len(kernel))
+    pairs = [_computed_pads(node, axis - len(kernel), kernel[axis], size) for axis, size in enumerate(input_size)]
+    return tuple(pair[side] for side in (0, 1) for pair in pairs)
+
+
+def _computed_pads(node: ir.Node, axis: int, taps: int, size: int) -> tuple[int, int]:
+    def setting(name: str, default: int) -> int:
+        return int(values[axis]) if (values := attribute(node, name)) else default
+
+    stride, dilation, is_pool = setting("strides", 1), setting("dilations", 1), "Pool" in node.op_type
+    # ONNX Runtime pads a pool as if it had no dilation.
+    extent = taps if is_pool else (taps - 1) * dilation + 1
+    larger_first = attribute(node, "auto_pad") != "SAME_UPPER"
+    if node.op_type == "ConvTranspose":
+        reached = (size - 1) * stride + extent + setting("output_padding", 0)
+        total = reached - setting("output_shape", min(reached, size * stride))
+        before = max(0, total + larger_first) // 2
+        return before, total - before
+    total = (size - 1) // stride * stride + extent - size
+    # It halves towards zero, and a convolution skips one position fewer than a pool before it does.
+    before = int((total + larger_first + (total < 0 and not is_pool)) / 2)
+    # What is left over after the last window is less than a stride, so only rounding up or a dilation can reach it.
+    reaches_rest = is_pool and (dilation > 1 or attribute(node, "ceil_mode"))
+    return before, total - before if reaches_rest else max(0, total - before)
 
 
 @dataclass(frozen=True)
@@ -26,17 +60,15 @@ class Window:
         ones = (1,) * len(input_size)
         kernel = attribute(node, "kernel_shape", input_size)
         strides, dilations = attribute(node, "strides", ones), attribute(node, "dilations", ones)
-        transposed = node.op_type == "ConvTranspose"
-        sources = []
+        pads, sources = pads_of(node, kernel, input_size), []
         for axis, (inputs, outputs) in enumerate(zip(input_size, output_size, strict=True)):
-            taps, stride = np.arange(kernel[axis])[:, None] * dilations[axis], strides[axis]
-            coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)
-            before = _padding_before(node, axis, (coarse - 1) * stride + int(taps[-1, 0]) + 1 - fine)
-            if transposed:
+            taps, stride, before = np.arange(kernel[axis])[:, None] * dilations[axis], strides[axis], pads[axis]
+            if node.op_type == "ConvTranspose":
                 source, between = np.divmod(np.arange(outputs) + before - taps, stride)
                 source[between != 0] = -1
             else:
                 source = np.arange(outputs) * stride - before + taps
+                source[source >= inputs + pads[len(kernel) + axis]] = -1
             sources.append(np.where((source >= 0) & (source < inputs), source, -1))
         return cls(tuple(sources), tuple(input_size))
 
@@ -64,14 +96,6 @@ class Window:
             found = [pair for pair in pairs if pair]
             if len(found) == len(pairs):
                 yield tap, tuple(pair[0] for pair in found), tuple(pair[1] for pair in found)
-
-
-def _padding_before(node: ir.Node, axis: int, excess: int) -> int:
-    mode = attribute(node, "auto_pad", "NOTSET")
-    if mode.startswith("SAME") or "output_shape" in node.attributes:
-        total = max(0, excess + (attribute(node, "output_padding") or (0,) * (axis + 1))[axis])
-        return total // 2 if mode == "SAME_UPPER" else total - total // 2
-    return int((attribute(node, "pads") or (0,) * (axis + 1))[axis])
 
 
 def _slices(source: Array) -> tuple[slice, slice] | None:

@@ -1,15 +1,28 @@
-"""The affine map between real values and 8-bit levels: real = scale * (level - zero_point)."""
+"""The affine map between real values and integer levels: real = scale * (level - zero_point)."""
 
 import operator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-LevelType = Literal["uint8", "int8"]
+LevelType = Literal["uint8", "int8", "uint16", "int16"]
 _SCALE_OF_ZEROS = 2.0**-12
+
+
+@cache
+def level_range(dtype: LevelType) -> tuple[int, int]:
+    """The lowest and highest level of a type."""
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def steps_of(dtype: LevelType) -> int:
+    """The number of steps from the lowest level to the highest: 255 for 8 bits."""
+    first, last = level_range(dtype)
+    return last - first
 
 
 @dataclass(frozen=True)
@@ -30,16 +43,21 @@ class Affine:
     def covering(cls, low: float, high: float, dtype: LevelType, symmetric: bool = False) -> "Affine":
         """The finest map that holds [low, high] and represents zero exactly."""
         low, high = min(float(low), 0.0), max(float(high), 0.0)
-        first = int(np.iinfo(dtype).min)
-        scale = max(-low, high) / 127 if symmetric else (high - low) / 255
+        first, steps = level_range(dtype)[0], steps_of(dtype)
+        scale = max(-low, high) / (steps // 2) if symmetric else (high - low) / steps
         # An all-zero tensor is exact under any scale, but its readers count their bias in steps of that scale.
         scale = float(np.float32(scale)) if scale > 1e-20 else _SCALE_OF_ZEROS
-        return cls(scale, first + (128 if symmetric else round(-low / scale)), dtype)
+        return cls(scale, first + (steps // 2 + 1 if symmetric else round(-low / scale)), dtype)
 
     @property
     def levels(self) -> tuple[int, int]:
         """The lowest and highest level."""
-        return (0, 255) if self.dtype == "uint8" else (-128, 127)
+        return level_range(self.dtype)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps from the lowest level to the highest."""
+        return steps_of(self.dtype)
 
     @property
     def bounds(self) -> tuple[float, float]:

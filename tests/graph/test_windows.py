@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from quantkit.graph.windows import Window
+from quantkit.graph.windows import Window, pads_of
 from tests.graph.support import parse, run
 
 
@@ -48,3 +48,31 @@ def test_each_tap_reads_what_it_does_in_a_real_convolution(seed):
     for tap, outputs, inputs in window.regions():
         by_region[tap, *outputs] = x[0, 0, *inputs]
     np.testing.assert_array_equal(by_region, expected)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize(
+    ("op_type", "more"),
+    [("Conv", {}), ("ConvTranspose", {}), ("AveragePool", {}), ("AveragePool", {"ceil_mode": 1})],
+)
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [(1, 2, 1), (1, 6, 1), (2, 7, 1), (2, 6, 2), (3, 2, 2)])
+def test_same_pads_are_those_of_onnx_runtime_for_any_stride(mode, op_type, more, kernel, stride, dilation):
+    dilation = 1 if op_type == "Conv" else dilation  # ONNX Runtime refuses any other.
+    settings = {"auto_pad": mode, "kernel_shape": [kernel], "strides": [stride], "dilations": [dilation], **more}
+    operands = "x" if op_type == "AveragePool" else "x, w"
+    text = f"(float[1,1,N] x) => (float[1,1,M] y) {{ y = {op_type}({operands}) }}"
+    model = parse(text, opset=19, w=np.ones((1, 1, kernel)))
+    model.graph.node[0].attribute.extend(helper.make_attribute(*item) for item in settings.items())
+    node = ir.node(op_type, [], settings)
+    for size in range(13, 14 + stride):
+        x = np.arange(1, size + 1, dtype=np.float32)
+        expected = run(model, {"x": x[None, None]})[0].ravel()
+        (sources,) = Window.of(node, [size], [len(expected)]).sources
+        sums = np.where(sources < 0, 0, x[sources]).sum(axis=0)
+        np.testing.assert_allclose(sums / (sources >= 0).sum(axis=0) if operands == "x" else sums, expected)
+
+        total, extent = sum(pads_of(node, [kernel], [size])), (kernel - 1) * dilation + 1
+        if op_type == "ConvTranspose":
+            assert (size - 1) * stride + extent - total == len(expected)
+        elif not more:
+            assert (size + total - extent) // stride + 1 == len(expected)

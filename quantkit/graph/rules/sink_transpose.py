@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
 from quantkit.graph.edit import attribute, producer, rank, required_input
-from quantkit.graph.layout import MOVABLE_OPS, data_inputs, is_preprocessed_input, on_transposed
+from quantkit.graph.layout import MOVABLE_OPS, is_preprocessed_input, on_transposed
 from quantkit.graph.patterns import integers, permutation, to_channel_first, to_channel_last
 from quantkit.graph.registry import Replacement, rewrite_rule
+from quantkit.graph.traits import data_inputs
 
 
 @rewrite_rule(*MOVABLE_OPS)
