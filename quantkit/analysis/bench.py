@@ -11,10 +11,10 @@ from quantkit.analysis.effect import Injection
 from quantkit.analysis.isolation import Isolation, with_outputs
 from quantkit.analysis.matching import Checkpoint, Counterpart
 from quantkit.analysis.outputs import OutputTotals
-from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.tally import Tally
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
+from quantkit.evaluation.runtimes import Runtime
 from quantkit.graph.edit import values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array

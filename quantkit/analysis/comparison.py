@@ -7,25 +7,24 @@ from functools import cached_property
 from typing import Any, overload
 
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.input_range import range_warnings
-from quantkit.analysis.latency import latencies_ms
 from quantkit.analysis.layers import layer_errors
 from quantkit.analysis.models import NamedModel, check_comparable, numeric_outputs
 from quantkit.analysis.outputs import OutputsJob, OutputTotals
 from quantkit.analysis.report import write_report
 from quantkit.analysis.results import Classification, Comparison, LayerError, OutputError
-from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.samples import Samples, open_samples
 from quantkit.analysis.saturation import saturation_warnings
 from quantkit.analysis.verdict import db_text
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
+from quantkit.evaluation.latency import measure_speed
+from quantkit.evaluation.runtimes import Runtime
 from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, is_quantized, source_files
 from quantkit.graph.normalize import normalize
-from quantkit.graph.session import Session, runnable_ops
+from quantkit.graph.session import runnable_ops
 from quantkit.options.comparison import ComparisonOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import declarations, flag, resolve
@@ -132,7 +131,7 @@ class _Study:
         samples, outputs = self.samples, totals.errors()
         classes = totals.classes.result(samples.scores, samples.classes) if samples.scores else None
         feeds = [batch.feed for batch in samples.few]
-        latency, float_latency, share = self._speed(candidate.model)
+        latency, float_latency, share = measure_speed(self.job.reference, candidate.model, self.job.runtime, feeds[0])
         layers, layer_samples, note = self._layers(candidate.model)
         return Comparison(
             model=candidate.name,
@@ -157,13 +156,6 @@ class _Study:
             notes=tuple(filter(None, (samples.label_note, note))),
             failures=_failures(self.settings, outputs, classes),
         )
-
-    def _speed(self, model: ir.Model) -> tuple[float, float, float]:
-        feed, runner = self.samples.few[0].feed, self.job.runtime.open(model)
-        runs = [runner.run, Session(self.job.reference, whole=True).run]
-        with threadpool_limits(1):  # In low memory mode, BLAS would bring threads of its own.
-            latency, float_latency = latencies_ms(runs, feed, self.job.runtime.on_gpu)
-        return latency, float_latency, runner.integer_share(feed)
 
     def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:
         """The layers, the samples behind them, and why there are none if that is so."""

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from quantkit.analysis.matching import Counterpart
-from quantkit.analysis.runtimes import Runtime
 from quantkit.data.dataset import Feed
+from quantkit.evaluation.runtimes import Runtime
 from quantkit.graph.edit import remove_unused, required_input, values_by_name
 from quantkit.graph.names import Names
 from quantkit.graph.session import Session

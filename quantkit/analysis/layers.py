@@ -10,10 +10,10 @@ from quantkit.analysis.matching import find_checkpoints
 from quantkit.analysis.models import numeric_outputs
 from quantkit.analysis.outline import LayerOutline, exclude_options, outline_layers
 from quantkit.analysis.results import EXACT_DB, LayerError
-from quantkit.analysis.runtimes import Runtime
 from quantkit.analysis.tally import Tally
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
+from quantkit.evaluation.runtimes import Runtime
 
 
 def layer_errors(

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from quantkit.analysis.accuracy import ClassCounts
 from quantkit.analysis.results import OutputError
-from quantkit.analysis.runtimes import Run, Runtime
 from quantkit.data.dataset import Batch
 from quantkit.data.inputs import naming_samples
 from quantkit.errors import DataError
+from quantkit.evaluation.runtimes import Run, Runtime
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.numerics.metrics import ErrorEnergy

@@ -1,0 +1,1 @@
+"""The one scorer: kinds of output, task metrics and the grade."""

@@ -1,0 +1,202 @@
+"""Tells what kind of output a model has, from its graph and one example.
+
+A wrong guess could grade a healthy model broken, so each kind is guessed only on clear signs. If the user has named
+the task (`told`), the shape is enough.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.data.inputs import batch_size
+from quantkit.errors import OptionError
+from quantkit.evaluation.origins import is_resized, is_selected, origin
+from quantkit.evaluation.parts import Part, is_numeric
+from quantkit.evaluation.tasks.base import Task
+from quantkit.evaluation.tasks.class_maps import ClassMap
+from quantkit.evaluation.tasks.classes import Classes
+from quantkit.evaluation.tasks.detections import LIST_WIDTHS, BoxList, YoloHead
+from quantkit.evaluation.tasks.means import Embedding, Image
+from quantkit.graph.edit import dims, name_of, nodes_needed
+from quantkit.graph.load import input_specs
+from quantkit.numerics.affine import Array
+from quantkit.options.evaluation import TaskName
+
+_SOFTMAX = ("LogSoftmax", "Softmax")
+_NORMALIZING_OPS = ("BatchNormalization", "LayerNormalization", "LpNormalization")
+_SMALLEST_MAP, _FEWEST_ANCHORS = 16, 64
+# Fewer channels may as well be colours or a flow field.
+_FEWEST_MAP_CLASSES = 5
+# Embeddings are as wide as suits the hardware. Numbers of classes seldom are.
+_EMBEDDING_MULTIPLE = 64
+
+
+@dataclass(frozen=True)
+class _Output:
+    """An output, its example, and its siblings."""
+
+    model: ir.Model
+    value: ir.Value
+    array: Array
+    parts: Sequence[Part]
+    example: Mapping[str, Array]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.value)
+
+    @property
+    def is_per_sample(self) -> bool:
+        """The rows that a detector has selected are not samples, however many there happen to be."""
+        chosen = any(node.op_type in ("Compress", "NonMaxSuppression", "NonZero") for node in self.nodes)
+        return not chosen and self.array.shape[:1] == (batch_size(input_specs(self.model)),)
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return nodes_needed(self.model.graph, [self.value])
+
+    @property
+    def row_width(self) -> int | None:
+        """Its length, if it is one row a sample. Beside other outputs, a column is a detector's score an anchor."""
+        sizes = [size for size in self.array.shape[1:] if size != 1]
+        fits = len(sizes) == 1 and self.is_per_sample and (self.array.ndim != 3 or len(self.example) == 1)
+        free = self.array.ndim > 2 and any(isinstance(size, str) for size in (dims(self.value) or ())[1:])
+        return sizes[0] if fits and not free else None
+
+    @property
+    def channel_axis(self) -> int:
+        """Of a map with four axes."""
+        _, first, second, last = self.array.shape
+        return 3 if last < min(first, second) or (first == second != last) else 1
+
+    @property
+    def map_size(self) -> tuple[int, ...]:
+        """The height and width, if it is a map with channels."""
+        shape = self.array.shape
+        return () if len(shape) != 4 else shape[1:3] if self.channel_axis == 3 else shape[2:]
+
+
+def _within_0_and_1(values: Array) -> bool:
+    return bool(np.all((values >= 0) & (values <= 1)))
+
+
+def _yolo_head(output: _Output, told: bool) -> Task | None:
+    shape, cuts = output.array.shape, [part.start for part in output.parts]
+    if len(shape) != 3 or is_selected(output.model.graph, output.value):
+        return None
+    axis = output.parts[0].axis if len(cuts) > 1 else 1 + (shape[2] < shape[1])
+    if not axis or not (told or (4 in cuts and shape[3 - axis] >= _FEWEST_ANCHORS)):
+        return None
+    # Mask coefficients or keypoints may follow the scores.
+    channels = np.moveaxis(output.array, axis, 0)
+    stop = next((at for at in range(4, len(channels)) if not _within_0_and_1(channels[at])), len(channels))
+    stop = max([4, *(at for at in (*cuts, len(channels)) if at <= stop)]) if 4 in cuts else stop
+    objectness = stop > 5 and (5 in cuts or (axis == 2 and (2 in cuts or len(cuts) == 1)))
+    on_grid = objectness and output.parts[0].origin == "Conv"
+    return (
+        YoloHead(output.name, axis, stop, objectness, on_grid)
+        if stop > 4 and (on_grid or told or channels[2:4].mean() > 0)
+        else None
+    )
+
+
+def _box_list(output: _Output, told: bool) -> Task | None:
+    shape = output.array.shape
+    suppresses = any(node.op_type == "NonMaxSuppression" for node in output.nodes)
+    ranks = is_selected(output.model.graph, output.value) and [part.start for part in output.parts][:3] == [0, 4, 5]
+    if len(shape) not in (2, 3) or output.array.dtype.kind != "f" or not (told or suppresses or ranks):
+        return None
+    columns = [name for name, other in output.example.items() if other.shape in (shape[:-1], (*shape[:-1], 1))]
+    columns.sort(key=lambda name: (output.example[name].dtype.kind != "f", "score" not in name.lower()))
+    if shape[-1] == 4 and columns:
+        return BoxList((output.name, *columns[:2]))
+    return BoxList((output.name,)) if shape[-1] in LIST_WIDTHS else None
+
+
+def _detection(output: _Output, told: bool) -> Task | None:
+    return _yolo_head(output, told) or _box_list(output, told)
+
+
+def _segmentation(output: _Output, told: bool) -> Task | None:
+    array, source = output.array, origin(output.value)
+    if source in ("ArgMax", "ArgMin") or array.dtype.kind == "b" or (told and array.dtype.kind != "f"):
+        return ClassMap(output.name) if array.ndim > 1 and array[:1].size > 1 and output.is_per_sample else None
+    if told and array.ndim == 3:
+        return ClassMap(output.name, threshold=0.5 * _within_0_and_1(array))
+    if not output.map_size or not (told or (min(output.map_size) >= _SMALLEST_MAP and len(output.parts) == 1)):
+        return None
+    channels = array.shape[output.channel_axis]
+    if channels == 1:
+        return ClassMap(output.name, threshold=0.5 * _within_0_and_1(array)) if told or source == "Sigmoid" else None
+    upsampled = channels >= _FEWEST_MAP_CLASSES and is_resized(output.value) and source == "Conv"
+    chances = source in _SOFTMAX and np.allclose(
+        (np.exp(array) if source == "LogSoftmax" else array).sum(output.channel_axis), 1, atol=0.01
+    )
+    return ClassMap(output.name, output.channel_axis) if told or upsampled or chances else None
+
+
+def _embedding(output: _Output, told: bool) -> Task | None:
+    width, source = output.row_width, origin(output.value)
+    if told:
+        return Embedding(output.name) if output.array.dtype.kind == "f" else None
+    if not width or source in (*_SOFTMAX, "Sigmoid") or re.search("logit|score|prob|class", output.name.lower()):
+        return None
+    unit_length = source == "Div" and np.allclose(np.square(output.array).sum() / len(output.array), 1, atol=0.01)
+    signs = unit_length or source in _NORMALIZING_OPS or re.search("embed|feature", output.name.lower())
+    return Embedding(output.name) if signs or width % _EMBEDDING_MULTIPLE == 0 else None
+
+
+def _classification(output: _Output, told: bool) -> Task | None:
+    if origin(output.value) in ("ArgMax", "ArgMin"):
+        return Classes(output.name, None) if output.is_per_sample and output.array[:1].size == 1 else None
+    fits = output.row_width and output.parts and (told or not _embedding(output, False))
+    return Classes(output.name, output.row_width) if fits else None
+
+
+def _image(output: _Output, told: bool) -> Task | None:
+    coloured = (
+        output.map_size and min(output.map_size) >= _SMALLEST_MAP and output.array.shape[output.channel_axis] == 3
+    )
+    return Image(output.name) if (told and output.array.ndim > 2) or (coloured and len(output.example) == 1) else None
+
+
+# In the order in which they are guessed, each with what it needs.
+_KINDS: dict[TaskName, tuple[Callable[[_Output, bool], Task | None], str]] = {
+    "detection": (_detection, "a YOLO head or a list of boxes with scores"),
+    "segmentation": (_segmentation, "a map of class scores or class numbers"),
+    "classification": (_classification, "one row of class scores a sample"),
+    "embedding": (_embedding, "a vector of floats"),
+    "image": (_image, "an image"),
+}
+
+
+def find_task(model: ir.Model, example: Mapping[str, Array], parts: Sequence[Part], told: TaskName | None) -> Task:
+    """The task of the first output that fits the kind that the user has `told`, or else any kind."""
+    arrays = {name: array for name, array in example.items() if is_numeric(array)}
+    outputs = [
+        _Output(model, value, arrays[name], [part for part in parts if part.output == name], arrays)
+        for value in model.graph.outputs
+        if (name := name_of(value)) in arrays
+    ]
+    if told == "values":
+        return Task()
+    task = next(_fitting(outputs, told), None)
+    if task is None and told:
+        shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
+        raise OptionError(
+            f"--task {told} needs {_KINDS[told][1]}, but the outputs are {shapes}. Leave it out or, in Python, "
+            "give your own metric=."
+        )
+    return task or Task()
+
+
+def _fitting(outputs: Sequence[_Output], told: TaskName | None) -> Iterator[Task]:
+    for kind in [told] if told else _KINDS:
+        for lenient in (False, True)[: 1 + bool(told)]:
+            # Scores come before class numbers, since labels need them.
+            for output in sorted(outputs, key=lambda output: not output.parts):
+                if task := _KINDS[kind][0](output, lenient):
+                    yield task

@@ -1,0 +1,84 @@
+"""The two things that can run a quantized model, behind one interface. Each call uses one thread."""
+
+from collections.abc import Callable, Iterable, Sequence, Sized
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
+
+import onnx_ir as ir
+
+from quantkit.data.dataset import Batch, Feed
+from quantkit.evaluation.scorer import Score, Scorer
+from quantkit.graph.edit import name_of
+from quantkit.graph.session import EXACT_KERNELS, Session
+from quantkit.graph.work import integer_share
+from quantkit.numerics.affine import Array
+from quantkit.options.engine import EngineOptions
+
+Run = Callable[[Feed], dict[str, Array]]
+
+_BATCHES_AT_ONCE = 16
+_WORTH_OPTIMIZING = 8
+
+
+@dataclass(frozen=True)
+class Runner:
+    """An opened model. Both functions take a feed, and `run` is thread-safe."""
+
+    run: Run
+    integer_share: Callable[[Feed], float]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """quantkit's engine with these options, or without any, ONNX Runtime with its default ones.
+
+    With `exact`, ONNX Runtime uses kernels that cannot saturate, and so computes the same on every CPU.
+    """
+
+    engine: EngineOptions | None = None
+    exact: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the work leaves the calling thread."""
+        return self.engine is not None and self.engine.device == "gpu"
+
+    def open(self, model: ir.Model) -> Runner:
+        """Get a loaded model ready to run."""
+        if self.engine is None:
+            session = Session(model, config=EXACT_KERNELS if self.exact else None, whole=True)
+            return Runner(session.run, partial(integer_share, model))
+        from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
+
+        engine = Engine(model, **asdict(replace(self.engine, threads=1)))
+        names = [name_of(value) for value in model.graph.outputs]
+        return Runner(lambda feed: dict(zip(names, engine.run(names, feed), strict=True)), engine.integer_share)
+
+
+def score_models(
+    scorer: Scorer,
+    reference: ir.Model,
+    models: Sequence[ir.Model],
+    runtime: Runtime,
+    batches: Iterable[Batch],
+    pool: Executor,
+) -> list[Score]:
+    """One streaming pass for all the models, on a pool of threads. The float `reference` runs in ONNX Runtime."""
+    opening = [pool.submit(runtime.open, model) for model in models]
+    few = isinstance(batches, Sized) and len(batches) < _WORTH_OPTIMIZING
+    run_float, runs = Session(reference, optimize=not few).run, [runner.result().run for runner in opening]
+
+    def score(batch: Batch) -> list[Score]:
+        expected, scores = run_float(batch.feed), [scorer.new_score() for _ in runs]
+        for each, run in zip(scores, runs, strict=True):
+            each.add(batch, expected, run(batch.feed))
+        return scores
+
+    totals, stream = [scorer.new_score() for _ in models], iter(batches)
+    while chunk := list(islice(stream, _BATCHES_AT_ONCE)):
+        for scores in pool.map(score, chunk):
+            for total, part in zip(totals, scores, strict=True):
+                total.merge(part)
+    return totals
