@@ -1,10 +1,12 @@
 """Float execution. This is the only module that imports ONNX Runtime."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import Any
 
@@ -14,7 +16,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantkit.errors import ModelError, suggestion
-from quantkit.graph.edit import constant, name_of, nodes_needed, values_by_name, values_read
+from quantkit.graph.edit import all_nodes, constant, name_of, nodes_needed, values_by_name, values_read
 from quantkit.graph.pieces import cut
 from quantkit.graph.serialize import add_initializer, bare_model, is_large
 from quantkit.numerics.affine import Array
@@ -25,6 +27,7 @@ _FATAL_ONLY = 4
 _WHOLE_NODES, _PIECE_NODES = 4000, 1000
 _NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)
 _UNFUSED = {"session.disable_quant_qdq": "1"}
+_SIDES = ("input", "output")
 _Levels = ort.GraphOptimizationLevel
 
 
@@ -208,10 +211,30 @@ class Session:
         return {name: known[name] for name in self.outputs}
 
 
-def write_as_run(model: ir.Model, path: Path) -> None:
-    """Write the graph that ONNX Runtime runs after its fusions, with the weights in a file beside it."""
-    options = _options(1, True, {"session.optimized_model_external_initializers_file_name": f"{path.name}.data"})
-    # The level above this one only changes layouts, in ways that are particular to the CPU.
-    options.graph_optimization_level = _Levels.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path)
-    _Program.of_model(model, list(model.graph.outputs)).start(options)
+def trace_kernels(
+    model: ir.Model, feed: Mapping[str, Array], op_types: Container[str], optimize: bool
+) -> list[tuple[ir.Node, list[list[int]], list[int]]]:
+    """Each call of these ops in one run, after any fusions: its node, its inputs' shapes and its output's."""
+    # The profile leaves out the shapes of packed weights.
+    config = {"session.disable_prepacking": "1", "session.optimized_model_external_initializers_file_name": "weights"}
+    options = _options(1, optimize, config)
+    if optimize:
+        # The level above this one only changes layouts, in ways that are particular to the CPU.
+        options.graph_optimization_level = _Levels.ORT_ENABLE_EXTENDED
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options.optimized_model_filepath = str(Path(folder, "as_run.onnx"))
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        runtime = _Program.of_model(model, list(model.graph.outputs)).start(options)
+        with _as_model_error("run the model"):
+            runtime.run(None, {name_of(value): feed[name_of(value)] for value in model.graph.inputs})
+        profile = Path(runtime.end_profiling()).read_text(encoding="utf-8")
+        nodes = all_nodes(ir.load(options.optimized_model_filepath).graph)
+    by_event = {(f"{node.name}_kernel_time", node.op_type): node for node in nodes}
+    calls = []
+    for event in json.loads(profile):
+        if (details := event["args"]).get("op_name") in op_types:
+            inputs, outputs = ([s for t in details[f"{side}_type_shape"] for s in t.values()] for side in _SIDES)
+            # The nodes that ONNX Runtime expands a function into may have no names.
+            node = by_event.get((event["name"], details["op_name"])) or ir.node(details["op_name"], [])
+            calls.append((node, inputs, outputs[0] if outputs else []))
+    return calls

@@ -1,35 +1,86 @@
 """Counts multiply-adds, and how many of them ONNX Runtime does in integers."""
 
 import math
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, name_of, required_input
-from quantkit.graph.load import load
-from quantkit.graph.session import Session, write_as_run
+from quantkit.graph.edit import attribute, name_of
+from quantkit.graph.layers import weights_index
+from quantkit.graph.session import Session, trace_kernels
 from quantkit.numerics.affine import Array
 
-Shapes = Mapping[str, Sequence[int]]
+Shape = Sequence[int]
+Shapes = Mapping[str, Shape]
+# From a node, the shapes of its inputs and the shape of its first output.
+_Formula = Callable[[ir.Node, Sequence[Shape], Shape], int]
 
-# Each op that multiplies and adds, with the position of its second factor.
-_FLOAT_OPS = dict.fromkeys(
-    ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits"), 1
-)
-_INTEGER_OPS = {
-    **dict.fromkeys(("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"), 1),
-    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
+
+def _convolution(node: ir.Node, inputs: Sequence[Shape], output: Shape) -> int:
+    positions = inputs[0] if node.op_type == "ConvTranspose" else output
+    return math.prod(positions) * math.prod(inputs[weights_index(node)][1:])
+
+
+def _matrix_product(node: ir.Node, inputs: Sequence[Shape], output: Shape) -> int:
+    summed = (0 if attribute(node, "transBatchA") else -2) if attribute(node, "transA") else -1
+    return math.prod(output) * inputs[0][summed]
+
+
+def _recurrence(node: ir.Node, inputs: Sequence[Shape], output: Shape) -> int:
+    """Each step of each sample uses every weight once."""
+    return math.prod(inputs[0][:-1]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
+
+
+def _attention(node: ir.Node, inputs: Sequence[Shape], output: Shape) -> int:
+    """Queries times keys, and the result times values."""
+    if node.domain and node.op_type == "Attention":
+        # ONNX Runtime's own op first projects one input to all three.
+        return math.prod(inputs[0][:-1]) * math.prod(inputs[1]) + 2 * math.prod(output) * inputs[0][1]
+    return (math.prod(inputs[0]) + math.prod(output)) * inputs[1][-2]
+
+
+def _einsum(node: ir.Node, inputs: Sequence[Shape], output: Shape) -> int:
+    """Operands are multiplied in turn, and an index is summed away once nothing later has it."""
+    left, _, result = attribute(node, "equation").replace(" ", "").partition("->")
+    operands, sizes = [], dict[str, int]()
+    for term, shape in zip(left.split(","), inputs, strict=True):
+        labels = term.replace("...", "9876543210"[10 - (len(shape) - len(term) + 3) :])
+        operands.append(set(labels))
+        sizes |= {label: max(size, sizes.get(label, 0)) for label, size in zip(labels, shape, strict=True)}
+    kept = {label for label in sizes if label in result or label.isdigit() or (not result and left.count(label) == 1)}
+    live, total = operands[0], 0
+    for index, operand in enumerate(operands[1:], 2):
+        total += math.prod(sizes[label] for label in live | operand)
+        live = (live | operand) & kept.union(*operands[index:])
+    return total
+
+
+_FLOAT_OPS: dict[str, _Formula] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "DeformConv", "FusedConv"), _convolution),
+    **dict.fromkeys(("FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulBnb4", "MatMulNBits"), _matrix_product),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrence),
+    **dict.fromkeys(("Attention", "MultiHeadAttention"), _attention),
+    "Einsum": _einsum,
 }
-_SECOND_FACTOR = _FLOAT_OPS | _INTEGER_OPS
+_INTEGER_OPS: dict[str, _Formula] = {
+    **dict.fromkeys(("ConvInteger", "QLinearConv"), _convolution),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"), _matrix_product),
+    **dict.fromkeys(("QGemm", "QLinearMatMul"), _matrix_product),
+    "DynamicQuantizeLSTM": _recurrence,
+}
+_FORMULAS = _FLOAT_OPS | _INTEGER_OPS
+# At this level MatMulNBits quantizes its activations as it goes, and multiplies in int8.
+_INT8_ACCURACY_LEVEL = 4
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
-    return [required_input(node), required_input(node, _SECOND_FACTOR[node.op_type]), node.outputs[0]]
+    """The tensors whose shapes the node's formula reads: its leading inputs, then its output if that has a name."""
+    formula = _FORMULAS[node.op_type]
+    count = len(node.inputs) if formula is _einsum else 3 if formula is _recurrence else weights_index(node) + 1
+    return [value for value in (*node.inputs[:count], node.outputs[0]) if value is not None and value.name]
 
 
-def _shape(value: ir.Value, shapes: Shapes) -> Sequence[int]:
+def _shape(value: ir.Value, shapes: Shapes) -> Shape:
     if value.name in shapes:
         return shapes[name_of(value)]
     assert value.shape is not None, f"the shape of {value.name!r} is unknown"
@@ -37,32 +88,38 @@ def _shape(value: ir.Value, shapes: Shapes) -> Sequence[int]:
 
 
 def macs(node: ir.Node, shapes: Shapes) -> int:
-    """The multiply-adds of a convolution or matrix product, and 0 for other ops.
+    """The multiply-adds of a convolution, matrix product, recurrence or attention, and 0 for other ops.
 
     `shapes` gives tensors' shapes by name, and may leave out those that the model fixes.
     """
-    if node.op_type not in _SECOND_FACTOR:
+    if node.op_type not in _FORMULAS:
         return 0
-    x, weights, y = _operands(node)
-    if "Conv" in node.op_type:
-        positions = _shape(x if node.op_type == "ConvTranspose" else y, shapes)
-        return math.prod(positions) * math.prod(_shape(weights, shapes)[1:])
-    return math.prod(_shape(y, shapes)) * _shape(x, shapes)[-2 if attribute(node, "transA") else -1]
+    known = {value: _shape(value, shapes) for value in _operands(node)}
+    inputs = [known[value] for value in node.inputs if value in known]
+    return _FORMULAS[node.op_type](node, inputs, known.get(node.outputs[0], ()))
 
 
 def measure_shapes(model: ir.Model, feed: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
     """The shapes that `macs` needs for this feed and that the model leaves free."""
-    values = [value for node in model.graph if node.op_type in _SECOND_FACTOR for value in _operands(node)]
+    values = [value for node in model.graph if node.op_type in _FORMULAS for value in _operands(node)]
     free = [name_of(value) for value in values if value.shape is None or not value.shape.is_static()]
     return {name: array.shape for name, array in Session(model, free, optimize=False).run(feed).items()}
 
 
+def measure_work(model: ir.Model, feed: Mapping[str, Array], optimize: bool = True) -> list[tuple[ir.Node, int]]:
+    """The multiply-adds of each kernel call in one run of ONNX Runtime, in the bodies of If, Loop and Scan too.
+
+    The nodes are those of the graph as it is run. Without `optimize` they have the names of the model's own.
+    """
+    calls = trace_kernels(model, feed, _FORMULAS, optimize)
+    return [(node, _FORMULAS[node.op_type](node, inputs, output)) for node, inputs, output in calls]
+
+
 def integer_share(model: ir.Model, feed: Mapping[str, Array]) -> float:
     """The share, from 0 to 1, of a loaded model's multiply-adds that ONNX Runtime runs in integer kernels."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "as_run.onnx")
-        write_as_run(model, path)
-        as_run = load(path)
-        shapes = measure_shapes(as_run, feed)
-    work = [(node.op_type, macs(node, shapes)) for node in as_run.graph]
-    return sum(count for op_type, count in work if op_type in _INTEGER_OPS) / max(1, sum(count for _, count in work))
+    work = measure_work(model, feed)
+    return sum(count for node, count in work if _in_integers(node)) / max(1, sum(count for _, count in work))
+
+
+def _in_integers(node: ir.Node) -> bool:
+    return node.op_type in _INTEGER_OPS or attribute(node, "accuracy_level") == _INT8_ACCURACY_LEVEL
