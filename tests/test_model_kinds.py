@@ -51,10 +51,9 @@ def test_a_very_deep_sum_does_not_overflow(target):
     check(model, target, 0, [{"x": np.full((1, depth), level, np.float32)} for level in (1, 0.9)], effort="fast")
 
 
-@pytest.mark.parametrize("level", [0.0, -3.0])
-def test_constant_and_all_zero_activations(target, level):
+def test_a_layer_that_met_only_zeros_stays_float_and_one_that_met_a_constant_does_not(target):
     model = network("r = Relu(x) c = Conv(r, w, b) d = Conv(x, w) y = Add(c, d)")
-    check(model, target, 2, [{"x": np.full((1, 4, 8, 8), level, np.float32)}] * 12)
+    assert integer_layers(check(model, target, 1, [{"x": np.full((1, 4, 8, 8), -3, np.float32)}] * 12)) == 1
 
 
 def test_shared_weights_and_bias_on_inputs_that_differ_tenfold(target):

@@ -80,9 +80,7 @@ class Builder:
         if self.target != common:
             # Every target leaves the same layers in float, or finer weights could make for a less accurate model.
             rated = replace(self._planner, target=common).plan(place(self.model.graph, common, self.excluded))
-        float_anyway = sum(work for layer, work in self.work.items() if layer.node.op_type in self.target.float_kernels)
-        share = self.effort.float_share - float_anyway
-        layers = worth_leaving_in_float(self.model.graph, rated, self.excluded, self.work, share)
+        layers = worth_leaving_in_float(self.model.graph, rated, self.excluded, self.work, self.effort.float_share)
         in_float = {layer.name: "rounding there would cause much of the error" for layer in layers}
         return self.plan(in_float) if in_float else plan
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import all_nodes, name_of, values_by_name
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.quantization.fragile import fragile_layers
 from quantkit.quantization.targets import Target
 
 
@@ -33,7 +34,10 @@ def excluded_nodes(
         if node.name in options.exclude and node.name not in remaining:
             chosen += _merged_into(node, tensors)
     refused = (name_of(node) for node in normalized.graph if node.op_type in target.refused_ops)
-    return dict.fromkeys(refused, "the target has no integer form of it") | dict.fromkeys(chosen, "excluded")
+    fragile = fragile_layers(normalized.graph) if target.activations else {}
+    return (
+        fragile | dict.fromkeys(refused, "the target has no integer kernel for it") | dict.fromkeys(chosen, "excluded")
+    )
 
 
 def _merged_into(node: ir.Node, tensors: dict[str, ir.Value]) -> list[str]:

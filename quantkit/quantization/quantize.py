@@ -33,6 +33,7 @@ from quantkit.quantization.builder import Builder
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.excerpts import ExcerptTaker
 from quantkit.quantization.exclusion import excluded_nodes
+from quantkit.quantization.fragile import unseen_layers
 from quantkit.quantization.groups import split_groups
 from quantkit.quantization.placement import place
 from quantkit.quantization.samples import Reservoir, Samples
@@ -81,7 +82,7 @@ def quantize(
     loaded = load(model)
     if is_quantized(loaded):
         raise ModelError("The model is already quantized. Quantize the float model that it was made from.")
-    given = [*source_files(loaded), data, calibration, options.get("recipe"), reading.labels]
+    given = [*source_files(loaded), data, calibration, options.get("recipe"), reading.labels, reading.class_names]
     sources = [source for source in given if isinstance(source, str | os.PathLike)]
     if output is not None:
         check_output(output, sources)
@@ -108,6 +109,8 @@ def quantize(
         ranging = ranging if effort.trims_outliers or ranging.method else replace(ranging, method="minmax")
         table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=taker)
     deque(stream, maxlen=0)
+    if table is not None:
+        excluded = unseen_layers(normal.graph, table) | excluded
     if table is not None and not target.runs_groups:
         table = split_groups(normal, table, excluded)
 

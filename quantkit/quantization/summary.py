@@ -61,12 +61,6 @@ def summarize(original: ir.Model, builder: Builder, candidate: Candidate) -> Sum
     """The summary of a finished model."""
     options, score, reasons = builder.options, candidate.score, candidate.plan.placement.float_reasons
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
-    in_float = (
-        layer.node for layer in candidate.plan.placement.layers if layer.node.op_type in builder.target.float_kernels
-    )
-    nodes += [
-        FloatNode(name_of(n), n.op_type, "quantized, but ONNX Runtime multiplies it in float", True) for n in in_float
-    ]
     return Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
         float_bytes=saved_bytes(original),
@@ -85,9 +79,7 @@ def _int8_share(builder: Builder, candidate: Candidate) -> float | None:
     if options.target == "portable" and options.activations == "int8":
         # ONNX Runtime fuses only some int8 layers on x86, so it has to be asked.
         return integer_share(candidate.model, builder.samples.all[0].feed) if builder.samples.all else None
-    layers = (
-        layer for layer in candidate.plan.placement.layers if layer.node.op_type not in builder.target.float_kernels
-    )
+    layers = candidate.plan.placement.layers
     return sum(builder.work[layer] for layer in layers) if any(builder.macs.values()) else None
 
 

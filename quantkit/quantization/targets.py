@@ -38,8 +38,6 @@ class Target:
     # Ops that may end in float, and whether they then need a single weight scale and a float bias.
     float_output_ops: frozenset[str]
     float_output_is_per_tensor: bool
-    # Ops that take quantized weights and inputs, but multiply them in float.
-    float_kernels: frozenset[str]
     refused_ops: frozenset[str]
     runs_groups: bool
     # Whether a Relu or Clip merges into a layer even where the output's own range would not do the same.
@@ -58,10 +56,9 @@ TARGETS = {
         precise_weights=UINT8,
         asymmetric_weights=UINT8,
         per_tensor_ops=frozenset(),
-        float_output_ops=frozenset({"Gemm", "MatMul", "ConvTranspose"}),
+        float_output_ops=frozenset({"Gemm", "MatMul"}),
         float_output_is_per_tensor=False,
-        float_kernels=frozenset({"ConvTranspose"}),
-        refused_ops=frozenset(),
+        refused_ops=frozenset({"ConvTranspose"}),  # It would be multiplied in float anyway.
         runs_groups=True,
         merges_any_clamp=False,
         integer_gates=True,
@@ -76,7 +73,6 @@ TARGETS = {
         per_tensor_ops=frozenset({"Gemm", "MatMul"}),
         float_output_ops=frozenset({"Conv", "Gemm", "MatMul"}),
         float_output_is_per_tensor=True,
-        float_kernels=frozenset(),
         refused_ops=frozenset({"ConvTranspose"}),
         runs_groups=False,
         merges_any_clamp=True,

@@ -226,15 +226,16 @@ def test_a_tensor_of_zeros_leaves_the_next_bias_exact(options):
     np.testing.assert_allclose(actual[0, :, 0, 0], bias, atol=0.001)
 
 
-@pytest.mark.parametrize("count", [63, 64])
-def test_by_default_only_inner_unclamped_results_are_trimmed_and_only_after_many_samples(count):
-    model = network("a = Conv(x, point) s = Add(a, x) c = Conv(s, point2) r = Relu(c) y = Conv(r, full)")
+@pytest.mark.parametrize(("count", "last"), [(63, "GlobalAveragePool"), (64, "GlobalAveragePool"), (64, "Sigmoid")])
+def test_by_default_only_inner_unclamped_results_that_get_averaged_are_trimmed_and_only_after_many_samples(count, last):
+    body = f"a = Conv(x, point) s = Add(a, x) c = Conv(s, point2) r = Relu(c) y = Conv(r, full) z = {last}(y)"
+    model = network(body, "float[N,8,?,?] z")
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 512
     data = np.random.default_rng(0).laplace(size=(count, 8, 512, 8)).astype(np.float32)
     default, extremes, mse = (quantkit.calibrate(model, data, method=m).tensors for m in (None, "minmax", "mse"))
     assert all(mse[name].high < extremes[name].high for name in "xascry")
     for name in "xascry":
-        expected = mse if name in "as" and count == 64 else extremes
+        expected = mse if name in "as" and count == 64 and last != "Sigmoid" else extremes
         assert (default[name].low, default[name].high) == (expected[name].low, expected[name].high)
 
 
