@@ -37,6 +37,16 @@ class TensorRange:
         figures = (channels.low, channels.high, *channels.moments()) if channels else ()
         return cls(low, high, statistics.shape, *(figure.astype(np.float32) + 0 for figure in figures))
 
+    def of_group(self, group: int, groups: int) -> "TensorRange":
+        """The entry of one of so many equal groups of the channels."""
+        shape = (self.shape[0], self.shape[1] // groups, *self.shape[2:])
+        if self.channel_low is None:
+            return TensorRange(self.low, self.high, shape)
+        figures = np.array([self.channel_low, self.channel_high, self.channel_mean, self.channel_variance])
+        low, high, *moments = np.split(figures, groups, axis=1)[group]
+        ends = max(self.low, float(low.min())), min(self.high, float(high.max()))
+        return TensorRange(*ends, shape, low, high, *moments)
+
 
 def _chosen_range(statistics: TensorStatistics, options: CalibrationOptions) -> tuple[float, float]:
     if statistics.histogram is None or statistics.low == statistics.high:

@@ -4,7 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import LAYER_OPS, is_op, name_of, rank, sole_consumer, values_leading_to, values_read
+from quantkit.graph.edit import is_op, name_of, rank, sole_consumer, values_leading_to, values_read
+from quantkit.graph.traits import LAYER_OPS
 
 # With fewer samples, the risk is that new ones pass the extremes, and not that the extremes are outliers.
 _FEWEST_SAMPLES = 64

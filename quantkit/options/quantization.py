@@ -45,8 +45,6 @@ class QuantizationOptions:
                 "Neither ONNX Runtime nor ACL has integer kernels for weights with a zero point for each channel. "
                 "Leave out --per-channel or --no-symmetric-weights."
             )
-        if self.target == "acl" and self.activations == "uint8":
-            raise OptionError("ACL refuses some layers with uint8 activations, so --target acl takes only int8.")
         if self.weight_bits != 8 and not self.weights_only:
             raise OptionError("--weight-bits 4 needs --weights-only: no target multiplies int4 by int8.")
         if self.weight_bits != 8 and (self.per_channel is False or not self.symmetric_weights):

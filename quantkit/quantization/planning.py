@@ -9,27 +9,22 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.activations import Activation
-from quantkit.graph.edit import dims, is_op, name_of
+from quantkit.graph.edit import dims, name_of
 from quantkit.graph.layers import Layer
 from quantkit.graph.rescaling import recordable
-from quantkit.numerics.affine import Affine, Array
+from quantkit.numerics.affine import Affine, Array, LevelType, steps_of
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.quantization.channels import Channels, trace_channels, upper_bound
+from quantkit.plan.placement import Placement
+from quantkit.plan.plan import Plan
+from quantkit.quantization import tuning
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.equalization import equalize, filling_factors
-from quantkit.quantization.noise import ActivationNoise, WeightNoise
-from quantkit.quantization.placement import Placement
-from quantkit.quantization.plan import Plan
-from quantkit.quantization.reach import Reach, Seen, reaches
-from quantkit.quantization.sensitivity import Gains, gain_of
-from quantkit.quantization.targets import Target
-from quantkit.quantization.weights import choose_encoding
+from quantkit.quantization.equalization.channels import Channels, trace_channels, upper_bound
+from quantkit.quantization.equalization.factors import equalize, filling_factors
+from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
+from quantkit.quantization.ranges.clipping import ClippingRange, Seen, clipping_ranges
+from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
+from quantkit.targets.target import Target
 
-# A change that removes less than this share of the noise is not worth a node or a slower kernel.
-_NEGLIGIBLE = 0.002
-_WORTH_A_LAST_MUL = 0.01
-# Finer weights go to layers whose share of the noise is this many times their share of the work.
-_NOISE_FOR_WORK = 1.5
 # A gate's bias is counted in steps of its input, and would overflow if those were tiny.
 _SMALLEST_GATED_RANGE = 0.1
 
@@ -42,16 +37,14 @@ class Planner:
     options: QuantizationOptions
     effort: Effort
     table: CalibrationTable | None
-    gains: Gains
+    sensitivities: Sensitivities
     work: Mapping[Layer, float]
 
     def plan(self, placement: Placement) -> Plan:
         """Choose the factors, then the scales, then the layers that get finer weights."""
         ends_in_float = {layer: placement.result(layer.output) not in placement.tensors for layer in placement.layers}
-        encodings = {
-            layer: choose_encoding(layer, self.target, self.options, end) for layer, end in ends_in_float.items()
-        }
-        plan = Plan(self.target, placement, encodings)
+        encodings = {layer: self.target.encoding(layer, self.options, end) for layer, end in ends_in_float.items()}
+        plan = Plan(placement, encodings)
         if self.table is None:
             return plan
         if not placement.tensors:
@@ -63,14 +56,14 @@ class Planner:
         placement = plan.placement
         table.require(map(name_of, placement.tensors))
         shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
-        reach = reaches(placement, table, self.gains, self.effort)
-        gates = [a for a in placement.activations.values() if self._allows_gates and _can_gate(a, reach, shapes)]
+        ranges = clipping_ranges(placement, table, self.sensitivities, self.effort)
+        gates = [a for a in placement.activations.values() if self._allows_gate(a) and _can_gate(a, ranges, shapes)]
         channels = trace_channels(placement, table.tensors, gates)
         if not self.effort.equalizing_rounds:
             channels = channels.without(channels.families)
 
-        rounded = {value: own for value, own in reach.items() if placement.rounds(value)}
-        activations = ActivationNoise(channels, rounded, self.options.symmetric_activations)
+        rounded = {value: own for value, own in ranges.items() if placement.rounds(value)}
+        activations = ActivationNoise(channels, rounded, steps_of(self._dtype), self.options.symmetric_activations)
         start = filling_factors(channels, activations)
         layers = self._weight_noises(plan, table, channels.factor_numbers, start)
         bounds = {value: bound for value in placement.tensors if np.isfinite(bound := upper_bound(placement, value))}
@@ -91,21 +84,24 @@ class Planner:
         )
 
     @property
+    def _dtype(self) -> LevelType:
+        return self.options.activations or self.target.activations or "uint8"
+
+    @property
     def _per_channel(self) -> bool:
         return self.options.symmetric_weights and self.options.per_channel is not False
 
-    @property
-    def _allows_gates(self) -> bool:
+    def _allows_gate(self, activation: Activation) -> bool:
         """A gate has a weight scale for each channel, and an output range of [0, 1]."""
-        return self.target.integer_gates and self._per_channel and not self.options.symmetric_activations
+        return self.target.runs_as_gate(activation) and self._per_channel and not self.options.symmetric_activations
 
     def _affines(self, channels: Channels, ends: Array, ceilings: Mapping[ir.Value, float]) -> dict[ir.Value, Affine]:
-        dtype = self.options.activations or self.target.activations
-        assert dtype is not None
         affines: dict[ir.Value, Affine] = {}
         for grid, (below, above) in zip(channels.grids, ends.T, strict=True):
             above = min(above, *(ceilings.get(value, above) for value in grid))
-            affines |= dict.fromkeys(grid, Affine.covering(-below, above, dtype, self.options.symmetric_activations))
+            affines |= dict.fromkeys(
+                grid, Affine.covering(-below, above, self._dtype, self.options.symmetric_activations)
+            )
         return affines
 
     def _weight_noises(
@@ -126,9 +122,9 @@ class Planner:
             if layer.channels_last or len(variance) != groups * inputs:
                 variance = np.full(groups * inputs, variance.mean())
             spread = float(np.einsum("goit,goit", layer.weights, layer.weights)) / (groups * outputs) * variance.mean()
-            gain = gain_of(layer.output, np.full(groups * outputs, spread), self.gains)
+            sensitivity = sensitivity_of(layer.output, np.full(groups * outputs, spread), self.sensitivities)
             noises[layer] = WeightNoise(
-                layer, encoding, numbers, variance.reshape(groups, -1), gain.reshape(groups, -1), start
+                layer, encoding, numbers, variance.reshape(groups, -1), sensitivity.reshape(groups, -1), start
             )
         return noises
 
@@ -139,7 +135,7 @@ class Planner:
         for layer in sorted(coarse, key=lambda layer: -noise[layer] / (self.work[layer] + 1e-12)):
             share = self.work[layer]
             if (
-                noise[layer] > total * max(_NOISE_FOR_WORK * share, _NEGLIGIBLE)
+                noise[layer] > total * max(tuning.NOISE_FOR_WORK * share, tuning.NEGLIGIBLE)
                 and spent + share <= self.effort.precise_share
             ):
                 noise[layer] *= (encodings[layer].levels.limit / finer.limit) ** 2
@@ -157,23 +153,23 @@ def _with_level_rows(plan: Plan) -> Plan:
         largest = np.abs(plan.rescaled(layer)[0]).max(axis=2).ravel() + 1e-30
         levelling = recordable(largest.max() / largest)
         left = noise[layer] * float(np.mean(levelling**-2.0))
-        if noise[layer] - left > _WORTH_A_LAST_MUL * plan.noise:
+        if noise[layer] - left > tuning.WORTH_A_LAST_MUL * plan.noise:
             factors[layer.output], noise[layer] = levelling, left
     return replace(plan, factors=factors, weight_noise=noise)
 
 
 def _can_gate(
-    activation: Activation, reach: Mapping[ir.Value, Reach], shapes: Mapping[ir.Value, tuple[int, ...]]
+    activation: Activation, ranges: Mapping[ir.Value, ClippingRange], shapes: Mapping[ir.Value, tuple[int, ...]]
 ) -> bool:
     shape = shapes[activation.input]
     return (
-        len(activation.nodes) == 1
-        and is_op(activation.nodes[0], "HardSwish")
-        and len(shape) in (3, 4)
+        len(shape) in (3, 4)
         and math.prod(shape[2:]) > 1
         and (dims(activation.input) or ())[1:2] == shape[1:2]
-        and all(end in reach and len(reach[end].gain) == shape[1] for end in (activation.input, activation.output))
-        and reach[activation.input].extent.sum(axis=0).max() > _SMALLEST_GATED_RANGE
+        and all(
+            end in ranges and len(ranges[end].sensitivity) == shape[1] for end in (activation.input, activation.output)
+        )
+        and ranges[activation.input].extent.sum(axis=0).max() > _SMALLEST_GATED_RANGE
     )
 
 
@@ -183,7 +179,7 @@ def _without_idle_families(
     """Next to float nodes, factors cost a Mul. Those that gain nearly nothing for it are dropped."""
     plain, equalized = activations.by_tensor(np.ones_like(factors)), activations.by_tensor(factors)
     gated = {end for gate in gates for end in (gate.input, gate.output)}
-    negligible = _NEGLIGIBLE * sum(equalized.values())
+    negligible = tuning.NEGLIGIBLE * sum(equalized.values())
 
     def needs_mul(value: ir.Value) -> bool:
         float_readers = value.is_graph_output() or any(node not in placement.roles for node in value.consumers())

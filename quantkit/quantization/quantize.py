@@ -28,17 +28,17 @@ from quantkit.options.declare import resolve
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.parallel.mapping import peek
 from quantkit.parallel.workers import thread_count
-from quantkit.quantization.budget import meet_budget
-from quantkit.quantization.builder import Builder
 from quantkit.quantization.effort import EFFORTS
-from quantkit.quantization.excerpts import ExcerptTaker
-from quantkit.quantization.exclusion import excluded_nodes
-from quantkit.quantization.fragile import unseen_layers
-from quantkit.quantization.groups import split_groups
-from quantkit.quantization.placement import place
+from quantkit.quantization.mixed_precision.budget import meet_budget
+from quantkit.quantization.placement.exclusion import excluded_nodes
+from quantkit.quantization.placement.fragile import unseen_layers
+from quantkit.quantization.placement.place import place
+from quantkit.quantization.quantizer import Quantizer
 from quantkit.quantization.samples import Reservoir, Samples
 from quantkit.quantization.summary import Summary, summarize
-from quantkit.quantization.targets import TARGETS, WEIGHTS_ONLY, Target
+from quantkit.quantization.weights.layer_targets import TargetSampler
+from quantkit.targets.registry import choose_target
+from quantkit.targets.target import Target
 
 _INT4_OPSET = 21
 
@@ -76,6 +76,7 @@ def quantize(
     `options` are those of `quantkit quantize`.
     """
     reading, ranging, chosen = resolve(options, DataOptions, CalibrationOptions, QuantizationOptions)
+    target, effort = choose_target(chosen), EFFORTS[chosen.effort]
     if not isinstance(calibration, CalibrationTable | str | os.PathLike | None):
         raise OptionError("calibration= takes a table or its path. Give samples as data=.")
     _check_sources(data is not None, calibration is not None, chosen, options)
@@ -95,33 +96,33 @@ def quantize(
     normal = normalize(loaded, first.feed if first else None)
     if chosen.weight_bits == 4:
         upgrade(normal, _INT4_OPSET)
-    target, effort = WEIGHTS_ONLY if chosen.weights_only else TARGETS[chosen.target], EFFORTS[chosen.effort]
     excluded = excluded_nodes(loaded, normal, chosen, target)
 
     # A budget is checked again and again, so it needs all of a stream that allows only one pass.
     batches = list(batches) if chosen.has_budget and not isinstance(batches, Dataset) else batches
     reservoir = Reservoir(effort.samples)
-    taker = ExcerptTaker(place(normal.graph, target, excluded).layers, effort.rows) if effort.fits else None
-    stream = _kept_last(batches, reservoir, taker)
+    sampler = TargetSampler(place(normal.graph, target, excluded).layers, effort.rows) if effort.fits else None
+    stream = _kept_last(batches, reservoir, sampler)
     observed = _observed(normal.graph, target, excluded)
     if table is None and first and observed:
         observed.update(map(name_of, normal.graph.outputs))
         ranging = ranging if effort.trims_outliers or ranging.method else replace(ranging, method="minmax")
-        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=taker)
+        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=sampler)
     deque(stream, maxlen=0)
     if table is not None:
         excluded = unseen_layers(normal.graph, table) | excluded
-    if table is not None and not target.runs_groups:
-        table = split_groups(normal, table, excluded)
+        for name, (source, group, groups) in target.prepare(normal, excluded).items():
+            table.require([source])
+            table = replace(table, tensors={**table.tensors, name: table.tensors[source].of_group(group, groups)})
 
     # Our own threads divide the work in a fixed way. Those of BLAS would make the bytes depend on their number.
     with ThreadPoolExecutor(thread_count()) as pool, threadpool_limits(1):
         samples = Samples.split(reservoir.batches)
-        builder = Builder(
-            normal, excluded, target, chosen, effort, table, samples, taker, pool, progress or _unreported
+        quantizer = Quantizer(
+            normal, excluded, target, chosen, effort, table, samples, sampler, pool, progress or _unreported
         )
-        candidate = meet_budget(builder, batches) if chosen.has_budget else builder.build(builder.default_plan())
-    result = Quantized(summarize(loaded, builder, candidate), candidate.model, sources)
+        candidate = meet_budget(quantizer, batches) if chosen.has_budget else quantizer.build(quantizer.default_plan())
+    result = Quantized(summarize(loaded, quantizer, candidate), candidate.model, sources)
     if output is not None:
         result.save(output)
     return result
@@ -154,19 +155,19 @@ def _open(
     return first, batches
 
 
-def _kept_last(batches: Iterable[Batch], reservoir: Reservoir, taker: ExcerptTaker | None) -> Iterator[Batch]:
+def _kept_last(batches: Iterable[Batch], reservoir: Reservoir, sampler: TargetSampler | None) -> Iterator[Batch]:
     """All batches. Those to fit on come last, once they are known, so that one pass serves calibration and fitting."""
     yield from reservoir.overflow(batches)
-    if taker:
-        taker.expect(Samples.split(reservoir.batches).all)
+    if sampler:
+        sampler.expect(Samples.split(reservoir.batches).all)
     yield from reservoir.batches
 
 
 def _observed(graph: ir.Graph, target: Target, excluded: dict[str, str]) -> set[str]:
-    """The tensors to calibrate. Layers are left in float by how the portable target fares, so its tensors count too."""
+    """The tensors to calibrate. Those by which layers are rated count too."""
     if not target.activations:
         return {name_of(layer.input) for layer in place(graph, target, excluded).layers}
-    return {name_of(value) for each in {target, TARGETS["portable"]} for value in place(graph, each, excluded).tensors}
+    return {name_of(value) for each in {target, target.rated_as} for value in place(graph, each, excluded).tensors}
 
 
 def _classes(model: ir.Model) -> int:

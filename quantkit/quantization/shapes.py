@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Feed
-from quantkit.graph.edit import LAYER_OPS, is_op, name_of
+from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.graph.work import measure_shapes
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import LAYER_OPS, is_op, name_of
+from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.save import saved_bytes
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.graph.work import integer_share
-from quantkit.quantization.builder import Builder, Candidate
+from quantkit.quantization.quantizer import Candidate, Quantizer
 
 _NAMES_SHOWN = 5
 _POOR_DB = 10
@@ -57,30 +58,30 @@ class Summary:
         return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{' held out of the fit' * self.held_out}{advice}"
 
 
-def summarize(original: ir.Model, builder: Builder, candidate: Candidate) -> Summary:
+def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate) -> Summary:
     """The summary of a finished model."""
-    options, score, reasons = builder.options, candidate.score, candidate.plan.placement.float_reasons
+    options, score, reasons = quantizer.options, candidate.score, candidate.plan.placement.float_reasons
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
     return Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
         float_bytes=saved_bytes(original),
         quantized_bytes=saved_bytes(candidate.model),
-        int8_share=0.0 if options.weights_only else _int8_share(builder, candidate),
+        int8_share=0.0 if options.weights_only else _int8_share(quantizer, candidate),
         sqnr_db=score.sqnr_db if score else None,
         top1_drop=score.top1_drop if score else None,
         checked_samples=score.samples if score else 0,
-        held_out=builder.effort.fits and bool(builder.samples.held) and not options.has_budget,
+        held_out=quantizer.effort.fits and bool(quantizer.samples.held) and not options.has_budget,
         float_nodes=tuple(node for node in nodes if node.has_weights or not options.weights_only),
     )
 
 
-def _int8_share(builder: Builder, candidate: Candidate) -> float | None:
-    options = builder.options
+def _int8_share(quantizer: Quantizer, candidate: Candidate) -> float | None:
+    options = quantizer.options
     if options.target == "portable" and options.activations == "int8":
         # ONNX Runtime fuses only some int8 layers on x86, so it has to be asked.
-        return integer_share(candidate.model, builder.samples.all[0].feed) if builder.samples.all else None
+        return integer_share(candidate.model, quantizer.samples.all[0].feed) if quantizer.samples.all else None
     layers = candidate.plan.placement.layers
-    return sum(builder.work[layer] for layer in layers) if any(builder.macs.values()) else None
+    return sum(quantizer.work[layer] for layer in layers) if any(quantizer.macs.values()) else None
 
 
 def _size(count: int) -> str:

@@ -7,8 +7,8 @@ import pytest
 
 import quantkit
 from quantkit.errors import BudgetError, DataError, OptionError
-from quantkit.quantization import budget
-from quantkit.quantization.relief import Relief
+from quantkit.quantization.mixed_precision import budget
+from quantkit.quantization.mixed_precision.fallback import Fallback
 from tests.quantization.networks import error_db, float_kernels, images, network, outputs_of
 
 NAMES = ["one", "two", "three", "four"]
@@ -91,9 +91,9 @@ def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work()
 
 def test_a_budget_is_met_even_if_the_harm_is_ranked_wrongly(monkeypatch):
     def in_graph_order(graph, plan, *_):
-        return (Relief(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
+        return (Fallback(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
 
-    monkeypatch.setattr(budget, "reliefs", in_graph_order)
+    monkeypatch.setattr(budget, "fallbacks", in_graph_order)
     model, data = touchy_network(3), images(16)
     wanted = error_db(model, quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").model, data) - 1
     assert float_layers(quantkit.quantize(model, data, min_sqnr=wanted, effort="fast")) == set(NAMES[2:])

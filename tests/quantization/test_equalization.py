@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import quantkit
 from quantkit.graph.rescaling import read_factors
-from quantkit.quantization.builder import Builder
+from quantkit.quantization.quantizer import Quantizer
 from tests.graph.support import arrays
 from tests.quantization.networks import error_db, images, network, outputs_of, quantizers, with_outputs
 from tests.quantized_models import sqnr_db
@@ -76,8 +76,8 @@ def unrounded(proto, plan):
 @pytest.mark.parametrize("options", [{}, {"target": "acl", "symmetric_activations": True}], ids=["portable", "acl"])
 @pytest.mark.parametrize("block", BLOCKS)
 def test_without_rounding_the_function_is_unchanged(block, options, change_effort, monkeypatch):
-    plans, build = [], Builder.build
-    monkeypatch.setattr(Builder, "build", lambda builder, plan: plans.append(plan) or build(builder, plan))
+    plans, build = [], Quantizer.build
+    monkeypatch.setattr(Quantizer, "build", lambda quantizer, plan: plans.append(plan) or build(quantizer, plan))
     change_effort(trims_flat_ends=False, fits=False, float_share=0)
     model, data = uneven_network(block), images(8)
     proto = quantkit.quantize(model, data, **options).model

@@ -9,7 +9,7 @@ import pytest
 import quantkit
 from quantkit.errors import DataError, OptionError, QuantkitError
 from quantkit.parallel import workers
-from quantkit.quantization import fitting
+from quantkit.quantization.weights import reconstruction as fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 
 PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "precise_share": 0, "float_share": 0}

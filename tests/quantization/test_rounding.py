@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from quantkit.quantization.curvature import factor, solve
+from quantkit.quantization.weights.hessian import factor, solve
 
 ROWS = 4000
 

@@ -8,7 +8,7 @@ import pytest
 import quantkit
 from quantkit.graph.load import load
 from quantkit.graph.normalize import normalize
-from quantkit.quantization.sensitivity import measure_gains
+from quantkit.quantization.sensitivity.measure import measure_sensitivities
 from tests.graph.support import runtime
 from tests.quantization.networks import images, network
 
@@ -57,6 +57,10 @@ def test_a_gain_is_the_output_noise_that_a_unit_of_noise_causes(body):
 
     normal = normalize(load(model), {"x": x})
     with ThreadPoolExecutor(1) as pool:
-        gains = measure_gains(normal, quantkit.calibrate(model, x), [{"x": x}] * PROBES, set(normal.graph.inputs), pool)
+        sensitivities = measure_sensitivities(
+            normal, quantkit.calibrate(model, x), [{"x": x}] * PROBES, set(normal.graph.inputs), pool
+        )
     # The estimate is random, and errs upwards on purpose for noise that a whole channel shares.
-    assert np.all((0.7 * expected <= gains["x"]) & (gains["x"] <= 1.7 * expected)), gains["x"] / expected
+    assert np.all((0.7 * expected <= sensitivities["x"]) & (sensitivities["x"] <= 1.7 * expected)), (
+        sensitivities["x"] / expected
+    )

@@ -1,0 +1,1 @@
+"""Channel factors that let one scale serve a whole tensor."""

@@ -1,0 +1,1 @@
+"""Which layers get more precision than 8 bits."""

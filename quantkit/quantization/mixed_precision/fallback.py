@@ -1,0 +1,92 @@
+"""Finds the layers whose return to float removes the most noise."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantkit.graph.layers import Layer
+from quantkit.numerics.metrics import decibels
+from quantkit.plan.placement import Placement, Role
+from quantkit.plan.plan import Plan
+from quantkit.quantization import tuning
+
+_CANDIDATES = 6
+
+# The placement with these further nodes in float, each with its reason.
+PlaceWith = Callable[[Mapping[str, str]], Placement]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Layers to leave in float, and how much that is estimated to lower the noise."""
+
+    layers: tuple[Layer, ...]
+    gain_db: float
+
+
+def worth_leaving_in_float(
+    place_with: PlaceWith, plan: Plan, work: Mapping[Layer, float], float_share: float
+) -> tuple[Layer, ...]:
+    """The few layers, if any, that cause so much of the noise that they should stay float unasked."""
+
+    def cost(layer: Layer) -> float:
+        return max(work[layer], tuning.LEAST_WORK)
+
+    def profit(fallback: Fallback) -> float:
+        return fallback.gain_db - tuning.DB_FOR_ALL_WORK * sum(map(cost, fallback.layers))
+
+    if plan.noise < tuning.POOR_NOISE:
+        return ()
+    allowance = float_share - (1 - sum(work.values()))
+    return max([Fallback((), tuning.WORTHWHILE_DB), *fallbacks(place_with, plan, cost, allowance)], key=profit).layers
+
+
+def fallbacks(
+    place_with: PlaceWith, plan: Plan, cost: Callable[[Layer], float], allowance: float
+) -> Iterator[Fallback]:
+    """Ever larger sets of layers, each grown by the step that removes the most noise for its cost.
+
+    A tensor is rounded as long as any layer next to it is an integer one, so a step may take several layers.
+    """
+    total = _noise(plan, plan.placement)
+    placement, chosen, noise = plan.placement, tuple[Layer, ...](), total
+    while placement.layers:
+        best, best_rate = None, -1.0
+        steps = [step for step in _steps(plan, placement) if sum(map(cost, chosen + step)) <= allowance]
+        for step in steps[:_CANDIDATES]:
+            trial = place_with({layer.name: "trial" for layer in chosen + step})
+            rate = (noise - _noise(plan, trial)) / sum(map(cost, step))
+            if best is None or rate > best_rate:
+                best, best_rate = (step, trial), rate
+        if best is None:
+            return
+        chosen, placement = chosen + best[0], best[1]
+        noise = _noise(plan, placement)
+        yield Fallback(chosen, decibels(total, noise))
+
+
+def _noise(plan: Plan, placement: Placement) -> float:
+    tensors = sum(plan.tensor_noise.get(value, 0.0) for value in placement.tensors)
+    return tensors + sum(plan.weight_noise.get(layer, 0.0) for layer in placement.layers)
+
+
+def _steps(plan: Plan, placement: Placement) -> list[tuple[Layer, ...]]:
+    """The layers around each tensor, and each layer alone, noisiest first."""
+    steps: list[tuple[float, tuple[Layer, ...]]] = [
+        (plan.weight_noise.get(layer, 0.0), (layer,)) for layer in placement.layers
+    ]
+    noisiest = sorted(placement.tensors, key=lambda value: -plan.tensor_noise.get(value, 0.0))[: 4 * _CANDIDATES]
+    steps += [(plan.tensor_noise.get(value, 0.0), _layers_around(value, placement)) for value in noisiest]
+    return list(dict.fromkeys(step for _, step in sorted(steps, key=lambda entry: -entry[0]) if step))
+
+
+def _layers_around(value: ir.Value, placement: Placement) -> tuple[Layer, ...]:
+    source = placement.before_clamp(value).producer()
+    nodes = dict.fromkeys([source] if source is not None else [])
+    pending = [value]
+    while pending:
+        readers = [node for node in pending.pop().consumers() if node in placement.roles and node not in nodes]
+        nodes.update(dict.fromkeys(readers))
+        pending += [output for node in readers if placement.roles[node] is not Role.LAYER for output in node.outputs]
+    return tuple(Layer(node) for node in nodes if placement.roles.get(node) is Role.LAYER)

@@ -1,0 +1,143 @@
+"""Builds quantized models from one float model, for any choice of the nodes that stay float."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantkit.calibration.table import CalibrationTable
+from quantkit.data.progress import Progress
+from quantkit.graph.work import macs
+from quantkit.options.quantization import QuantizationOptions
+from quantkit.plan.placement import Placement
+from quantkit.plan.plan import Plan
+from quantkit.quantization.effort import Effort
+from quantkit.quantization.mixed_precision.fallback import worth_leaving_in_float
+from quantkit.quantization.placement.place import place
+from quantkit.quantization.planning import Planner
+from quantkit.quantization.samples import Samples
+from quantkit.quantization.score import Score, score_models
+from quantkit.quantization.sensitivity.measure import Sensitivities, measure_sensitivities, stand_in_feeds
+from quantkit.quantization.shapes import layer_shapes
+from quantkit.quantization.weights.data_free import round_data_free
+from quantkit.quantization.weights.layer_targets import LayerTargets, TargetSampler
+from quantkit.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A quantized model, and its score on the held-out samples if there are any."""
+
+    model: ir.Model
+    plan: Plan
+    score: Score | None
+
+
+@dataclass
+class Quantizer:
+    """Measures the float model once, however many models it builds.
+
+    `excluded` nodes always stay float. `sampler` may have taken reconstruction targets during calibration.
+    """
+
+    model: ir.Model
+    excluded: Mapping[str, str]
+    target: Target
+    options: QuantizationOptions
+    effort: Effort
+    table: CalibrationTable | None
+    all_samples: Samples
+    sampler: TargetSampler | None
+    pool: Executor
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.placement = place(self.model.graph, self.target, self.excluded)
+        first = self.all_samples.all[0].feed if self.all_samples.all else None
+        shapes = layer_shapes(self.model, first, self.table)
+        self.macs = {node: macs(node, shapes) for node in self.model.graph} if shapes is not None else {}
+        self._sizes = [math.prod(shape) for shape in (shapes or {}).values()]
+        self.samples = self.all_samples.within_memory(
+            max(self._sizes, default=0) * (1 if self.target.activations else 4), self.effort.samples
+        )
+        total = sum(self.macs.values())
+        self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
+        self._planner = Planner(self.target, self.options, self.effort, self.table, self._sensitivities(), self.work)
+
+    def place(self, in_float: Mapping[str, str]) -> Placement:
+        """The placement with these further nodes left in float."""
+        return place(self.model.graph, self.target, {**self.excluded, **in_float})
+
+    def plan(self, in_float: Mapping[str, str]) -> Plan:
+        """The plan with these further nodes left in float."""
+        return self._planner.plan(self.place(in_float))
+
+    def default_plan(self) -> Plan:
+        """The plan with every layer in integers, but for a few that would do most of the harm."""
+        plan = rated = self.plan({})
+        if not (self.effort.float_share and self._planner.sensitivities and plan.affines):
+            return plan
+
+        def place_rated(in_float: Mapping[str, str]) -> Placement:
+            return place(self.model.graph, self.target.rated_as, {**self.excluded, **in_float})
+
+        if self.target.rated_as is not self.target:
+            rated = replace(self._planner, target=self.target.rated_as).plan(place_rated({}))
+        layers = worth_leaving_in_float(place_rated, rated, self.work, self.effort.float_share)
+        in_float = {layer.name: "rounding there would cause much of the error" for layer in layers}
+        return self.plan(in_float) if in_float else plan
+
+    def build(self, plan: Plan) -> Candidate:
+        """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
+        models = [self._data_free(plan)]
+        if self.effort.fits and self.samples.held and plan.placement.layers:
+            models.insert(0, self._fitted(plan))
+        checked = self.samples.held if self.effort.fits and self.samples.held else self.samples.all
+        if not checked:
+            return Candidate(models[0], plan, None)
+        scores = score_models(self.model, models, checked, self.pool)
+        best = max(range(len(models)), key=lambda index: scores[index].sqnr_db or 0.0)
+        return Candidate(models[best], plan, scores[best])
+
+    def _sensitivities(self) -> Sensitivities:
+        if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
+            return {}
+        # Where few samples are borderline, only those show what matters, so a small model is probed on more.
+        affordable = self.effort.probed_values // max(sum(self._sizes), 1)
+        probes = min(max(affordable, self.effort.probes), 8 * self.effort.probes)
+        feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, probes)
+        tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
+        tensors.update(layer.output for layer in self.placement.layers)
+        self.progress("Measuring sensitivity", 0, None)
+        return measure_sensitivities(self.model, self.table, feeds[:probes], tensors, self.pool) if feeds else {}
+
+    @cached_property
+    def _layer_targets(self) -> LayerTargets:
+        sampler = self.sampler
+        if sampler is None or sampler.layers != self.placement.layers:
+            sampler = TargetSampler(self.placement.layers, self.effort.rows)
+        sampler.expect(self.samples.all)
+        return sampler.finish(self.model, self.pool)
+
+    def _data_free(self, plan: Plan) -> ir.Model:
+        qdq, layers = self.target.writer(self.model, plan), plan.placement.layers
+        rounded = self.pool.map(lambda layer: round_data_free(layer, plan, self.table, self.effort), layers)
+        for layer, weights in zip(layers, rounded, strict=True):
+            qdq.set_weights(layer, weights)
+        return qdq.finished()
+
+    def _fitted(self, plan: Plan) -> ir.Model:
+        from quantkit.quantization.weights.sequential import (
+            reconstruct_in_order,  # Brings scipy, which `--effort fast` does without.
+        )
+
+        qdq = self.target.writer(self.model, plan)
+        self.progress("Fitting layers", 0, len(plan.placement.layers))
+        fitted = reconstruct_in_order(qdq, plan, self.samples, self._layer_targets, self.effort, self.pool)
+        for done, (layer, weights) in enumerate(fitted, 1):
+            qdq.set_weights(layer, weights or round_data_free(layer, plan, self.table, self.effort))
+            self.progress("Fitting layers", done, len(plan.placement.layers))
+        return qdq.finished()

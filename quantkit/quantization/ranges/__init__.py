@@ -1,0 +1,1 @@
+"""The clipping range of each channel."""

@@ -1,0 +1,1 @@
+"""How much each tensor's noise does to the outputs."""

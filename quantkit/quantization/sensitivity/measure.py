@@ -1,0 +1,116 @@
+"""Measures how much of the noise in each channel of each tensor reaches the model's outputs.
+
+A random direction at the outputs is passed back through the float model. The squared gradient of an element is then
+an unbiased estimate of the output noise that a unit of its own noise causes, so one backward pass rates every tensor.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.calibration.table import CalibrationTable
+from quantkit.calibration.tensor_range import TensorRange
+from quantkit.data.dataset import Feed
+from quantkit.graph.edit import is_float, name_of
+from quantkit.graph.session import Session
+from quantkit.numerics.affine import Array
+from quantkit.quantization import tuning
+from quantkit.quantization.sensitivity.gradients import Trace, Vjp, vjp_of
+
+# By tensor name, for each channel: the output noise, as a share of the output's energy, per unit of noise variance.
+Sensitivities = dict[str, Array]
+
+
+def measure_sensitivities(
+    model: ir.Model, table: CalibrationTable, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
+) -> Sensitivities:
+    """From one backward pass for each feed. Each output counts equally, whatever its size."""
+    affected, nodes = set(tensors), []
+    for node in model.graph:
+        if not affected.isdisjoint(node.inputs):
+            affected.update(node.outputs)
+            nodes.append(node)
+    everything = [name_of(value) for node in model.graph for value in node.outputs if value.name]
+    starting = pool.submit(Session, model, everything, optimize=False)
+    vjps = {node: vjp_of(node) for node in reversed(nodes)}
+    session = starting.result()
+    outputs = [value for value in model.graph.outputs if value in affected and value.name in table.tensors]
+    energies = {value: energy for value in outputs if (energy := _energy(table.tensors[name_of(value)])) > 0}
+
+    def one_pass(seed: int, feed: Feed) -> Sensitivities:
+        trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
+        directions = {value: trace.noise_like(value) * np.float32(energy**-0.5) for value, energy in energies.items()}
+        with np.errstate(all="ignore"):  # Figures that come out as NaN or infinite are not used.
+            return _pass_back(trace, directions, vjps, tensors)
+
+    return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
+
+
+def sensitivity_of(value: ir.Value, variance: Array, sensitivities: Sensitivities) -> Array:
+    """By channel, given their variances. Unmeasured, each channel is taken to matter as much as any."""
+    sensitivity = sensitivities.get(name_of(value))
+    if sensitivity is None or not np.isfinite(sensitivity).all() or not sensitivity.any():
+        return np.asarray(1 / (variance + 0.1 * np.median(variance) + 1e-6 * variance.max() + 1e-30) / len(variance))
+    if sensitivity.shape != variance.shape:
+        return np.full(variance.shape, sensitivity.sum() / len(variance))
+    return np.asarray(sensitivity + 1e-9 * sensitivity.max())
+
+
+def stand_in_feeds(model: ir.Model, table: CalibrationTable, count: int) -> list[Feed]:
+    """Smooth noise with the inputs' statistics. Where there are no samples, it still shows which paths amplify."""
+    if not all(is_float(value) and value.name in table.tensors for value in model.graph.inputs):
+        return []
+    random, names = np.random.default_rng(0), [name_of(value) for value in model.graph.inputs]
+    return [{name: _stand_in(table.tensors[name], random) for name in names} for _ in range(count)]
+
+
+def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
+    noise = random.standard_normal(entry.shape)
+    for axis in range(2, noise.ndim):
+        noise = noise.cumsum(axis)
+    if entry.channel_mean is not None and entry.channel_variance is not None:
+        standard = (noise - noise.mean()) / (noise.std() + 1e-30)
+        noise = (standard.swapaxes(1, -1) * np.sqrt(entry.channel_variance) + entry.channel_mean).swapaxes(1, -1)
+    return np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
+
+
+def _energy(entry: TensorRange) -> float:
+    """The tensor's sum of squares on an average batch; from its range alone, a rough one."""
+    if entry.channel_mean is None or entry.channel_variance is None:
+        return math.prod(entry.shape) * (max(-entry.low, entry.high) / 3) ** 2
+    return math.prod(entry.shape) * float(np.mean(np.square(entry.channel_mean, dtype=float) + entry.channel_variance))
+
+
+def _pass_back(
+    trace: Trace, pending: dict[ir.Value, Array], vjps: Mapping[ir.Node, Vjp], tensors: Collection[ir.Value]
+) -> Sensitivities:
+    sensitivities: Sensitivities = {}
+    for node, vjp in vjps.items():
+        arrived = {value: pending.pop(value) for value in node.outputs if value in pending}
+        sensitivities |= {
+            name_of(value): _sensitivity(gradient) for value, gradient in arrived.items() if value in tensors
+        }
+        if not any(gradient.size for gradient in arrived.values()):
+            continue
+        for value, gradient in vjp(trace, arrived):
+            if value is not None and trace[value].dtype.kind == "f":
+                pending[value] = pending[value] + gradient if value in pending else gradient
+    return sensitivities | {
+        name_of(value): _sensitivity(gradient) for value, gradient in pending.items() if value in tensors
+    }
+
+
+def _sensitivity(gradient: Array) -> Array:
+    rows = gradient.reshape(*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
+    coherent = np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
+    return np.asarray(np.einsum("rcp,rcp->c", rows, rows) + tuning.COHERENT_SHARE * coherent, float)
+
+
+def _mean(passes: list[Sensitivities]) -> Sensitivities:
+    names = dict.fromkeys(name for sensitivities in passes for name in sensitivities)
+    found = {name: [sensitivities[name] for sensitivities in passes if name in sensitivities] for name in names}
+    steady = {name: parts for name, parts in found.items() if len({part.shape for part in parts}) == 1}
+    return {name: np.sum(parts, axis=0) / len(passes) for name, parts in steady.items()}

@@ -1,0 +1,33 @@
+"""The quantizer's tuned constants.
+
+The statistical ones were chosen by cross-validation on the calibration images of the benchmark networks, never on their
+evaluation images. The prices of speed come from profiles in ONNX Runtime. benchmarks/ablation.py shows what each step
+gains.
+"""
+
+# Clipping ranges. Neighbouring positions are alike, so n of them count as n to this power of independent values.
+INDEPENDENCE = 0.75
+# The extremes of this many values need no margin. With fewer, the margin is a share of an extreme's distance from the
+# mean, and a larger share of what lies beyond four standard deviations.
+ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
+
+# Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
+COHERENT_SHARE = 0.01
+# A channel that is switched off on a few samples may be on for others, so no slope is taken as quite zero.
+LEAK = 0.05
+
+# Weights. The share of their rounding noise that error feedback leaves.
+LEFT_BY_ERROR_FEEDBACK = 0.5
+# A Hessian is damped by a share of its mean diagonal, and by two more that grow with its inputs for each row seen.
+DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
+NEIGHBOUR_CORRELATION = 0.8
+
+# The price of speed. A change that removes less than this share of the noise is not worth a node or a slower kernel.
+NEGLIGIBLE, WORTH_A_LAST_MUL = 0.002, 0.01
+# Finer weights go to layers whose share of the noise is this many times their share of the work.
+NOISE_FOR_WORK = 1.5
+# Unasked, layers stay float only in a model that is estimated to be poorer than 23 dB, and only if that gains 1 dB
+# more than the 0.4 dB that each percent of the work in float is charged.
+POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0
+# A float layer costs conversions on both sides, however little it multiplies.
+LEAST_WORK = 0.005

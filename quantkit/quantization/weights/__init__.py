@@ -1,0 +1,1 @@
+"""Rounding of weights: layer reconstruction (GPTQ) on samples, or data-free."""

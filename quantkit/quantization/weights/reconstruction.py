@@ -1,0 +1,111 @@
+"""Layer reconstruction: integer weights and a bias that, on the quantized inputs, do what the float layer did."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from itertools import chain, pairwise
+
+import numpy as np
+
+from quantkit.graph.layers import Layer
+from quantkit.numerics.affine import Array
+from quantkit.plan.plan import Plan
+from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
+from quantkit.quantization.effort import Effort
+from quantkit.quantization.weights.hessian import factor, solve
+from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
+from quantkit.quantization.weights.rounding import Hessian
+
+# Fixed, so that sums are taken in the same order however many cores there are.
+_TASKS = 2
+# A row of few weights may fall luckily or unluckily on a grid, so several are tried.
+_FEW_WEIGHTS = 32
+_STRETCHES = np.linspace(0.9, 1.1, 12, dtype=np.float32)
+# Under one scale for a whole layer, clipping a few large weights may cost less than coarse steps for all the others.
+_NARROWINGS = 0.8 ** np.arange(1, 8, dtype=np.float32)[:, None]
+
+
+def reconstruct_layer(
+    layer: Layer, plan: Plan, fitted: Sequence[Pair], held: Sequence[Pair], effort: Effort, pool: Executor
+) -> QuantizedWeights:
+    """Refit by least squares, round with error feedback, and put what is left of the mean into the bias."""
+    weights, bias = plan.rescaled(layer)
+    reader = Im2col(layer, plan, [*fitted, *held])
+    parts = [part for task in range(_TASKS) if (part := fitted[task::_TASKS])]
+    inputs, outputs, counts = zip(*pool.map(reader.sums, parts), strict=True)
+    mean = Patches(*((np.sum(sums, axis=0) / sum(counts)).astype(np.float32) for sums in (inputs, outputs)))
+
+    # The cost grows with the square of the depth, so a deep layer is taken in blocks that ignore each other.
+    depth = weights.shape[2]
+    blocks = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
+    refits = effort.refits and len(blocks) == 1
+    moments = list(pool.map(partial(_moments, reader, mean, blocks, weights if refits else None), parts))
+    rows = sum(len(target.places) for _, target in fitted)
+    by_block = zip(*(covariances for covariances, _ in moments), strict=True)
+    hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_block))
+    if refits:
+        gradient = np.sum([gradient for _, gradient in moments], axis=0)
+        change = solve(hessians[0], gradient)
+        weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
+
+    encoding = plan.encodings[layer]
+    grid = covering_grid(weights, bias, encoding, plan.source(layer))
+    if not effort.feeds_errors_on:
+        result = QuantizedWeights(grid, grid.nearest(weights), bias)
+    elif depth <= _FEW_WEIGHTS and encoding.per_channel:
+        result = QuantizedWeights(*_on_luckiest_grid(weights, grid, hessians[0]), bias)
+    else:
+        narrower = (
+            covering_grid(weights.clip(*ends), bias, encoding, plan.source(layer))
+            for ends in (() if encoding.per_channel else _NARROWINGS * np.array([weights.min(), weights.max()]))
+        )
+        result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), hessians, blocks, pool), bias)
+    return (
+        replace(result, bias=mean.residual(result.real).ravel())
+        if bias is not None and effort.corrects_bias
+        else result
+    )
+
+
+def _moments(
+    reader: Im2col, mean: Patches, blocks: list[slice], weights: Array | None, pairs: Sequence[Pair]
+) -> tuple[list[Array], Array]:
+    """The inputs' covariance in each block and, given weights, the inputs' covariance with the weights' error."""
+    rows = reader.rows(pairs, mean)
+    covariances = [rows.inputs[:, block] @ rows.inputs[:, block].swapaxes(1, 2) for block in blocks]
+    return covariances, np.zeros(0) if weights is None else rows.residual(weights) @ rows.inputs.swapaxes(1, 2)
+
+
+def _trust(weights: Array, change: Array, held: Patches) -> np.float32:
+    """The share of a change that serves samples which it was not fitted on best. An overfitted one gets none."""
+    effect = change @ held.inputs
+    return np.float32(np.clip((effect * held.residual(weights)).sum() / (np.square(effect).sum() + 1e-30), 0, 1))
+
+
+def _on_best_grid(
+    weights: Array, grids: Iterable[Grid], hessians: list[Hessian], blocks: list[slice], pool: Executor
+) -> tuple[Grid, Array]:
+    """Try the grids in turn, for as long as each causes less error than the one before."""
+
+    def rounded(grid: Grid, hessian: Hessian, block: slice) -> tuple[Array, Array]:
+        return hessian.round(weights[..., block], grid.steps(weights.shape[2])[..., block], grid.low, grid.high)
+
+    best, least = None, np.inf
+    for grid in grids:
+        levels, costs = zip(*pool.map(partial(rounded, grid), hessians, blocks), strict=True)
+        if best and np.sum(costs) >= least:
+            break
+        best, least = (grid, np.concatenate(levels, axis=2)), np.sum(costs)
+    assert best is not None
+    return best
+
+
+def _on_luckiest_grid(weights: Array, grid: Grid, hessian: Hessian) -> tuple[Grid, Array]:
+    groups, outputs, depth = weights.shape
+    scales = grid.scale * _STRETCHES
+    tries = replace(grid, scale=scales.reshape(groups, -1, 1))
+    levels, cost = hessian.round(weights.repeat(len(_STRETCHES), axis=1), tries.steps(depth), grid.low, grid.high)
+    best = cost.reshape(groups, outputs, -1).argmin(axis=2, keepdims=True)
+    chosen = np.take_along_axis(levels.reshape(groups, outputs, -1, depth), best[..., None], axis=2)[:, :, 0]
+    return replace(grid, scale=np.take_along_axis(scales, best, axis=2)), chosen

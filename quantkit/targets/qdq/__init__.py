@@ -1,0 +1,1 @@
+"""Writes a plan as QuantizeLinear and DequantizeLinear nodes."""
