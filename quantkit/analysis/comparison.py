@@ -8,15 +8,15 @@ from typing import Any, overload
 
 import onnx_ir as ir
 
-from quantkit.analysis.input_range import range_warnings
-from quantkit.analysis.layers import layer_errors
+from quantkit.analysis.diagnostics.input_range import range_warnings
+from quantkit.analysis.diagnostics.saturation import saturation_warnings
+from quantkit.analysis.layerwise.layers import layer_errors
 from quantkit.analysis.models import NamedModel, check_comparable, numeric_outputs
 from quantkit.analysis.outputs import OutputsJob, OutputTotals
-from quantkit.analysis.report import write_report
+from quantkit.analysis.report.page import write_report
+from quantkit.analysis.report.verdict import db_text
 from quantkit.analysis.results import Classification, Comparison, LayerError, OutputError
 from quantkit.analysis.samples import Samples, open_samples
-from quantkit.analysis.saturation import saturation_warnings
-from quantkit.analysis.verdict import db_text
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.latency import measure_speed

@@ -50,8 +50,8 @@ def compare(
 
 
 def _show(results: "list[Comparison]", worst: int) -> None:
-    from quantkit.analysis.tables import layer_table, model_table, output_table
-    from quantkit.analysis.verdict import Verdict
+    from quantkit.analysis.report.tables import layer_table, model_table, output_table
+    from quantkit.analysis.report.verdict import Verdict
 
     for position, result in enumerate(results):
         verdict = Verdict.of(result)

@@ -29,7 +29,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run a model in the engine, and write one array for each output, with the samples along axis 0."""
-    from quantkit.analysis.input_range import range_warnings
+    from quantkit.analysis.diagnostics.input_range import range_warnings
     from quantkit.data.dataset import open_dataset
     from quantkit.engine.engine import Engine
     from quantkit.engine.recording import record_outputs

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import quantkit
-from quantkit.analysis.verdict import Verdict
+from quantkit.analysis.report.verdict import Verdict
 from quantkit.errors import ModelError, OptionError
 from tests.analysis.networks import DATA, chain, float_model, qdq_model
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from quantkit.analysis.report.verdict import db_text, size_text
 from quantkit.analysis.results import Comparison, LayerError
-from quantkit.analysis.verdict import db_text, size_text
 
 
 class Table(NamedTuple):

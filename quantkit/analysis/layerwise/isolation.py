@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from quantkit.analysis.matching import Counterpart
+from quantkit.analysis.layerwise.matching import Counterpart
 from quantkit.data.dataset import Feed
 from quantkit.evaluation.runtimes import Runtime
 from quantkit.graph.edit import remove_unused, required_input, values_by_name

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.analysis.matching import Checkpoint
-from quantkit.analysis.tensor_view import TensorView
+from quantkit.analysis.layerwise.matching import Checkpoint
+from quantkit.analysis.layerwise.range_usage import RangeUsage
 from quantkit.data.dataset import Batch
 from quantkit.numerics.affine import Array
 from quantkit.numerics.metrics import ErrorEnergy, decibels
 
 
-class Tally:
-    """A layer's own and built-up error, and a view of each of its quantized tensors."""
+class LayerStatistics:
+    """A layer's own and built-up error, and the range usage of each of its quantized tensors."""
 
     def __init__(self, checkpoint: Checkpoint, floats: Mapping[str, ir.Value]) -> None:
         self.result = checkpoint.result
         tensors = (*checkpoint.before_activation, checkpoint.result)
-        self.views = [TensorView(tensor, floats[tensor.name]) for tensor in tensors if tensor.affine]
+        self.ranges = [RangeUsage(tensor, floats[tensor.name]) for tensor in tensors if tensor.affine]
         self.own, self.accumulated = ErrorEnergy(), ErrorEnergy()
         self._channel_sums: list[Array] = []
 
@@ -37,8 +37,8 @@ class Tally:
         )
         self.accumulated.add(expected, actual)
         self.own.add(*map(batch.real, isolated[self.result.name]))
-        for view in self.views:
-            view.add(batch.real(truth[view.counterpart.name]))
+        for usage in self.ranges:
+            usage.add(batch.real(truth[usage.counterpart.name]))
         if expected.ndim >= 2 and expected.size:
             rows = [side.reshape(*side.shape[:2], -1) for side in (expected, actual)]
             self._channel_sums.append(np.stack([np.einsum("rcp,rcp->c", rows[0], side) for side in rows]))

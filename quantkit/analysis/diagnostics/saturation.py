@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from quantkit.analysis.outputs import OutputsJob
-from quantkit.analysis.verdict import db_text
+from quantkit.analysis.report.verdict import db_text
 from quantkit.data.dataset import Batch
 from quantkit.evaluation.runtimes import Run
 from quantkit.graph.session import EXACT_KERNELS, Session

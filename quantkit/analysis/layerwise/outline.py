@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.analysis.matching import Counterpart
+from quantkit.analysis.layerwise.matching import Counterpart
+from quantkit.analysis.layerwise.weights import expects_other_input_scale, has_weights, weight_ranges
 from quantkit.analysis.results import WeightRanges
-from quantkit.analysis.weights import expects_other_input_scale, has_weights, weight_ranges
 from quantkit.graph.activations import pointwise_nodes, variables
 from quantkit.graph.edit import constant, is_float, is_op, name_of, values_by_name, values_read
-from quantkit.graph.traits import MOVING_OPS
+from quantkit.graph.traits import IntegerForm, traits_of
 
 
 def exclude_options(names: Sequence[str]) -> str:
@@ -99,7 +99,7 @@ def _readers(value: ir.Value, pointwise: Collection[ir.Node]) -> list[ir.Node]:
     nodes = list(dict.fromkeys(value.consumers()))
     seen, readers = set(nodes), []
     for node in nodes:
-        if node in pointwise or is_op(node, "Concat", *MOVING_OPS):
+        if node in pointwise or traits_of(node).integer_form is IntegerForm.MOVE:
             following = {reader: None for output in node.outputs for reader in output.consumers() if reader not in seen}
             seen.update(following)
             nodes += following

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from quantkit.analysis.levels import level_tensors
+from quantkit.analysis.layerwise.levels import level_tensors
 from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes
 from quantkit.graph.edit import (
-    LAYER_OPS,
     attribute,
     is_float,
     is_op,
@@ -19,6 +18,7 @@ from quantkit.graph.edit import (
     values_read,
 )
 from quantkit.graph.rescaling import read_factors
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Affine, Array
 
 # Past these, the two models may hold different rows of different lengths.

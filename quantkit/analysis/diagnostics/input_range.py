@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.analysis.levels import affine_at
 from quantkit.data.dataset import Feed
 from quantkit.graph.edit import is_op, name_of, optional_input, required_input
+from quantkit.graph.qdq import quantizer_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Affine, Array
 
@@ -21,7 +21,7 @@ def range_warnings(model: ir.Model, feeds: Sequence[Feed]) -> list[str]:
     warnings = []
     for value in model.graph.inputs:
         node = _first_quantizer(value)
-        affine = affine_at(node, 1, ir.DataType.UINT8) if node else None
+        affine = quantizer_of(node) if node else None
         if node and affine:
             tensor = name_of(required_input(node))
             session = Session(model, [tensor], optimize=False)

@@ -12,7 +12,7 @@ from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 
 
-class Injection:
+class ErrorInjection:
     """The float model with an extra input for each of `tensors`, which is added to it."""
 
     def __init__(self, normalized: ir.Model, tensors: Sequence[str], outputs: Sequence[str]) -> None:

@@ -6,17 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.results import WeightRanges
-from quantkit.graph.edit import LAYER_OPS, attribute, constant, optional_input
-from quantkit.numerics.affine import Array
+from quantkit.graph.edit import attribute, constant, optional_input, producer
+from quantkit.graph.layers import output_axis, weights_index
+from quantkit.graph.qdq import dequantize, is_qdq, qoperator_of, spread
+from quantkit.graph.traits import LAYER_OPS
+from quantkit.numerics.affine import Array, level_range
 
-_OPERATOR_FORMS = ("QGemm", "QLinearConv", "QLinearMatMul")
-_BIAS_INDEX = {"QGemm": 6, "QLinearConv": 8}
 _SAME_WITHIN = 0.1
 
 
 def has_weights(node: ir.Node) -> bool:
     """Whether this is a convolution or matrix product, in float or in operator form."""
-    return node.op_type in (*LAYER_OPS, *_OPERATOR_FORMS)
+    return (qoperator_of(node) or node).op_type in LAYER_OPS
 
 
 def weight_ranges(float_node: ir.Node, file_nodes: Sequence[ir.Node]) -> WeightRanges | None:
@@ -36,9 +37,10 @@ def expects_other_input_scale(float_node: ir.Node, file_node: ir.Node) -> bool:
 
     Such a bias has no scale of its own: it takes the input's times the weights'. So the input's has been changed.
     """
-    if file_node.op_type not in _BIAS_INDEX or not has_weights(float_node):
+    form = qoperator_of(file_node)
+    if form is None or form.bias is None or not has_weights(float_node):
         return False
-    levels = constant(optional_input(file_node, _BIAS_INDEX[file_node.op_type]))
+    levels = constant(optional_input(file_node, form.bias))
     bias, input_scale, weight_scale = map(constant, (optional_input(float_node, 2), *file_node.inputs[1:5:3]))
     if levels is None or input_scale is None or weight_scale is None:
         return False
@@ -56,55 +58,38 @@ def _gain(exact: Array | None, stored: Array | None) -> float:
 
 
 def _by_channel(node: ir.Node) -> Array | None:
-    is_operator = node.op_type in _OPERATOR_FORMS
-    weights = _dequantized(node, 3, axis=_output_axis(node)) if is_operator else _real(node.inputs[1])
+    index = weights_index(node)
+    weights = _dequantized(node, index, output_axis(node)) if qoperator_of(node) else _real(node.inputs[index])
     if weights is None or weights.ndim < 2 or not weights.size or not np.isfinite(weights).all():
         return None
-    weights = np.moveaxis(weights, _output_axis(node), 0)
+    weights = np.moveaxis(weights, output_axis(node, weights.ndim), 0)
     return weights.reshape(len(weights), -1)
 
 
 def _real(value: ir.Value | None) -> Array | None:
     """Constant weights as their layer meets them. Those in blocks are stored as a matrix, and reshaped."""
-    if source := _source(value, "DequantizeLinear"):
-        return _dequantized(source, 0, axis=attribute(source, "axis", 1))
-    if source := _source(value, "Reshape"):
+    if source := _qdq_source(value, "DequantizeLinear"):
+        return _dequantized(source, 0, attribute(source, "axis", 1))
+    if source := producer(value, "Reshape"):
         matrix, shape = _real(source.inputs[0]), constant(source.inputs[1])
         return None if matrix is None or shape is None or not shape.all() else matrix.reshape(shape)
     return constant(value)
 
 
-def _source(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    """The node of this type that computes the value. ONNX Runtime has quantizers in a domain of its own, too."""
-    node = value.producer() if value else None
-    return node if node and node.op_type == op_type else None
-
-
-def _output_axis(node: ir.Node) -> int:
-    if "MatMul" in node.op_type or ("Gemm" in node.op_type and not attribute(node, "transB")):
-        return -1
-    return 1 if node.op_type == "ConvTranspose" else 0
+def _qdq_source(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    return value.producer() if value and is_qdq(value.producer(), op_type) else None
 
 
 def _dequantized(node: ir.Node, index: int, axis: int) -> Array | None:
     """The real values of the levels at input `index`. Some tools store floats, and quantize those in the graph."""
-    quantizer = _source(node.inputs[index], "QuantizeLinear")
-    stored = constant(quantizer.inputs[0] if quantizer else node.inputs[index])
+    quantizer = _qdq_source(node.inputs[index], "QuantizeLinear")
+    levels = constant(quantizer.inputs[0] if quantizer else node.inputs[index])
     scale, zero = (constant(optional_input(node, index + step)) for step in (1, 2))
-    if stored is None or scale is None:
+    if levels is None or scale is None:
         return None
-    block, levels = attribute(node, "block_size"), stored.astype(np.float32)
-    step = _spread(scale, stored.shape, axis, block)
-    offset = 0 if zero is None else _spread(zero, stored.shape, axis, block)
+    block = attribute(node, "block_size", 0)
     if quantizer:
-        limits = np.iinfo(np.int8 if zero is not None and zero.dtype == np.int8 else np.uint8)
-        levels = np.clip(np.rint(levels / step) + offset, limits.min, limits.max)
-    return np.asarray((levels - offset) * step)
-
-
-def _spread(figures: Array, shape: tuple[int, ...], axis: int, block: int | None) -> Array:
-    """Figures for the whole tensor, each channel or each block, made to broadcast over `shape`."""
-    figures = figures.astype(np.float32)
-    if block:
-        return np.asarray(figures.take(np.arange(shape[axis]) // block, axis))
-    return np.moveaxis(figures.reshape(-1, *[1] * (len(shape) - 1)), 0, axis) if figures.size > 1 else figures
+        offset = 0 if zero is None else spread(zero, levels.shape, axis, block)
+        limits = level_range("int8" if zero is not None and zero.dtype == np.int8 else "uint8")
+        levels = np.clip(np.rint(levels / spread(scale, levels.shape, axis, block)) + offset, *limits)
+    return dequantize(levels, scale, zero, axis, block)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.analysis.markup import element, text
+from quantkit.analysis.report.markup import element, text
+from quantkit.analysis.report.tables import ops_text
+from quantkit.analysis.report.verdict import db_text
 from quantkit.analysis.results import LayerError, QuantizedTensor, WeightRanges
-from quantkit.analysis.tables import ops_text
-from quantkit.analysis.verdict import db_text
 from quantkit.numerics.affine import Array
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 12, 38

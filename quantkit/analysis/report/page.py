@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
-from quantkit.analysis import charts
-from quantkit.analysis.markup import element, text
+from quantkit.analysis.report import charts
+from quantkit.analysis.report.markup import element, text
+from quantkit.analysis.report.tables import Table, layer_table, model_table, ops_text, output_table
+from quantkit.analysis.report.verdict import RUNTIME_NAMES, Verdict, costliest, db_text, size_text
 from quantkit.analysis.results import Comparison, LayerError
-from quantkit.analysis.tables import Table, layer_table, model_table, ops_text, output_table
-from quantkit.analysis.verdict import RUNTIME_NAMES, Verdict, costliest, db_text, size_text
 from quantkit.files import PathLike, atomic_write
 
 _CLOSE_UPS = 5
@@ -20,7 +20,7 @@ _HEAD = (
 
 def write_report(results: Sequence[Comparison], path: PathLike, inputs: Iterable[object] = ()) -> None:
     """Write the page atomically, and never over one of `inputs`."""
-    style = element("style", files("quantkit.analysis").joinpath("report.css").read_text(encoding="utf-8"))
+    style = element("style", files("quantkit.analysis.report").joinpath("page.css").read_text(encoding="utf-8"))
     title = element("title", text(f"quantkit: {', '.join(result.model for result in results)}"))
     overview = _section("Models side by side", _table(model_table(results))) if len(results) > 1 else ""
     body = element("body", element("main", overview, *map(_article, results)))

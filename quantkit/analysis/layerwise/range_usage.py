@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.analysis.matching import Counterpart, live_range
+from quantkit.analysis.layerwise.matching import Counterpart, live_range
 from quantkit.analysis.results import QuantizedTensor
 from quantkit.calibration.histogram import Histogram
 from quantkit.numerics.affine import Array
@@ -11,7 +11,7 @@ from quantkit.numerics.affine import Array
 _PLOTTED_BINS = 96
 
 
-class TensorView:
+class RangeUsage:
     """Gathers a `QuantizedTensor`. Values are counted as the quantizer meets them, with equalization applied."""
 
     def __init__(self, counterpart: Counterpart, value: ir.Value) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.analysis.effect import Injection
-from quantkit.analysis.isolation import Isolation, with_outputs
-from quantkit.analysis.matching import Checkpoint, Counterpart
+from quantkit.analysis.layerwise.injection import ErrorInjection
+from quantkit.analysis.layerwise.isolation import Isolation, with_outputs
+from quantkit.analysis.layerwise.matching import Checkpoint, Counterpart
+from quantkit.analysis.layerwise.statistics import LayerStatistics
 from quantkit.analysis.outputs import OutputTotals
-from quantkit.analysis.tally import Tally
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
 from quantkit.evaluation.runtimes import Runtime
@@ -20,11 +20,11 @@ from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.parallel.workers import thread_count
 
-# An effect on the outputs costs a run of the float model for each layer and batch. One large image tells enough.
-_EFFECT_RUNS, _EFFECT_BATCHES, _EFFECT_VALUES = 320, 4, 1 << 26
+# Injecting an error costs a run of the float model for each layer and batch. One large image tells enough.
+_INJECTION_RUNS, _INJECTION_BATCHES, _INJECTION_VALUES = 320, 4, 1 << 26
 
 
-class Bench:
+class LayerwiseRunner:
     """Both models, opened whole and cut into layers."""
 
     def __init__(
@@ -45,36 +45,38 @@ class Bench:
         self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
         self._isolation = Isolation(normalized, quantized, runtime, [p.result for p in self.checkpoints], example)
 
-    def measure(self, factors: Mapping[str, Array]) -> dict[str, Tally]:
+    def measure(self, factors: Mapping[str, Array]) -> dict[str, LayerStatistics]:
         """One pass over the batches, with these channel factors beside the recorded ones."""
         points = [
             replace(p, result=replace(p.result, factors=factors.get(p.result.name, p.result.factors)))
             for p in self.checkpoints
         ]
         floats = values_by_name(self._normalized.graph)
-        tallies = {point.result.name: Tally(point, floats) for point in points}
+        statistics = {point.result.name: LayerStatistics(point, floats) for point in points}
         for batch in self._announced("Measuring layers", self._batches):
-            self._measure_batch(batch, list(tallies.values()))
-        return tallies
+            self._measure_batch(batch, list(statistics.values()))
+        return statistics
 
-    def _measure_batch(self, batch: Batch, tallies: list[Tally]) -> None:
+    def _measure_batch(self, batch: Batch, statistics: list[LayerStatistics]) -> None:
         with ThreadPoolExecutor(thread_count()) as pool:
             stored, truth = pool.submit(self._rounded, batch.feed), self._exact(batch.feed)
-            isolated = self._isolation.run(batch.feed, truth, [tally.result for tally in tallies])
-            list(pool.map(lambda tally: tally.add(batch, truth, stored.result(), isolated), tallies))
+            isolated = self._isolation.run(batch.feed, truth, [stats.result for stats in statistics])
+            list(pool.map(lambda stats: stats.add(batch, truth, stored.result(), isolated), statistics))
 
-    def effects(self, tallies: Mapping[str, Tally], outputs: Sequence[str]) -> dict[str, float]:
+    def output_errors(self, statistics: Mapping[str, LayerStatistics], outputs: Sequence[str]) -> dict[str, float]:
         """The worst output's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
-        names = sorted(tallies, key=lambda name: tallies[name].own_sqnr_db)[:_EFFECT_RUNS]
-        affordable = min(_EFFECT_RUNS // len(names), _EFFECT_VALUES // max(self._values_a_batch, 1), _EFFECT_BATCHES)
+        names = sorted(statistics, key=lambda name: statistics[name].own_sqnr_db)[:_INJECTION_RUNS]
+        affordable = min(
+            _INJECTION_RUNS // len(names), _INJECTION_VALUES // max(self._values_a_batch, 1), _INJECTION_BATCHES
+        )
         batches = self._batches[: max(affordable, 1)]
-        injection, totals = Injection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
+        injection, totals = ErrorInjection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
         for batch in self._announced("Tracing errors to the outputs", batches):
-            self._trace_batch(batch, [tally.result for tally in tallies.values()], injection, totals)
+            self._trace_batch(batch, [stats.result for stats in statistics.values()], injection, totals)
         return {name: min(output.sqnr_db for output in total.errors()) for name, total in totals.items()}
 
     def _trace_batch(
-        self, batch: Batch, results: list[Counterpart], injection: Injection, totals: Mapping[str, OutputTotals]
+        self, batch: Batch, results: list[Counterpart], injection: ErrorInjection, totals: Mapping[str, OutputTotals]
     ) -> None:
         isolated, clean = self._isolation.run(batch.feed, self._exact(batch.feed), results), injection.run(batch, {})
 

@@ -1,0 +1,30 @@
+"""The 8-bit tensors of a quantized graph, in QDQ or operator form, and the real values that they stand for."""
+
+import onnx_ir as ir
+
+from quantkit.graph.edit import constant
+from quantkit.graph.qdq import affine_at, is_qdq, level_inputs
+from quantkit.graph.traits import IntegerForm, data_inputs, traits_of
+from quantkit.numerics.affine import Affine
+
+
+def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
+    """Each computed 8-bit tensor with the map by which it is read, since that is what decides its meaning."""
+    found: dict[ir.Value, Affine] = {}
+    for node in reversed(graph):
+        moved = data_inputs(node) if traits_of(node).integer_form is IntegerForm.MOVE else []
+        for index, value in enumerate(node.inputs):
+            if value is None or not _is_computed(value):
+                continue
+            if index in level_inputs(node):
+                if affine := affine_at(node, index + 1, value.dtype.name.lower() if value.dtype else None):
+                    found[value] = affine
+            elif value in moved and node.outputs[0] in found:
+                found.setdefault(value, found[node.outputs[0]])
+    return found
+
+
+def _is_computed(value: ir.Value) -> bool:
+    """False for inputs and for weights, which some tools store as floats behind a QuantizeLinear."""
+    node = value.producer()
+    return node is not None and not (is_qdq(node, "QuantizeLinear") and constant(node.inputs[0]) is not None)
