@@ -1,9 +1,7 @@
 """Runs any ONNX model, with its quantized layers in the exact integer arithmetic of Arm Compute Library."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,18 @@ import onnx_ir as ir
 
 from quantkit.engine.inspection import Inspection, example_shapes, inspect_executable, integer_share
 from quantkit.engine.kernels.code.cpus import select_cpu
+from quantkit.engine.kernels.threads import exclusively
 from quantkit.engine.lowering.identities import remove_identities
 from quantkit.engine.lowering.parameters import find_parameters, weight_stand_ins
 from quantkit.engine.lowering.qoperators import spell_as_qdq
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.weights_only import pack_nibbles
+from quantkit.engine.runtime import plan_cache
 from quantkit.engine.runtime.executable import Executable
 from quantkit.engine.runtime.feeds import FeedChecker, TensorInfo
-from quantkit.engine.runtime.planning import Runner, make_runner, plan_for
-from quantkit.engine.runtime.runners import Workers
+from quantkit.engine.runtime.planning import make_runner, plan_for
+from quantkit.engine.runtime.runners import Runner, Workers
+from quantkit.engine.runtime.watching import side_model
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.limits import check_tensor_size
@@ -28,7 +29,8 @@ from quantkit.options.declare import resolve
 from quantkit.options.engine import EngineOptions
 from quantkit.parallel.workers import available_cores
 
-PLANS_KEPT = 16
+# Plans that hold weights of their own, or a GPU's buffers, count for at least this share of the budget.
+_HEAVY_PLANS_KEPT = 16
 
 
 class Engine:
@@ -54,10 +56,11 @@ class Engine:
         select_cpu(self.options.cpu)
         self.adapter = _gpu_adapter() if self.options.device == "gpu" else None
         self._model = model = load(path_or_model)
-        if outputs is not None:
-            _replace_outputs(model.graph, outputs)
-        self._outputs = [TensorInfo.of(value) for value in model.graph.outputs]
+        own = [name_of(value) for value in model.graph.outputs]
+        self._outputs = _described(model.graph, own if outputs is None else outputs)
         spell_as_qdq(model)
+        inner = list(dict.fromkeys(info.name for info in self._outputs if info.name not in own))
+        copy = model.clone() if inner else None
         remove_identities(model.graph)
         if self.options.memory == "low":
             pack_nibbles(model.graph)
@@ -66,8 +69,15 @@ class Engine:
         if self.adapter and not self._source.has_integer_work:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
         self._workers = Workers(self.options.threads or available_cores())
-        self._runners: OrderedDict[Hashable, Runner] = OrderedDict()
-        self._planning = Lock()
+        self._plans = plan_cache.PlanCache()
+        self._watcher = None
+        if copy is not None:
+            side = side_model(copy, self._source, inner)
+            device = "cpu" if self.adapter else self.options.device
+            self._watcher = Engine(side, threads, rounding, device, memory, cpu=cpu)
+            values = values_by_name(model.graph)
+            self._source.taps = [values[name_of(v)] for v in side.graph.inputs if values[name_of(v)].producer()]
+            self._source.taps_only = all(info.name in inner for info in self._outputs)
 
     def get_inputs(self) -> list[TensorInfo]:
         """What `run` must be fed."""
@@ -84,8 +94,9 @@ class Engine:
         names = self._checked_names(output_names)
         feed = self._checker.arrays(input_feed)
         key = tuple(getattr(array, "shape", None) for array in feed.values()), self._digest(feed)
-        runner = self._runners.get(key) or self._new_runner(key, feed)
-        results = runner(feed)
+        results = (self._plans.get(key) or self._new_runner(key, feed)).run(feed)
+        if self._watcher is not None:
+            results |= self._watcher._by_name({**feed, **results})
         if len(set(names)) < len(names):
             return [results[name].copy() for name in names]
         return [results[name] for name in names]
@@ -94,17 +105,24 @@ class Engine:
         """How each layer runs on inputs of these shapes. A free batch is taken as 1, and other free sizes as 224."""
         chosen = example_shapes(self.get_inputs(), shapes or {})
         stand_ins = {name: np.broadcast_to(0, shape) for name, shape in chosen.items()}
-        with self._planning:
+
+        def planned() -> Executable:
             source = self._source_with(weight_stand_ins(self._parameters, chosen))
-            executable = Executable(plan_for(source, self._checker.shapes(stand_ins)), source, self._workers.threads)
-        return inspect_executable(executable, chosen, self.options, self.adapter)
+            plan = plan_for(source, self._checker.shapes(stand_ins))
+            return Executable(plan, source, self._workers.threads, keep_tasks=True)
+
+        return inspect_executable(exclusively(planned), chosen, self.options, self.adapter)
 
     def integer_share(self, input_feed: Mapping[str, Any]) -> float:
         """The share, from 0 to 1, of the multiply-adds for this feed that run in the engine's integer kernels."""
         feed = self._checker.arrays(input_feed)
-        with self._planning:
-            plan = plan_for(self._source_for(feed), self._checker.shapes(feed))
+        parameters = self._parameters_in(feed)
+        plan = exclusively(lambda: plan_for(self._source_with(parameters), self._checker.shapes(feed)))
         return integer_share(plan, self._source, feed)
+
+    def _by_name(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        results = self.run(None, {info.name: tensors[info.name] for info in self.get_inputs()})
+        return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
     def _checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
         known = [info.name for info in self._outputs]
@@ -122,28 +140,34 @@ class Engine:
         shapes = self._checker.shapes(feed)
         for name, shape in shapes.items():
             check_tensor_size(name, shape or ())
-        with self._planning:
-            if key not in self._runners:
-                self._runners[key] = make_runner(self._source_for(feed), shapes, self._workers)
-            runner = self._runners[key]
-            if len(self._runners) > PLANS_KEPT:
-                self._runners.popitem(last=False)
-        return runner
+        parameters = self._parameters_in(feed)
 
-    def _source_for(self, feed: Mapping[str, Any]) -> Source:
-        return self._source_with({value: feed[name_of(value)].copy() for value in self._parameters})
+        def planned() -> Runner:
+            if (runner := self._plans.get(key)) is None:
+                runner = make_runner(self._source_with(parameters), shapes, self._workers)
+                least = plan_cache.BUDGET_BYTES // _HEAVY_PLANS_KEPT if parameters or self.adapter else 0
+                self._plans.add(key, runner, max(runner.nbytes, least))
+            return runner
+
+        return exclusively(planned)
+
+    def _parameters_in(self, feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        return {value: feed[name_of(value)].copy() for value in self._parameters}
 
     def _source_with(self, given: Mapping[ir.Value, Any]) -> Source:
-        return Source(self._model, self._source.outputs, self.options, given) if given else self._source
+        if not given:
+            return self._source
+        source = Source(self._model, self._source.outputs, self.options, given)
+        source.taps, source.taps_only = self._source.taps, self._source.taps_only
+        return source
 
 
-def _replace_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+def _described(graph: ir.Graph, names: Sequence[str]) -> list[TensorInfo]:
     values = values_by_name(graph)
     for name in names:
         if name not in values:
             raise OptionError(f"The model has no tensor {name!r}.{suggestion(name, values)}")
-    graph.outputs.clear()
-    graph.outputs.extend(values[name] for name in names)
+    return [TensorInfo.of(values[name]) for name in names]
 
 
 def _gpu_adapter() -> str:

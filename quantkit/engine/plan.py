@@ -1,7 +1,7 @@
 """What a model becomes for one set of input shapes: tensors, and the steps between them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from math import prod
 from typing import Protocol
@@ -189,6 +189,16 @@ class ExecutionPlan:
     steps: list[Step]
     outputs: dict[str, Tensor]
     constants: dict[str, Array] = field(default_factory=dict)
+
+    def only(self, outputs: Collection[str]) -> "ExecutionPlan":
+        """The plan with just the steps that these outputs depend on."""
+        wanted = {name: tensor for name, tensor in self.outputs.items() if name in outputs}
+        needed, kept = set(wanted.values()), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                kept.append(step)
+                needed.update(step.inputs)
+        return replace(self, steps=kept[::-1], outputs=wanted)
 
 
 def four_axes(shape: Shape) -> Shape:

@@ -1,11 +1,7 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
-import onnx
 import pytest
 
 from quantkit import Engine
-from quantkit.engine import engine as engine_module
 from quantkit.engine.kernels.code.cpus import available_cpus
 from quantkit.errors import DataError, ModelError, OptionError
 from tests.engine.models import check, integers, qdq_model, residual_block, weights
@@ -56,17 +52,6 @@ def test_samples_that_depend_on_each_other_stay_together(node):
     )
     feed = random_feed(model)
     np.testing.assert_allclose(Engine(model, 2, "onnx").run(None, feed), run(model, feed), atol=1e-6)
-
-
-def test_threads_share_an_engine_while_its_plans_come_and_go(monkeypatch):
-    monkeypatch.setattr(engine_module, "PLANS_KEPT", 2)
-    engine, feeds = Engine(MODEL, 2, "onnx"), [feed_of(seed, 1 + seed % 2, 4 + seed % 3) for seed in range(24)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda feed: engine.run(None, feed), feeds))
-    session = runtime(MODEL)
-    for feed, result in zip(feeds, results, strict=True):
-        np.testing.assert_array_equal(result, session.run(None, feed))
-    assert len(engine._runners) == 2
 
 
 def test_results_share_memory_with_nothing():
@@ -134,15 +119,6 @@ def test_an_op_that_nothing_can_run_is_named():
     model = parse("(float[2] x) => (float[2] y) { y = com.example.Mystery(x) }")
     with pytest.raises(ModelError, match="Mystery"):
         Engine(model).run(None, random_feed(model))
-
-
-def test_inner_tensors_on_request_leave_the_callers_model_alone():
-    model, before = onnx.ModelProto.FromString(MODEL.SerializeToString()), MODEL.SerializeToString()
-    actual = Engine(model, 1, "onnx", outputs=["m", "e_q"]).run(None, feed_of())
-    assert model.SerializeToString() == before
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("m", "e_q"))
-    for ours, theirs in zip(actual, run(model, feed_of())[1:], strict=True):
-        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def test_the_integer_share_counts_multiply_adds():

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -17,28 +16,32 @@ from platformdirs import user_cache_path
 from quantkit.engine.kernels import code
 from quantkit.engine.kernels.code.cpus import select_cpu
 from quantkit.engine.kernels.code.kernel import Kernel, target_machine
+from quantkit.engine.kernels.threads import exclusively
 from quantkit.errors import OptionError
 from quantkit.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
-_lock = threading.Lock()
 _addresses: dict[Kernel, int] = {}
 
 
 def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     """The entry point of each kernel. They stay valid until the process ends."""
     wanted = set(kernels)
-    with _lock:
-        stored = {kernel: _read(kernel) for kernel in wanted if kernel not in _addresses}
-        if None in stored.values():
-            logger.info("Compiling kernels for this CPU. They are kept in %s for later runs.", cache_folder())
-        for kernel, machine_code in stored.items():
-            _linker().add_object_file(llvm.ObjectFileRef.from_data(machine_code or _compile(kernel)))
-            _linker().finalize_object()
-            _addresses[kernel] = _linker().get_function_address(_symbol(kernel))
-        return {kernel: _addresses[kernel] for kernel in wanted}
+    if not wanted <= _addresses.keys():
+        exclusively(lambda: _load(wanted))
+    return {kernel: _addresses[kernel] for kernel in wanted}
+
+
+def _load(kernels: set[Kernel]) -> None:
+    stored = {kernel: _read(kernel) for kernel in kernels if kernel not in _addresses}
+    if None in stored.values():
+        logger.info("Compiling kernels for this CPU. They are kept in %s for later runs.", cache_folder())
+    for kernel, machine_code in stored.items():
+        _linker().add_object_file(llvm.ObjectFileRef.from_data(machine_code or _compile(kernel)))
+        _linker().finalize_object()
+        _addresses[kernel] = _linker().get_function_address(_symbol(kernel))
 
 
 def cache_folder() -> Path:

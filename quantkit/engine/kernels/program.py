@@ -1,13 +1,11 @@
 """Steps as a program that runs with no Python between its layers."""
 
 import ctypes
-import os
 import sys
 import threading
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,16 +16,19 @@ from quantkit.engine.kernels.loader import addresses
 from quantkit.engine.kernels.plans.calls import ABSOLUTE, SCRATCH, Machine, Span, Task, readable
 from quantkit.engine.kernels.plans.schedule import schedule
 from quantkit.engine.kernels.steps import Step, allocate
+from quantkit.engine.kernels.threads import offer
 from quantkit.errors import OptionError
 from quantkit.numerics.affine import Array
 
+_ARRAY_BYTES = 320  # What numpy and the allocator add to an aligned array.
 _this_thread = threading.local()
 
 
 class Program:
     """Immutable once built, so several threads may run it at once, each on memories of its own.
 
-    `sizes` has the bytes that each memory needs, and `kernels` says for each step how it is computed.
+    `sizes` has the bytes that each memory needs, and `kernels` says for each step how it is computed. `nbytes`
+    is the memory that it holds, without the weights and tables that all programs of a layer share.
     """
 
     def __init__(self, steps: Sequence[Step], threads: int = 1, cpu: str | None = None) -> None:
@@ -39,29 +40,35 @@ class Program:
         self._written = {step.output.memory for step in steps}
         phases = [phase for plan in plans for phase in plan.phases]
         self._threads = min(threads, max(map(len, phases), default=0))
-        # The tasks also keep alive the constants whose addresses are in the tables.
-        self._tasks = [task for phase in phases for task in phase]
-        calls = [call for task in self._tasks for call in task]
-        spans = (span for call in calls for span in call.arguments if isinstance(span, Span))
+        tasks = [task for phase in phases for task in phase]
+        calls = [call for task in tasks for call in task]
+        spans = [span for call in calls for span in call.arguments if isinstance(span, Span)]
         self._scratch_size = max((span.offset + span.size for span in spans if span.base == SCRATCH), default=0)
+        self._counter_bytes = COUNTER_SIZE * len(tasks)
+        # The tables hold only the addresses of these.
+        self._constants = list({id(span.owner): span.owner for span in spans}.values())
         runner = Kernel(run_phases, machine.cpu)
         entries = addresses([runner, *(call.kernel for call in calls)])
         self._runner = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entries[runner])
-        self._tables = np.cumsum([0, *map(len, phases)], dtype=np.int32), *_encoded(self._tasks, entries)
-        starts, tasks, words = (table.ctypes.data for table in self._tables)
-        self._header = starts, len(phases), tasks, words
+        self._tables = np.cumsum([0, *map(len, phases)], dtype=np.int32), *_encoded(tasks, entries)
+        first_tasks, first_words, words = (table.ctypes.data for table in self._tables)
+        self._header = first_tasks, len(phases), first_words, words
+        own = {id(span.owner): span.owner for span in spans if span.base == ABSOLUTE}.values()
+        self.nbytes = sum(table.nbytes + _ARRAY_BYTES for table in (*self._tables, *own) if table is not None)
 
     def run(self, memories: Sequence[Array]) -> None:
-        """Run every step. Each memory is a contiguous array, of any type, with at least its `sizes` in bytes."""
+        """Run every step. Each memory is a contiguous array, of any type, with at least its `sizes` in bytes.
+
+        If this is interrupted, helpers may go on writing to the memories, so those must not be used again.
+        """
         bases = [self._address(index, memories[index]) for index in range(len(self.sizes))]
-        if not self._tasks:
+        if not self._threads:
             return
-        counters = ctypes.create_string_buffer(COUNTER_SIZE * len(self._tasks))
-        for thread in range(1, self._threads):
-            # Should Ctrl-C stop this thread here, a helper would go on alone, so it keeps the memories alive.
-            _helpers().submit(self._work, bases, counters, thread).add_done_callback(lambda _: memories)
+        work = partial(self._work, tuple(memories), bases, bytearray(self._counter_bytes))
+        if self._threads > 1:
+            offer(*(partial(work, thread) for thread in range(1, self._threads)))
         # Every task is done when this returns. A helper that starts later finds none, and touches only the counters.
-        self._work(bases, counters, 0)
+        work(0)
 
     def _address(self, index: int, memory: Array) -> int:
         usable = memory.flags.c_contiguous and (memory.flags.writeable or index not in self._written)
@@ -69,11 +76,16 @@ class Program:
             raise OptionError(f"Memory {index} must be contiguous, writable and {self.sizes[index]} bytes long.")
         return int(memory.ctypes.data)
 
-    def _work(self, memories: list[int], counters: ctypes.Array[ctypes.c_char], thread: int) -> None:
-        bases = array("q", [0, _scratch(self._scratch_size), *memories])
-        own = bases.buffer_info()[0], ctypes.addressof(counters), thread, self._threads, _yield_function()
+    def _work(self, kept_alive: object, memories: list[int], counters: bytearray, thread: int) -> None:
+        _scratch_kept_alive, scratch = _scratch(self._scratch_size)
+        bases = array("q", [0, 0, scratch, *memories])
+        own = bases.buffer_info()[0], _address_of(counters), thread, self._threads, _yield_function()
         arguments = array("q", self._header + own)
         self._runner(arguments.buffer_info()[0])
+
+
+def _address_of(memory: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _memory_sizes(steps: Sequence[Step]) -> list[int]:
@@ -97,12 +109,13 @@ def _encoded(tasks: Sequence[Task], entries: dict[Kernel, int]) -> tuple[Array, 
     return np.array(starts, np.int32), np.array(words, np.int64)
 
 
-def _scratch(size: int) -> int:
-    """The address of this thread's working space, which all programs share."""
-    if getattr(_this_thread, "size", -1) < size:
-        _this_thread.scratch = allocate(size)
-        _this_thread.size, _this_thread.address = size, _this_thread.scratch.ctypes.data
-    return int(_this_thread.address)
+def _scratch(size: int) -> tuple[Array, int]:
+    """This thread's working space, which all programs share, and its address."""
+    held: tuple[Array, int] | None = getattr(_this_thread, "scratch", None)
+    if held is None or held[0].size < size:
+        space = allocate(size)
+        held = _this_thread.scratch = space, space.ctypes.data
+    return held
 
 
 @cache
@@ -113,12 +126,3 @@ def _yield_function() -> int:
     else:
         function = ctypes.CDLL(None).sched_yield
     return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
-
-
-@cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "quantkit")
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_helpers.cache_clear)

@@ -4,7 +4,6 @@ A rule adds the steps of one node. If it cannot, it raises a ModelError that say
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -72,7 +71,14 @@ def lower(source: Source, shapes: Mapping[str, Shape | None]) -> ExecutionPlan:
             _lower_node(state, node)
     outputs = {name_of(value): state.tensors[value] for value in source.outputs if value in state.tensors}
     constants = {name_of(v): np.asarray(state.known(v)) for v in source.outputs if v not in state.tensors}
-    return _without_unused(ExecutionPlan(inputs, state.steps, outputs, constants))
+    for value in source.taps:
+        if value in state.tensors:
+            held = state.quantized.get(value)
+            outputs[name_of(value)] = held.levels if held else state.tensors[value]
+        else:
+            constants[name_of(value)] = np.asarray(state.known(value))
+    # Lowering offers several ways to each tensor, of which few are needed.
+    return ExecutionPlan(inputs, state.steps, outputs, constants).only(outputs)
 
 
 def _lower_node(state: Lowering, node: ir.Node) -> None:
@@ -84,14 +90,3 @@ def _lower_node(state: Lowering, node: ir.Node) -> None:
     except ModelError as refusal:
         if not keep_weights_packed(state, node):
             add_float_node(state, node, str(refusal))
-
-
-def _without_unused(plan: ExecutionPlan) -> ExecutionPlan:
-    """Lowering offers several ways to each tensor. Keep the steps that an output depends on."""
-    needed = set(plan.outputs.values())
-    kept = []
-    for step in reversed(plan.steps):
-        if not needed.isdisjoint(step.outputs):
-            kept.append(step)
-            needed.update(step.inputs)
-    return replace(plan, steps=kept[::-1])

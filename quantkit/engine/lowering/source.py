@@ -35,6 +35,9 @@ class Source:
             is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear") or is_op(node, *_INTEGER_LAYERS)
             for node in self.nodes
         )
+        # Quantized tensors that plans also return, and whether they return nothing else. Neither changes any value.
+        self.taps: Sequence[ir.Value] = ()
+        self.taps_only = False
         self._made: dict[Hashable, Any] = {}
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -12,23 +12,31 @@ from quantkit.engine.passes.layout import assign_layouts
 from quantkit.engine.passes.scheduling import with_float_nodes_grouped
 from quantkit.engine.plan import Alias, ExecutionPlan, FloatNodes, HostCall, Layout, Task, Tensor
 from quantkit.engine.runtime.stages import FloatStage, KernelStage, NumpyStage, Stage, in_layout
+from quantkit.graph.edit import name_of
 from quantkit.numerics.affine import Array
 
 Outputs = dict[str, Any]
+
+# Roughly, the Python objects that are kept.
+_STAGE_BYTES, _TASK_BYTES = 4096, 256
 
 
 class Executable:
     """Holds nothing that a run changes, so several threads may run it at once, each with its own arena."""
 
-    def __init__(self, plan: ExecutionPlan, source: Source, threads: int) -> None:
-        self._plan, self._source, self._threads = plan, source, threads
-        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(with_native_floats(plan, source)))
-        self.groups = self._grouped(tasks)
-        last_read = {tensor: turn for turn, group in enumerate(self.groups) for t in group for tensor in t.inputs}
-        last_read |= dict.fromkeys(self._outputs.values(), len(self.groups))
+    def __init__(self, plan: ExecutionPlan, source: Source, threads: int, keep_tasks: bool = False) -> None:
+        """`groups` has the tasks of each stage if they are to be kept. They take far more memory than the stages."""
+        self._inputs, self._constants, self._source, self._threads = plan.inputs, plan.constants, source, threads
+        plan = with_native_floats(plan, source)
+        if source.taps_only:
+            plan = plan.only([name_of(value) for value in source.taps])
+        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(plan))
+        groups = self._grouped(tasks)
+        last_read = {tensor: turn for turn, group in enumerate(groups) for t in group for tensor in t.inputs}
+        last_read |= dict.fromkeys(self._outputs.values(), len(groups))
         self.stages: list[Stage] = []
         self._finished: dict[int, list[Tensor]] = defaultdict(list)
-        for turn, group in enumerate(self.groups):
+        for turn, group in enumerate(groups):
             written = dict.fromkeys(tensor for task in group for tensor in task.outputs)
             inputs = list(dict.fromkeys(tensor for task in group for tensor in task.inputs if tensor not in written))
             outputs = [tensor for tensor in written if last_read.get(tensor, turn) > turn]
@@ -36,18 +44,20 @@ class Executable:
             self.stages.append(self._stage(group, inputs, outputs))
             self._finished[turn] = [tensor for tensor in (*inputs, *written) if last_read.get(tensor, turn) == turn]
         self.arena_size = max((stage.arena_size for stage in self.stages), default=0)
+        self.groups = groups if keep_tasks else []
+        self.nbytes = sum(stage.nbytes + _STAGE_BYTES for stage in self.stages) + _TASK_BYTES * len(tasks)
         tensors = list(self._outputs.values())
         self._shared = {t for t in tensors if t in plan.inputs.values() or tensors.count(t) > 1}
 
     def run(self, feed: Mapping[str, Any], arena: Array) -> Outputs:
         """Arrays that share memory with nothing else."""
-        values = {tensor: feed[name] for name, tensor in self._plan.inputs.items()}
+        values = {tensor: feed[name] for name, tensor in self._inputs.items()}
         for turn, stage in enumerate(self.stages):
             stage.run(values, arena)
             if turn < len(self.stages) - 1:
                 for tensor in self._finished[turn]:
                     values.pop(tensor, None)
-        results = {name: array.copy() for name, array in self._plan.constants.items()}
+        results = {name: array.copy() for name, array in self._constants.items()}
         for name, tensor in self._outputs.items():
             result = in_layout(values[tensor], tensor, Layout.ORIGINAL)
             results[name] = result.copy() if tensor in self._shared else result

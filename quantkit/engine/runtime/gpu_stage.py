@@ -60,7 +60,7 @@ class GpuStage:
         self._sent = {tensor: slot for tensor, slot in slots.items() if tensor not in computed}
         self._fetched = {tensor: slots[owner[tensor]] for tensor in outputs}
         self._host = KernelStage(quantizing, inputs, list(self._sent), threads, cpu)
-        self.arena_size = self._host.arena_size
+        self.arena_size, self.nbytes = self._host.arena_size, self._host.nbytes
         steps = {}
         for task in others:
             if isinstance(task.work, Kernel):

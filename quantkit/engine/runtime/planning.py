@@ -1,19 +1,17 @@
 """Decides how one set of input shapes runs: as a whole, or in slices of its batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.passes.batching import samples_are_independent
 from quantkit.engine.plan import ExecutionPlan
-from quantkit.engine.runtime.executable import Executable, Outputs
-from quantkit.engine.runtime.runners import SlicedRun, Workers
+from quantkit.engine.runtime.executable import Executable
+from quantkit.engine.runtime.runners import Runner, SlicedRun, Workers
 from quantkit.errors import ModelError
 
-Runner = Callable[[Mapping[str, Any]], Outputs]
 Shapes = Mapping[str, Shape | None]
 
 # What the tensors of one step should fit in: a core's share of the cache, or a modest part of a GPU's memory.
@@ -29,9 +27,12 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
     def executable(shapes: Shapes, threads: int) -> Executable:
         return Executable(plan_for(source, shapes), source, threads)
 
+    def as_a_whole(executable: Executable) -> Runner:
+        return Runner(partial(workers.run, executable), executable.nbytes)
+
     threads = workers.threads
     if not source.has_integer_work:
-        return partial(workers.run, source.remember(Executable, partial(executable, shapes, threads)))
+        return as_a_whole(source.remember(Executable, partial(executable, shapes, threads)))
     whole, batch = lower(source, shapes), _shared_batch(source, shapes)
     single = _single_sample_plan(source, shapes) if batch > 1 else None
     if single is not None and samples_are_independent(whole, single, batch):
@@ -41,8 +42,8 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
         if size < batch:
             counts = {size, batch % size} - {0}
             by_size = {count: executable(_with_batch(shapes, count), threads // lanes) for count in counts}
-            return SlicedRun(workers, lanes, batch, by_size)
-    return partial(workers.run, Executable(whole, source, threads))
+            return Runner(SlicedRun(workers, lanes, batch, by_size), sum(own.nbytes for own in by_size.values()))
+    return as_a_whole(Executable(whole, source, threads))
 
 
 def _shared_batch(source: Source, shapes: Shapes) -> int:

@@ -2,22 +2,28 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantkit.engine.kernels.steps import allocate
+from quantkit.engine.kernels.threads import share
 from quantkit.engine.runtime.executable import Executable, Outputs
 
 
+class Runner(NamedTuple):
+    """What runs one set of input shapes, and the bytes that it holds for those alone."""
+
+    run: Callable[[Mapping[str, Any]], Outputs]
+    nbytes: int
+
+
 class Workers:
-    """The arenas and threads of one engine. There are as many arenas as runs have ever overlapped."""
+    """The arenas of one engine. There are as many arenas as runs have ever overlapped."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._arenas: deque[Any] = deque()
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "quantkit")
 
     def run(self, executable: Executable, feed: Mapping[str, Any]) -> Outputs:
         try:
@@ -27,18 +33,9 @@ class Workers:
         if arena is None or arena.size < executable.arena_size:
             arena = allocate(executable.arena_size)
         results = executable.run(feed, arena)
+        # Only now: after an interrupt, helpers may still be writing to it.
         self._arenas.append(arena)
         return results
-
-    def share(self, work: Callable[[], None], threads: int) -> None:
-        """Call `work` on this thread and on others at once. It must leave nothing undone when it returns."""
-        helpers = [self._pool.submit(work) for _ in range(threads - 1)]
-        try:
-            work()
-        finally:
-            started = [helper for helper in helpers if not helper.cancel()]
-        for helper in started:
-            helper.result()
 
 
 class SlicedRun:
@@ -60,11 +57,12 @@ class SlicedRun:
                         if name not in results:
                             results.setdefault(name, np.empty((batch, *array.shape[1:]), array.dtype))
                         results[name][rows] = array
-            finally:
+            except BaseException:
                 # After an error or Ctrl-C, the other threads stop too.
                 pending.clear()
+                raise
 
-        self._workers.share(work, min(self._lanes, len(self._slices)))
+        share(work, min(self._lanes, len(self._slices)))
         return results
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from quantkit.engine.kernels import steps as native
 from quantkit.engine.kernels.program import Program
+from quantkit.engine.kernels.threads import never_freed_in_a_child
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.passes.memory import is_levels, plan_memory
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
@@ -23,10 +24,14 @@ _WORTH_THREADS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "ConvInteger", "Mat
 
 
 class Stage(Protocol):
-    """`kernels` names what runs each task. The stage needs `arena_size` bytes, which are its own during `run`."""
+    """`kernels` names what runs each task. The stage needs `arena_size` bytes, which are its own during `run`.
+
+    `nbytes` is the memory that it holds for its input shapes alone.
+    """
 
     kernels: list[str]
     arena_size: int
+    nbytes: int
 
     def run(self, values: Values, arena: Array) -> None:
         """Read the inputs from `values`, and put the outputs there."""
@@ -59,6 +64,7 @@ class KernelStage:
         self._written = [(tensor, place(tensor, tensor.shape)) for tensor in inputs if is_levels(tensor)]
         self._read = [(tensor, place(tensor, tensor.shape)) for tensor in outputs if is_levels(tensor)]
         self._program = Program(steps, threads, cpu)
+        self.nbytes = self._program.nbytes
         names = iter(self._program.kernels)
         self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
         ends = [held.offset + held.nbytes for _, held in (*self._written, *self._read)]
@@ -86,7 +92,7 @@ class KernelStage:
 class NumpyStage:
     """Host calls, and the plain reference of each operator."""
 
-    arena_size = 0
+    arena_size = nbytes = 0
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._tasks = tasks
@@ -107,7 +113,7 @@ class NumpyStage:
 class FloatStage:
     """One ONNX Runtime session."""
 
-    arena_size = 0
+    arena_size = nbytes = 0
 
     def __init__(self, task: Task, nodes: FloatNodes, source: Source, threads: int) -> None:
         self.kernels = ["ONNX Runtime"]
@@ -115,6 +121,8 @@ class FloatStage:
         self._constants = {**source.constants.feed, **nodes.constants}
         heavy = any(node.op_type in _WORTH_THREADS or any(bodies(node)) for node in nodes.reasons)
         self._session = source.session(list(nodes.reasons), [t.name for t in task.outputs], threads if heavy else 1)
+        if heavy and threads > 1:
+            never_freed_in_a_child.add(self._session)
 
     def run(self, values: Values, arena: Array) -> None:
         layout, feed = self._task.layouts[0], dict(self._constants)

@@ -14,8 +14,9 @@ from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK
 from quantkit.engine.ops.operator import require
 from quantkit.numerics.affine import Array
 
-# What an offset counts from: address 0, the running thread's scratch, or one of a run's memories.
-ABSOLUTE, SCRATCH, FIRST_MEMORY = range(3)
+# What an offset counts from: address 0, for a program's own constants and for those that programs share; the running
+# thread's scratch; or one of a run's memories.
+ABSOLUTE, SHARED, SCRATCH, FIRST_MEMORY = range(4)
 
 _CYCLES_A_THREAD = 1500
 
@@ -56,16 +57,16 @@ def scratch(size: int, after: Span | None = None) -> Span:
     return Span(SCRATCH, round_up(after.offset + after.size, ALIGNMENT) if after else 0, size + SLACK)
 
 
-def constant(values: Array) -> Span:
+def constant(values: Array, base: int = ABSOLUTE) -> Span:
     """An aligned copy, with slack."""
     block = allocate(values.nbytes + SLACK)
     block[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
-    return adopted(block)
+    return adopted(block, base)
 
 
-def adopted(block: Array) -> Span:
+def adopted(block: Array, base: int = SHARED) -> Span:
     """A contiguous array as it is."""
-    return Span(ABSOLUTE, block.ctypes.data, block.nbytes, block)
+    return Span(base, block.ctypes.data, block.nbytes, block)
 
 
 def terms(*numbers: float) -> Span:
