@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,7 +30,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON, with every channel's values.")] = False,
     **options: Any,
 ) -> None:
-    """Show how the engine runs each layer, whether Arm Compute Library would accept it, and what runs in float."""
+    """Show how the engine runs each layer, which nodes Arm Compute Library accepts, and what runs in float."""
     from quantkit.engine.engine import Engine
 
     (engine_options,) = resolve(options, EngineOptions)
@@ -43,6 +43,8 @@ def inspect(
     for layer in found.layers:
         _say_layer(layer)
     _say_float_nodes(found)
+    _say_refusals(found)
+    _say_widths(found)
     _say_summary(found)
 
 
@@ -99,10 +101,35 @@ def _say_float_nodes(found: "Inspection") -> None:
         sessions = [node.session for node in found.float_nodes if node.session is not None]
         where = f"{len(sessions)} of them in {_count(max(sessions), 'ONNX Runtime session')}" if sessions else ""
         _line(f"In float: {_count(len(found.float_nodes), 'node')}, {where or 'all in the engine'}")
-    for (op_type, reason), group in names.items():
-        _line(f"{len(group)} {op_type}: {reason}", 2)
-        more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
-        _line(", ".join(group[:_NAMES_SHOWN]) + more, 4)
+    _say_groups({f"{op_type}: {reason}": group for (op_type, reason), group in names.items()})
+
+
+def _say_refusals(found: "Inspection") -> None:
+    names = defaultdict(list)
+    for node in found.nodes:
+        if not node.acl_accepts:
+            names[f"{node.op_type}: {node.acl_refusal}"].append(node.name)
+    if names:
+        _line(f"ACL refuses {_count(sum(map(len, names.values())), 'node')}")
+    _say_groups(names)
+
+
+def _say_widths(found: "Inspection") -> None:
+    """Every name is given for the rarer widths, as those are the ones that a reader looks for."""
+    names = defaultdict(list)
+    for tensor in found.tensors:
+        names[tensor.type].append(tensor.name)
+    if names:
+        _line(f"Quantized: {_count(len(found.tensors), 'tensor')}")
+        commonest = max(names, key=lambda kind: len(names[kind]))
+        _say_groups(names, [kind for kind in names if kind != commonest])
+
+
+def _say_groups(names: Mapping[str, list[str]], in_full: Sequence[str] = ()) -> None:
+    for title, group in names.items():
+        shown = group if title in in_full else group[:_NAMES_SHOWN]
+        _line(f"{len(group)} {title}", 2)
+        _line(", ".join(shown) + (f" and {len(group) - len(shown)} more" if shown != group else ""), 4)
     if names:
         say()
 
@@ -116,6 +143,7 @@ def _say_summary(found: "Inspection") -> None:
     _line(f"Input: {shapes}. Rounding: {found.rounding}. Device: {found.device}.")
     accepted = sum(layer.acl_accepts for layer in found.layers)
     _line(f"In integers: {_count(len(found.layers), 'layer')}, of which ACL accepts {accepted}.")
+    _line(f"Of the file's {_count(len(found.nodes), 'node')}, ACL accepts {sum(n.acl_accepts for n in found.nodes)}.")
     others = Counter(step.operator + " (fused)" * (step.kernel == "fused") for step in found.other_steps)
     if others:
         _line(f"Other steps: {', '.join(f'{count} {operator}' for operator, count in others.items())}.")

@@ -44,7 +44,7 @@ class Engine:
         self,
         path_or_model: ModelSource,
         threads: int | None = None,
-        rounding: str = "acl",
+        rounding: str | None = None,
         device: str = "cpu",
         memory: str = "normal",
         *,
@@ -106,12 +106,13 @@ class Engine:
         chosen = example_shapes(self.get_inputs(), shapes or {})
         stand_ins = {name: np.broadcast_to(0, shape) for name, shape in chosen.items()}
 
-        def planned() -> Executable:
+        def planned() -> Inspection:
             source = self._source_with(weight_stand_ins(self._parameters, chosen))
             plan = plan_for(source, self._checker.shapes(stand_ins))
-            return Executable(plan, source, self._workers.threads, keep_tasks=True)
+            executable = Executable(plan, source, self._workers.threads, keep_tasks=True)
+            return inspect_executable(executable, chosen, source, self.adapter)
 
-        return inspect_executable(exclusively(planned), chosen, self.options, self.adapter)
+        return exclusively(planned)
 
     def integer_share(self, input_feed: Mapping[str, Any]) -> float:
         """The share, from 0 to 1, of the multiply-adds for this feed that run in the engine's integer kernels."""

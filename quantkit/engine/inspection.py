@@ -5,7 +5,12 @@ from dataclasses import asdict, dataclass
 from math import inf, prod
 from typing import Any
 
+import onnx_ir as ir
+
+from quantkit.engine.lowering.acl_verdicts import node_refusal
+from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.acl_support import acl_refusal
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
@@ -15,9 +20,10 @@ from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostCall, HostNode, 
 from quantkit.engine.runtime.executable import Executable
 from quantkit.engine.runtime.feeds import TensorInfo
 from quantkit.errors import OptionError, suggestion
+from quantkit.graph.edit import attribute, name_of, optional_input, required_input
+from quantkit.graph.qdq import is_qdq
 from quantkit.graph.work import macs, measure_shapes
 from quantkit.numerics.affine import Array
-from quantkit.options.engine import EngineOptions
 
 _FREE_SIZE = 224
 
@@ -72,6 +78,25 @@ class FloatNode:
 
 
 @dataclass(frozen=True)
+class Node:
+    """A node of the file, judged on its own, whatever the engine fuses it with."""
+
+    name: str
+    op_type: str
+    acl_accepts: bool
+    acl_refusal: str | None
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """An activation that the file quantizes, by the name of its float values."""
+
+    name: str
+    type: str
+    bits: int
+
+
+@dataclass(frozen=True)
 class Inspection:
     """Each list is in the order of execution."""
 
@@ -81,6 +106,8 @@ class Inspection:
     layers: list[Layer]
     other_steps: list[OtherStep]
     float_nodes: list[FloatNode]
+    nodes: list[Node]
+    tensors: list[QuantizedTensor]
 
     def as_dict(self) -> dict[str, Any]:
         """What `quantkit inspect --json` prints."""
@@ -104,10 +131,10 @@ def example_shapes(inputs: Sequence[TensorInfo], given: Mapping[str, Sequence[in
 
 
 def inspect_executable(
-    executable: Executable, shapes: Mapping[str, Shape], options: EngineOptions, adapter: str | None
+    executable: Executable, shapes: Mapping[str, Shape], source: Source, adapter: str | None
 ) -> Inspection:
     sizes = {name: list(shape) for name, shape in shapes.items()}
-    found = Inspection(sizes, options.rounding, adapter or options.device, [], [], [])
+    found = Inspection(sizes, source.rounding, adapter or source.options.device, [], [], [], *_judged(source, shapes))
     sessions = 0
     for tasks, stage in zip(executable.groups, executable.stages, strict=True):
         for task, kernel in zip(tasks, stage.kernels, strict=True):
@@ -131,13 +158,34 @@ def inspect_executable(
 def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]) -> float:
     """Only a run can tell the shapes of the float layers, so the model is run if there are any."""
     layers = [node for node in source.nodes if node.op_type.startswith(("Conv", "Gemm", "MatMul"))]
-    floating = {node for step in plan.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons}
-    floating |= {step.action.node for step in plan.steps if isinstance(step.action, HostNode)}
+    floating = _in_float(plan)
     if floating.isdisjoint(layers) or floating.issuperset(layers):
         return float(bool(layers) and floating.isdisjoint(layers))
     shapes = measure_shapes(source.model, feed)
     work = {node: macs(node, shapes) for node in layers}
     return sum(count for node, count in work.items() if node not in floating) / max(sum(work.values()), 1)
+
+
+def _in_float(plan: ExecutionPlan) -> set[ir.Node]:
+    floating = {node for step in plan.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons}
+    return floating | {step.action.node for step in plan.steps if isinstance(step.action, HostNode)}
+
+
+def _judged(source: Source, shapes: Mapping[str, Shape]) -> tuple[list[Node], list[QuantizedTensor]]:
+    state = Lowering(source)
+    floating = _in_float(lower(source, shapes, state))
+    computed = [node for node in source.nodes if node.outputs[0] not in state.from_shapes]
+    refusals = {node: node_refusal(state, node, node in floating) for node in computed}
+    nodes = [Node(node.name or "", node.op_type, refusal is None, refusal) for node, refusal in refusals.items()]
+    tensors = (_quantized_tensor(source, node) for node in computed if is_qdq(node, "QuantizeLinear"))
+    return nodes, list(dict.fromkeys(tensors))
+
+
+def _quantized_tensor(source: Source, node: ir.Node) -> QuantizedTensor:
+    zero_point = source.constants.array(optional_input(node, 2))
+    stated = ir.DataType(attribute(node, "output_dtype", 0) or node.outputs[0].dtype or ir.DataType.UINT8)
+    dtype = stated if zero_point is None else ir.DataType.from_numpy(zero_point.dtype)
+    return QuantizedTensor(name_of(required_input(node)), dtype.name.lower(), dtype.bitwidth)
 
 
 def _per_channel(values: Any) -> list[Any]:

@@ -3,11 +3,14 @@
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantkit.numerics.affine import Array
 
 Rounding = Literal["acl", "acl-24", "onnx"]
-Rule = Literal["single", "double", "float"]
+Rule = Literal["single", "double", "float", "quotient"]
+# ACL's vector loops take this many values at a time. A scalar loop, which may round differently, takes the rest.
+ACL_BLOCK = 16
 
 
 def rule_for(rounding: Rounding, depthwise: bool) -> Rule:
@@ -21,6 +24,11 @@ def round_half_away(real: Array | float) -> Array:
     """The nearest integer, as float64, with halves going away from zero."""
     real = np.asarray(real, np.float64)
     return np.asarray(np.copysign(np.floor(np.abs(real) + 0.5), real))
+
+
+def fma(x: ArrayLike, factor: ArrayLike, addend: ArrayLike) -> Array:
+    """x * factor + addend as a float32, without rounding the product, which float64 holds exactly."""
+    return np.asarray(np.asarray(x, np.float64) * np.asarray(factor) + np.asarray(addend), np.float32)
 
 
 def shift_half_up(value: Array, bits: Array | int) -> Array:

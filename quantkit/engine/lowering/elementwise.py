@@ -7,6 +7,7 @@ from math import inf, prod
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.acl_tables import add_acl_table
 from quantkit.engine.lowering.floats import add_float_node
 from quantkit.engine.lowering.look_ups import LookUp, can_be_channel, varying_axes
 from quantkit.engine.lowering.movement import reshaped
@@ -51,6 +52,8 @@ def elementwise(state: Lowering, node: ir.Node) -> None:
     if _already_clamped(state, node):
         state.define(node.outputs[0], state.quantized[required_input(node)])
     elif (look_up := _extended_look_up(state, node)) is not None:
+        if add_acl_table(state, node, look_up):
+            return
         add_float_node(state, node, "Its result is needed in float.", (look_up.source.shape, "float32"))
         state.look_ups[state.tensors[node.outputs[0]]] = look_up
     else:
@@ -61,7 +64,7 @@ def elementwise(state: Lowering, node: ir.Node) -> None:
 def _already_clamped(state: Lowering, node: ir.Node) -> bool:
     """Whether the layer that made the input has merged this activation into its output stage."""
     clamp, held = clamp_of(node, state.constants), state.quantized.get(required_input(node))
-    return clamp is not None and held is not None and clamp.low <= held.clamp.low and held.clamp.high <= clamp.high
+    return clamp is not None and held is not None and clamp.holds(held.clamp)
 
 
 def _extended_look_up(state: Lowering, node: ir.Node) -> LookUp | None:
@@ -117,7 +120,8 @@ def _binary(state: Lowering, node: ir.Node) -> None:
         for levels, shape in zip((first.levels, second.levels), shapes, strict=True)
     ]
     kind = Add if is_op(node, "Add") else Mul
-    operator = kind(first.affine, second.affine, quantizer.affine, quantizer.clamp, state.rounding)
+    rounding = state.rounding if kind is Add else state.source.rounding_where_biased
+    operator = kind(first.affine, second.affine, quantizer.affine, quantizer.clamp, rounding)
     shape = operator.output_shape(*(tensor.shape for tensor in inputs))
     # A gate with one value a channel is fastest when the channels are innermost.
     gated = rank > 2 and any(prod(tensor.shape[2:]) == 1 < prod(shape[2:]) for tensor in inputs)

@@ -147,7 +147,7 @@ def _quantizer(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     affine = quantizer_of(node, source.constants) if quantizes else affine_of(node, source.constants, inputs[0].dtype)
     if affine is None:
         raise ModelError("It has several scales.")
-    return Quantize(affine, rounding=source.options.rounding) if quantizes else Dequantize(affine), TAKES_EITHER
+    return Quantize(affine, rounding=source.rounding) if quantizes else Dequantize(affine), TAKES_EITHER
 
 
 _OPERATORS: dict[str, Callable[[Source, ir.Node, list[Tensor]], _Native]] = {

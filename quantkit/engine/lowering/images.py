@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.output_quantizers import OutputQuantizer
 from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import pool_window
@@ -29,9 +30,14 @@ def max_pool(state: Lowering, node: ir.Node) -> None:
 def average_pool(state: Lowering, node: ir.Node) -> None:
     quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
     window, with_padding = pool_window(node, held.levels.shape), bool(attribute(node, "count_include_pad", 0))
-    pool = AveragePool(held.affine, quantizer.affine, window, with_padding, quantizer.clamp, state.rounding)
+    pool = _averaging(state, held, quantizer, window, with_padding)
     levels = state.add_image_operator(node, pool, held.levels)
     state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))
+
+
+def _averaging(state: Lowering, x: Quantized, y: OutputQuantizer, window: Window, with_padding: bool) -> AveragePool:
+    rounding = state.rounding if x.affine == y.affine else state.source.rounding_where_biased
+    return AveragePool(x.affine, y.affine, window, with_padding, y.clamp, rounding)
 
 
 def reduce_mean(state: Lowering, node: ir.Node) -> None:
@@ -43,7 +49,7 @@ def reduce_mean(state: Lowering, node: ir.Node) -> None:
     require(rank in (3, 4) and (channels_first or axes == list(range(1, rank - 1))), "It is no mean over an image.")
     quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
     window = Window((prod(shape[axis] for axis in axes[:-1]), shape[axes[-1]]))
-    pool = AveragePool(held.affine, quantizer.affine, window, False, quantizer.clamp, state.rounding)
+    state.operators[node] = pool = _averaging(state, held, quantizer, window, False)
     keep = attribute(node, "keepdims", 1)
     result = tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
     action = Operation.of(pool, NEEDS_NHWC if channels_first else NEEDS_ORIGINAL)
@@ -76,7 +82,9 @@ def resize(state: Lowering, node: ir.Node) -> None:
     require(mode == "nearest" or not held.is_integer, "It interpolates integers.")
     height, width = sizes[image]
     factors = None if scales is None else (scales[image][0], scales[image][1])
-    operator = Resize(held.affine, result.affine, (height, width), mode, factors, coordinates, nearest)
+    rounding = state.source.rounding_where_biased
+    operator = Resize(held.affine, result.affine, (height, width), mode, factors, coordinates, nearest, rounding)
+    state.operators[node] = operator
     action = Operation.of(operator, NEEDS_NHWC if kept[1] else NEEDS_ORIGINAL)
     levels = state.add(name_of(node), action, [held.levels], tuple(sizes), result.affine.dtype)
     state.define(node.outputs[0], replace(result, levels=levels))

@@ -33,6 +33,7 @@ class _Ending:
     """What a layer takes in of the nodes behind it. `value` is the last tensor that it computes."""
 
     value: ir.Value
+    nodes: tuple[ir.Node, ...]
     biases: tuple[ir.Value, ...]
     output: Output
     clamp: Clamp = NO_CLAMP
@@ -42,7 +43,8 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
     """An Add of one constant a channel is a bias. Without a quantizer the output is float32."""
     value = node.outputs[0]
     if node.op_type.endswith("Integer"):
-        return _Ending(value, (), "int32")
+        return _Ending(value, (), (), "int32")
+    nodes: tuple[ir.Node, ...] = ()
     biases = [bias for bias in node.inputs[2:3] if bias is not None]
     for bias in biases:
         require(bias in state.constants, "Its bias is computed at run time.")
@@ -52,12 +54,12 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
         for term in (term for term in reader.inputs if term is not None and term in state.constants):
             shape = state.constants.shape(term)
             if len(shape) <= rank and prod(shape) in (1, channels) and varying_axes(shape, (0,) * rank) <= {axis}:
-                value, biases = reader.outputs[0], [*biases, term]
+                value, nodes, biases = reader.outputs[0], (reader,), [*biases, term]
     if (quantizer := state.source.output_quantizers.get(value)) is not None:
-        return _Ending(value, tuple(biases), quantizer.affine, quantizer.clamp)
+        return _Ending(value, nodes, tuple(biases), quantizer.affine, quantizer.clamp)
     if (reader := sole_consumer(value)) is not None and (clamp := clamp_of(reader, state.constants)) is not None:
-        return _Ending(reader.outputs[0], tuple(biases), "float32", clamp)
-    return _Ending(value, tuple(biases), "float32")
+        return _Ending(reader.outputs[0], (*nodes, reader), tuple(biases), "float32", clamp)
+    return _Ending(value, nodes, tuple(biases), "float32")
 
 
 def _input(state: Lowering, node: ir.Node) -> Quantized:
@@ -92,10 +94,12 @@ def _configure(
         groups = attribute(node, "group", 1)
         return make(shared, weights, bias, ending.output, window, groups, ending.clamp, state.rounding)
 
-    return state.source.remember((node, shared, window, ending), build)
+    state.operators[node] = layer = state.source.remember((node, shared, window, ending), build)
+    return layer
 
 
 def _define(state: Lowering, ending: _Ending, result: Tensor) -> None:
+    state.taken_in.update(ending.nodes)
     if isinstance(ending.output, Affine):
         state.define(ending.value, Quantized(result, ending.output, ending.clamp))
     else:

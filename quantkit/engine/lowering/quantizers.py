@@ -14,6 +14,7 @@ from quantkit.engine.lowering.look_ups import LookUp, channel_choices
 from quantkit.engine.lowering.output_quantizers import affine_of, quantizer_of
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.state import Lowering, Quantized
+from quantkit.engine.ops.acl_tables import requantize
 from quantkit.engine.ops.operator import require
 from quantkit.engine.plan import Alias, Kernel, Layouts, Operation, Tensor, Work
 from quantkit.errors import ModelError
@@ -99,7 +100,12 @@ def levels_of(state: Lowering, value: ir.Value, affine: Affine) -> Tensor:
     if held is not None and held.affine == affine:
         return held.levels
     if (value, affine) not in state.levels:
-        if (look_up := state.look_up(value)) is not None:
+        if held is not None and state.source.rounding_where_biased != "onnx":
+            levels = state.look_ups.get(held.levels) or LookUp(held.levels)
+            state.levels[value, affine] = add_table(
+                state, value, levels.then(partial(requantize, held.affine, affine)), affine
+            )
+        elif (look_up := state.look_up(value)) is not None:
             state.levels[value, affine] = add_table(
                 state, value, look_up.then(partial(_quantize, affine.quantize)), affine
             )

@@ -55,9 +55,12 @@ RULES: dict[str, Rule] = {
 }
 
 
-def lower(source: Source, shapes: Mapping[str, Shape | None]) -> ExecutionPlan:
-    """The steps that compute the outputs from inputs of these shapes, with one step for each float node."""
-    state = Lowering(source)
+def lower(source: Source, shapes: Mapping[str, Shape | None], state: Lowering | None = None) -> ExecutionPlan:
+    """The steps that compute the outputs from inputs of these shapes, with one step for each float node.
+
+    A caller that wants to know what became of each node passes a fresh `state`.
+    """
+    state = state or Lowering(source)
     inputs = {}
     for value in source.model.graph.inputs:
         if value not in source.constants:
@@ -66,8 +69,7 @@ def lower(source: Source, shapes: Mapping[str, Shape | None]) -> ExecutionPlan:
             inputs[name] = Tensor(name, shapes[name], dtype)
             state.receive(value, inputs[name])
     for node in source.nodes:
-        # A layer may have taken in the nodes behind it.
-        if node.outputs[0] not in state.tensors and not fold_from_shapes(state, node):
+        if node not in state.taken_in and not fold_from_shapes(state, node):
             _lower_node(state, node)
     outputs = {name_of(value): state.tensors[value] for value in source.outputs if value in state.tensors}
     constants = {name_of(v): np.asarray(state.known(v)) for v in source.outputs if v not in state.tensors}

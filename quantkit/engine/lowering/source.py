@@ -8,8 +8,10 @@ import onnx_ir as ir
 from quantkit.engine.lowering.constants import Constants, is_qdq
 from quantkit.engine.lowering.output_quantizers import find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
+from quantkit.graph.record import recorded_target
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
+from quantkit.numerics.rounding import Rounding
 from quantkit.options.engine import EngineOptions
 
 T = TypeVar("T")
@@ -27,6 +29,11 @@ class Source:
         self, model: ir.Model, outputs: Sequence[ir.Value], options: EngineOptions, parameters: Mapping[ir.Value, Array]
     ) -> None:
         self.model, self.outputs, self.options = model, outputs, options
+        self.rounding: Rounding = options.rounding or "acl"
+        # ACL's Mul and rescaling pool are biased. Only the scales of a file that was made for ACL make up for that.
+        self.rounding_where_biased: Rounding = options.rounding or (
+            "acl" if recorded_target(model) == "acl" else "onnx"
+        )
         needed = nodes_needed(model.graph, outputs)
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]

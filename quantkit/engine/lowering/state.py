@@ -43,7 +43,7 @@ class Lowering:
     """The state of one lowering."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.constants, self.rounding = source, source.constants, source.options.rounding
+        self.source, self.constants, self.rounding = source, source.constants, source.rounding
         self.steps: list[Step] = []
         self.tensors: dict[ir.Value, Tensor] = {}
         self.quantized: dict[ir.Value, Quantized] = {}
@@ -51,6 +51,9 @@ class Lowering:
         self.by_channel: dict[ir.Value, tuple[Tensor, ChannelAffine]] = {}
         self.look_ups: dict[Tensor, LookUp] = {}
         self.views: dict[Tensor, tuple[Tensor, View]] = {}
+        # The operator of each layer, pool and Resize, and the nodes that a layer computes along with its own.
+        self.operators: dict[ir.Node, Operator] = {}
+        self.taken_in: set[ir.Node] = set()
         self.from_shapes: dict[ir.Value, Array] = {}
         # What ONNX Runtime computes, and the levels made of that. Float readers get such values without a detour.
         self.floating: set[Tensor] = set()
@@ -90,6 +93,7 @@ class Lowering:
 
     def add_image_operator(self, node: ir.Node, operator: Operator, x: Tensor) -> Tensor:
         """Add an operator on the channel-last form of a tensor with one or two image axes."""
+        self.operators[node] = operator
         batch, *image, channels = operator.output_shape(four_axes(Layout.NHWC.shape(x.shape)))
         shape = batch, channels, *image[4 - len(x.shape) :]
         return self.add(name_of(node), Operation.of(operator), [x], shape, operator.types[-1])

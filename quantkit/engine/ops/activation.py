@@ -20,6 +20,10 @@ class Clamp:
     def __post_init__(self) -> None:
         require(self.low <= self.high, f"An activation's lower bound {self.low} is above its upper bound {self.high}.")
 
+    def holds(self, other: "Clamp") -> bool:
+        """Whether this changes nothing behind the other."""
+        return self.low <= other.low and other.high <= self.high
+
     def levels(self, output: Affine, rounding: Rounding) -> tuple[int, int]:
         """The bounds as levels of the output. ACL rounds their halves away from zero, and ONNX to even."""
         with np.errstate(over="ignore"):

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.operator import Shape, check_affine, require
 from quantkit.numerics.affine import Affine, Array
-from quantkit.numerics.rounding import Rounding, round_half_away, shift_half_up
+from quantkit.numerics.rounding import Rounding, fma, round_half_away, shift_half_up
 
 ADD_FRACTION_BITS = 11
+MUL_FRACTION_BITS = 18
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Add(Binary):
         if self.rounding == "onnx":
             offset = self.output.zero_point - (first * self.first.zero_point + second * self.second.zero_point)
         else:
-            offset = _fma(-self.second.zero_point, second, _fma(-self.first.zero_point, first, self.output.zero_point))
+            offset = fma(-self.second.zero_point, second, fma(-self.first.zero_point, first, self.output.zero_point))
         return float(first), float(second), float(offset)
 
     @cached_property
@@ -73,9 +73,12 @@ class Add(Binary):
 
     def reference(self, *inputs: Array) -> Array:
         a, b = (x.astype(np.int64) for x in inputs)
-        if self.fixed_terms is None:
+        if self.rounding == "onnx":
             first, second, offset = self.float_terms
-            levels = np.rint(_fma(a, first, _fma(b, second, offset)))
+            levels = np.rint(fma(a, first, fma(b, second, offset)))
+        elif self.fixed_terms is None:
+            first, second, offset = self.float_terms
+            levels = np.rint(a.astype(np.float32) * first + offset + b.astype(np.float32) * second)
         else:
             first, second, offset = self.fixed_terms
             levels = shift_half_up(shift_half_up(a * first + b * second + offset, 3), ADD_FRACTION_BITS - 3)
@@ -84,20 +87,26 @@ class Add(Binary):
 
 @dataclass(frozen=True)
 class Mul(Binary):
-    """The product of the centred levels, scaled in float32 with halves going to even, under every rounding."""
+    """The product of the centred levels: in ACL's fixed point where ACL uses it, otherwise in float32."""
 
     @property
     def ratio(self) -> float:
         """first scale * second scale / output scale, in float32."""
         return float(np.float32(self.first.scale) * np.float32(self.second.scale) / np.float32(self.output.scale))
 
+    @property
+    def fixed_ratio(self) -> int | None:
+        """The ratio cut to 18 fraction bits, or None where a product might not fit the other 14."""
+        fits = self.ratio * 2**16 + self.output.zero_point <= 2**13 - 1
+        return int(self.ratio * 2**MUL_FRACTION_BITS) if fits and self.rounding != "onnx" else None
+
     def reference(self, *inputs: Array) -> Array:
-        a, b = (x.astype(np.float32) for x in inputs)
-        product = (a - self.first.zero_point) * (b - self.second.zero_point)
-        levels = np.rint(product * np.float32(self.ratio) + self.output.zero_point)
-        return np.asarray(np.clip(levels, *self.levels), self.output.dtype)
-
-
-def _fma(level: ArrayLike, factor: ArrayLike, addend: ArrayLike) -> Array:
-    """level * factor + addend, rounded once to float32. An 8-bit level times a float32 is exact in float64."""
-    return np.asarray(np.asarray(level, np.float64) * np.asarray(factor) + np.asarray(addend), np.float32)
+        a, b = (x.astype(np.int64) - own.zero_point for x, own in zip(inputs, (self.first, self.second), strict=True))
+        if self.rounding == "onnx":
+            steps = np.rint((a * b).astype(np.float32) * self.ratio + self.output.zero_point) - self.output.zero_point
+        elif self.fixed_ratio is None:
+            product = self.first.dequantize(inputs[0]) * self.second.dequantize(inputs[1])
+            steps = np.rint(product * (1 / np.float32(self.output.scale)))
+        else:
+            steps = shift_half_up(shift_half_up(a * b * self.fixed_ratio >> 8, 8), 2)
+        return np.asarray(np.clip(steps + self.output.zero_point, *self.levels), self.output.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.engine.ops.movement import Transpose
 from quantkit.engine.ops.operator import Shape, check_affine, image_shape, require
 from quantkit.numerics.affine import Affine, Array
-from quantkit.numerics.rounding import Rounding
+from quantkit.numerics.rounding import ACL_BLOCK, Rounding
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Quantize:
 
     def multiplied(self, sample_size: int) -> int:
         """How many leading values of a sample are multiplied by 1 / scale: ACL divides only after its blocks of 16."""
-        return 0 if self.rounding == "onnx" else sample_size - sample_size % 16
+        return 0 if self.rounding == "onnx" else sample_size - sample_size % ACL_BLOCK
 
     def output_shape(self, *shapes: Shape) -> Shape:
         shape = Transpose("uint8", True).output_shape(*shapes) if self.channels_first else image_shape(*shapes)

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.numerics.affine import Array, LevelType
-from quantkit.numerics.rounding import Rule, round_in_float, round_once, round_twice
+from quantkit.numerics.rounding import Rule, round_half_away, round_in_float, round_once, round_twice
 
 
 @dataclass(frozen=True, eq=False)
 class Requantize:
-    """clamp(round(accumulator * scale) + zero_point, low, high), where scale = multiplier * 2^-31 * 2^-shift."""
+    """clamp(round(accumulator * scale) + zero_point, low, high), where scale = multiplier * 2^-31 * 2^-shift.
+
+    The "quotient" rule divides by the scale instead.
+    """
 
     rule: Rule
     multiplier: Array
@@ -29,6 +32,8 @@ class Requantize:
         """8-bit levels."""
         if self.rule == "float":
             steps = round_in_float(accumulator, self.scale)
+        elif self.rule == "quotient":
+            steps = round_half_away(accumulator.astype(np.float32) / self.scale)
         else:
             steps = (round_once if self.rule == "single" else round_twice)(accumulator, self.multiplier, self.shift)
         return np.asarray(np.clip(steps + self.zero_point, self.low, self.high), self.dtype)

@@ -1,6 +1,6 @@
 """Max and average pooling. A global pool is one whose window is the whole image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from quantkit.engine.ops.output_stage import Requantize
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine, Array, LevelType
 from quantkit.numerics.multiplier import fixed_point, fixed_point_reciprocal
-from quantkit.numerics.rounding import Rounding
+from quantkit.numerics.rounding import ACL_BLOCK, Rounding
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class AveragePool:
-    """The mean of each window: by ACL's formula if input and output are quantized alike, otherwise in float32."""
+    """The mean of each window. ACL has one formula if input and output are quantized alike, and one if not."""
 
     input: Affine
     output: Affine
@@ -54,29 +54,40 @@ class AveragePool:
 
     @property
     def follows_acl(self) -> bool:
-        """Whether ACL's fixed-point formula covers this pool."""
+        """Whether ACL has this pool, with an offset that float32 resolves."""
         counts_padding = self.count_include_pad and any(self.window.pads)
-        return self.rounding != "onnx" and self.input == self.output and not counts_padding
+        usable = self.input.dtype == self.output.dtype and 2**-60 < self.input.scale / self.output.scale < 2**12
+        return self.rounding != "onnx" and usable and not counts_padding
 
     def output_shape(self, *shapes: Shape) -> Shape:
         return _pooled_shape(self.window, *shapes)
 
-    def averaging(self, height: int, width: int) -> tuple[Array, Requantize]:
-        """What to add to each window's sum of levels and the stage that divides it, both [rows, columns, 1]."""
+    def averaging(self, height: int, width: int, channels: int) -> tuple[Array, dict[range, Requantize]]:
+        """What to add to each window's sum, and the stage that divides it, both [rows, columns, 1], by channels."""
         present = self._counts(height, width, padding=False)
         low, high = self.activation.levels(self.output, self.rounding)
-        if self.follows_acl:
+        if not self.follows_acl:
+            divisor = self._counts(height, width, self.count_include_pad).astype(np.float32)
+            scale = np.float32(self.input.scale) / (np.float32(self.output.scale) * divisor)
+            stage = Requantize("float", *fixed_point(scale), self.output.zero_point, low, high, self.output.dtype)
+            return -self.input.zero_point * present, {range(channels): stage}
+        if self.input == self.output:
             stage = Requantize("single", *fixed_point_reciprocal(present), 0, low, high, self.output.dtype)
-            return np.zeros_like(present), stage
-        divisor = self._counts(height, width, self.count_include_pad).astype(np.float32)
-        scale = np.float32(self.input.scale) / (np.float32(self.output.scale) * divisor)
-        stage = Requantize("float", *fixed_point(scale), self.output.zero_point, low, high, self.output.dtype)
-        return -self.input.zero_point * present, stage
+            return np.zeros_like(present), {range(channels): stage}
+        ratio = np.float32(self.output.scale) / np.float32(self.input.scale)
+        quotient = ratio / (1 / present.astype(np.float32))
+        offset = self.output.zero_point - int(np.float32(self.input.zero_point) / ratio)
+        stage = Requantize("float", *fixed_point(1 / quotient), offset, low, high, self.output.dtype)
+        (multiplier, shift), blocked = fixed_point(quotient), channels - channels % ACL_BLOCK
+        dividing = replace(stage, rule="quotient", multiplier=multiplier, shift=shift)
+        stages = {range(blocked): stage, range(blocked, channels): dividing}
+        return np.zeros_like(present), stages
 
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
-        bias, stage = self.averaging(*x.shape[1:3])
-        return stage.apply(sum((seen.astype(np.int64) for _, _, seen in self.window.slide(x, 0)), bias))
+        bias, stages = self.averaging(*x.shape[1:])
+        sums = sum((seen.astype(np.int64) for _, _, seen in self.window.slide(x, 0)), bias)
+        return np.concatenate([stage.apply(sums[..., own]) for own, stage in stages.items()], -1)
 
     def _counts(self, height: int, width: int, padding: bool) -> Array:
         (_, rows), (_, columns) = self.window.inside(0, height, padding), self.window.inside(1, width, padding)

@@ -49,7 +49,11 @@ def test_pools(cpu):
             numbers(rng, 2, 4, 2), numbers(rng, 1, 3, 2), numbers(rng, 0, 1, 4), numbers(rng, 1, 2, 2), pick(rng, 0, 1)
         )
         window = pick(rng, sliding, sliding, Window(shape[1:3]))
-        output, rounding = pick(rng, source, affine(rng)), pick(rng, "acl", "onnx")
+        # Half the scale gives exact halves, which ACL's last channels round differently.
+        output, rounding = (
+            pick(rng, source, affine(rng), affine(rng, source.scale / 2, source.dtype)),
+            pick(rng, "acl", "onnx"),
+        )
         average = AveragePool(source, output, window, pick(rng, False, True), clamp(rng), rounding)
         pool = pick(rng, MaxPool(source.dtype, window), average, average)
         check_kernel(pool, [levels(rng, shape, source.dtype)], cpu, threads)
@@ -60,7 +64,7 @@ def test_resize(cpu):
     for rng, shape, threads in draws(4):
         source = affine(rng)
         how = pick(rng, "nearest", "linear"), None, pick(rng, *get_args(Coordinates)), pick(rng, *get_args(Nearest))
-        resize = Resize(source, pick(rng, source, affine(rng)), numbers(rng, 1, 40, 2), *how)
+        resize = Resize(source, pick(rng, source, affine(rng)), numbers(rng, 1, 40, 2), *how, pick(rng, "acl", "onnx"))
         check_kernel(resize, [levels(rng, shape, source.dtype)], cpu, threads)
 
 

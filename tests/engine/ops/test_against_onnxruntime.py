@@ -110,7 +110,8 @@ def test_pools():
         np.testing.assert_array_equal(MaxPool(source.dtype, own).reference(nhwc(x)), largest)
         real = source.dequantize(x)
         mean = onnx_runtime("AveragePool", real, ceil_mode=own.ceil_mode, count_include_pad=include, **attributes)
-        assert_nearest_level(AveragePool(source, output, own, include).reference(nhwc(x)), mean, output)
+        pool = AveragePool(source, output, own, include, rounding="onnx")
+        assert_nearest_level(pool.reference(nhwc(x)), mean, output)
 
 
 @pytest.mark.parametrize(("mode", "coordinates"), list(product(("nearest", "linear"), get_args(Coordinates))))

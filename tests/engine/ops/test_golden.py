@@ -5,7 +5,7 @@ from quantkit.engine.ops.convolution import Convolution
 from tests.engine.golden import golden_cases
 
 
-@pytest.mark.parametrize(("rounding", "count"), [("acl", 126), ("acl-24", 116)])
+@pytest.mark.parametrize(("rounding", "count"), [("acl", 162), ("acl-24", 152)])
 def test_references_match_acl(rounding, count):
     cases = list(golden_cases(rounding))
     assert len(cases) == count

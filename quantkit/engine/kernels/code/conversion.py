@@ -8,6 +8,7 @@ from quantkit.engine.kernels.code.vectors import first_lanes, load_first, narrow
 def quantize_rows(
     b: Emitter,
     cpu: Cpu,
+    divides: bool,
     *,
     source: Value,
     source_pitch: Value,
@@ -22,6 +23,7 @@ def quantize_rows(
 ) -> None:
     """The first `multiplied` floats from `source` are scaled by the reciprocal, and the rest are divided.
 
+    `divides` says that there are none of the first kind.
     Gains and offsets go by column, or if `by_row` each row has its own, repeated to fill four vectors.
     Terms: the scale, its reciprocal and the zero point.
     """
@@ -35,10 +37,12 @@ def quantize_rows(
             gain, offset = (b.load(values + (own + start) * 4, F32, cpu.lanes) for values in (gains, offsets))
             return real * gain + offset
 
-        with b.either((columns - column).at_most(multiplied - index) >= cpu.width) as (plain, edge):
+        whole = columns - column if divides else (columns - column).at_most(multiplied - index)
+        with b.either(whole >= cpu.width) as (plain, edge):
             with plain:
                 reals = [adjusted(b.load(source + (index + start) * 4, F32, cpu.lanes), start) for start in starts]
-                b.store(destination, narrowed(cpu, [rounded(real * reciprocal, zero_point) for real in reals]))
+                quotients = [real / scale if divides else real * reciprocal for real in reals]
+                b.store(destination, narrowed(cpu, [rounded(steps, zero_point) for steps in quotients]))
             with edge:
                 levels = []
                 for start in starts:

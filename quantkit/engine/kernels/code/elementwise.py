@@ -50,16 +50,30 @@ def add_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     return _clamped(b, cpu, terms, lambda x, y: (x * first_factor + y * second_factor + offset) >> 11)
 
 
-def add_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
+def add_in_float(b: Emitter, cpu: Cpu, terms: Value, fused: bool = False) -> Mapping:
     """Terms: low, high, the lowest level of each operand, then as float32 two ratios and an offset, then a shift."""
     first_lowest, second_lowest, shift = (b.load(terms + at, I32) for at in (8, 12, 28))
     first_ratio, second_ratio, offset = (b.load(terms + at, F32) for at in (16, 20, 24))
 
     def add(x: Value, y: Value) -> Value:
-        partial = fma(cpu, (y + second_lowest).to(F32), second_ratio, offset)
-        return rounded(fma(cpu, (x + first_lowest).to(F32), first_ratio, partial), shift)
+        x, y = (x + first_lowest).to(F32), (y + second_lowest).to(F32)
+        if fused:
+            return rounded(fma(cpu, x, first_ratio, fma(cpu, y, second_ratio, offset)), shift)
+        return rounded(x * first_ratio + offset + y * second_ratio, shift)
 
     return _clamped(b, cpu, terms, add)
+
+
+def add_by_fma(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
+    """The same terms, with ONNX Runtime's roundings."""
+    return add_in_float(b, cpu, terms, fused=True)
+
+
+def multiply_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: low, high, two zero points, a ratio, and an offset that holds the rounding of both of ACL's shifts."""
+    first_zero, second_zero, ratio, offset = (b.load(terms + at, I32) for at in (8, 12, 16, 20))
+    first_zero, second_zero = first_zero & 255, second_zero & 255
+    return _clamped(b, cpu, terms, lambda x, y: ((x - first_zero) * (y - second_zero) * ratio + offset) >> 18)
 
 
 def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
@@ -70,6 +84,17 @@ def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     return _clamped(
         b, cpu, terms, lambda x, y: rounded(((x - first_zero) * (y - second_zero)).to(F32) * ratio + zero_point, shift)
     )
+
+
+def multiply_real_values(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
+    """Terms: low, high, three zero points, then as float32 two scales and the reciprocal of the output's."""
+    first_zero, second_zero, zero_point = (b.load(terms + at, I32) for at in (8, 12, 16))
+    first, second, last = (b.load(terms + at, F32) for at in (20, 24, 28))
+
+    def multiply(x: Value, y: Value) -> Value:
+        return rounded(((x - first_zero).to(F32) * first) * ((y - second_zero).to(F32) * second) * last, zero_point)
+
+    return _clamped(b, cpu, terms, multiply)
 
 
 def _clamped(b: Emitter, cpu: Cpu, terms: Value, formula: Callable[[Value, Value], Value]) -> Mapping:

@@ -5,13 +5,22 @@ from typing import Literal
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, I32, I64, Emitter, Value
-from quantkit.engine.kernels.code.vectors import ROUNDER, ROUNDER_BITS, fma, narrowed, rounded, store_first
+from quantkit.engine.kernels.code.vectors import (
+    ROUNDER,
+    ROUNDER_BITS,
+    fma,
+    narrowed,
+    rounded,
+    rounded_away,
+    store_first,
+)
 
-Form = Literal["int32", "float32", "float", "single", "double", "single by fma", "double by fma"]
+Form = Literal["int32", "float32", "float", "quotient", "single", "double", "single by fma", "double by fma"]
 PARAMETER_COUNTS: dict[Form, int] = {
     "int32": 0,
     "float32": 2,
     "float": 1,
+    "quotient": 1,
     "single": 4,
     "double": 4,
     "single by fma": 1,
@@ -77,6 +86,8 @@ class Finisher:
             return (real * factors[0] + factors[1]).at_least(self.low).at_most(self.high)
         if self.form == "float":
             return rounded(real * factors[0], self.zero_point)
+        if self.form == "quotient":
+            return rounded_away(real / factors[0], self.zero_point)
         if self.form == "double by fma":
             real = fma(self.cpu, real, factors[0], ROUNDER) - ROUNDER
         return fma(self.cpu, real, factors[-1], ROUNDER).view(I32) + (self.zero_point - ROUNDER_BITS)

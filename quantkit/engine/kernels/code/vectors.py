@@ -42,6 +42,13 @@ def rounded(real: Value, plus: Operand = 0) -> Value:
     return bits + (bits.like(plus) - ROUNDER_BITS)
 
 
+def rounded_away(real: Value, plus: Operand = 0) -> Value:
+    """Like `rounded`, with halves going away from zero."""
+    even = (real + ROUNDER) - ROUNDER
+    step = (real > 0.0).where(real.like(1.0), -1.0)
+    return rounded(((real - even) * step >= 0.5).where(even + step, even), plus)
+
+
 def fma(cpu: Cpu, x: Value, factor: Operand, addend: Operand) -> Value:
     """x * factor + addend, rounded once. Without the instruction, that is certain only for an x of a few bits."""
     return (FMA if cpu.has_fma else FMA_IN_DOUBLE).apply(x.like(addend), x, x.like(factor)).view(F32)

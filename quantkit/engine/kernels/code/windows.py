@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
-from quantkit.engine.kernels.code.vectors import narrowed, rounded, store_first, widened
+from quantkit.engine.kernels.code.vectors import first_lanes, fma, narrowed, rounded, rounded_away, store_first, widened
+from quantkit.numerics.rounding import ACL_BLOCK
 
 
 def reduce_windows(
@@ -50,6 +51,7 @@ def blend_corners(
     b: Emitter,
     cpu: Cpu,
     vectors: int,
+    as_acl: bool,
     *,
     source: Value,
     records: Value,
@@ -58,16 +60,27 @@ def blend_corners(
     target: Value,
     terms: Value,
 ) -> None:
-    """A record is four offsets, then the float32 shares of right and bottom. Terms: two zero points and a ratio."""
+    """A record is four offsets, then the float32 shares of right and bottom. Terms: two zero points and a ratio.
+
+    ACL blends the levels themselves, so for it the zero points are those of the level 0.
+    """
     input_zero, output_zero, ratio = b.load(terms, I32), b.load(terms + 4, I32), b.load(terms + 8, F32)
     size = vectors * cpu.lanes
     with b.loop(pixels) as pixel, b.loop(channels, size) as channel:
         record = records + pixel * 24
         corners = [widened(b, cpu, source + b.offset(record, corner) + channel, vectors) for corner in range(4)]
         right, bottom = b.load(record + 16, F32), b.load(record + 20, F32)
-        levels = []
+        levels: list[Value] = []
         for four in zip(*corners, strict=True):
             top_left, top_right, bottom_left, bottom_right = ((corner - input_zero).to(F32) for corner in four)
+            if as_acl:
+                left, top = right.like(1.0) - right, bottom.like(1.0) - bottom
+                plain = fused = top_right * (right * top)
+                for x, weight in ((top_left, left * top), (bottom_left, left * bottom), (bottom_right, right * bottom)):
+                    plain, fused = plain + x * weight, fma(cpu, x, weight, fused)
+                in_blocks = first_lanes((channels & -ACL_BLOCK) - channel - len(levels) * cpu.lanes, cpu.lanes)
+                levels.append(rounded_away(in_blocks.where(plain, fused), output_zero))
+                continue
             upper, lower = _blend(top_left, top_right, right), _blend(bottom_left, bottom_right, right)
             levels.append(rounded(_blend(upper, lower, bottom) * ratio, output_zero))
         store_first(cpu, target + pixel * channels + channel, narrowed(cpu, levels).part(0, size), channels - channel)

@@ -1,14 +1,25 @@
 """Max and average pools."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from quantkit.engine.kernels.gpu.bytewise import take_channels
-from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, storage_offset, window_parameters
+from quantkit.engine.kernels.gpu.dispatch import (
+    Dispatch,
+    Image,
+    Shader,
+    ceil_div,
+    storage_offset,
+    stored,
+    window_parameters,
+)
 from quantkit.engine.kernels.gpu.output_stage import multipliers_and_shifts, rule_number, stage_parameters
+from quantkit.engine.ops.output_stage import Requantize
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.numerics.affine import Array
 
 _THREADS = 256
 
@@ -16,23 +27,42 @@ _THREADS = 256
 def pool(operator: MaxPool | AveragePool, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
     (x,), channels = inputs, y.shape[3]
     if channels % 4 == 0:
-        return [_pool_words(operator, x, y)]
+        return [_pool_words(operator, x, y, channels)]
     padded = ceil_div(channels, 4) * 4
     wide_x, wide_y = Image.new((*x.shape[:3], padded)), Image.new((*y.shape[:3], padded))
     widen = take_channels(x, wide_x, np.arange(padded) % channels)
-    return [widen, _pool_words(operator, wide_x, wide_y), take_channels(wide_y, y, np.arange(channels))]
+    return [widen, _pool_words(operator, wide_x, wide_y, channels), take_channels(wide_y, y, np.arange(channels))]
 
 
-def _pool_words(operator: MaxPool | AveragePool, x: Image, y: Image) -> Dispatch:
+def _pool_words(operator: MaxPool | AveragePool, x: Image, y: Image, channels: int) -> Dispatch:
     stage, offset, constants = None, 0, np.zeros(4, np.int32)
+    thresholds, dividing_from = constants, y.shape[3]
     if isinstance(operator, AveragePool):
-        bias, stage = operator.averaging(*x.shape[1:3])
+        bias, stages = operator.averaging(x.shape[1], x.shape[2], channels)
+        (first, stage), *others = stages.items()
+        rows = bias * 0
+        for _, dividing in others:
+            (thresholds, rows), dividing_from = _thresholds(dividing), first.stop
         offset = storage_offset(operator.input.dtype)
-        constants = np.concatenate([bias, *multipliers_and_shifts(stage), bias * 0], axis=-1).astype(np.int32)
+        constants = np.concatenate([bias, *multipliers_and_shifts(stage), rows], axis=-1).astype(np.int32)
     taps = prod(operator.window.kernel)
     shares = 64 if taps > 1024 else 8 if taps > 32 else 1
     shader = Shader.of("requantize", "pool", SHARES=shares, IS_MAX=stage is None, RULE=rule_number(stage))
     parameters = window_parameters(operator.window, x, y) | stage_parameters(stage)
-    parameters |= {"words": y.shape[3] // 4, "storage_offset": offset}
+    parameters |= {"words": y.shape[3] // 4, "storage_offset": offset, "dividing_from": dividing_from // 4}
     workgroups = ceil_div(prod(y.shape) // 4 * shares, _THREADS)
-    return Dispatch("pool", shader, workgroups, parameters, (x.slot,), y.slot, constants)
+    return Dispatch("pool", shader, workgroups, parameters, (x.slot,), y.slot, constants, thresholds)
+
+
+def _thresholds(stage: Requantize) -> tuple[Array, Array]:
+    """For each distinct scale, the least sum that gives each level or a higher one; and each position's row of those.
+
+    A GPU may divide inexactly, so the shader searches these in place of dividing.
+    """
+    shape = stage.shift.shape
+    _, firsts, rows = np.unique(stage.scale, return_index=True, return_inverse=True)
+    stage = replace(stage, multiplier=stage.multiplier.flat[firsts][:, None], shift=stage.shift.flat[firsts][:, None])
+    below = np.full((len(firsts), 256), -(2**31))
+    for bit in reversed(range(32)):
+        below += (stored(stage.apply(below + 2**bit)) < np.arange(256)) * 2**bit
+    return np.minimum(below + 1, 2**31 - 1).astype(np.int32), rows.reshape(shape)

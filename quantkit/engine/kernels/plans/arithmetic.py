@@ -11,7 +11,7 @@ from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
 from quantkit.engine.kernels.plans.rows import RowMap, Rows, copy_rows, gather
 from quantkit.engine.kernels.steps import Step, Tensor
-from quantkit.engine.ops.arithmetic import ADD_FRACTION_BITS, Add, Mul
+from quantkit.engine.ops.arithmetic import ADD_FRACTION_BITS, MUL_FRACTION_BITS, Add, Mul
 from quantkit.engine.ops.operator import Shape
 
 
@@ -72,11 +72,18 @@ def _row_map(operator: Add | Mul, cpu: Cpu) -> RowMap:
     bounds = (level + shift for level in operator.levels)
     if isinstance(operator, Mul):
         zeros = int(operator.first.zero_point) + first_shift, int(operator.second.zero_point) + second_shift
-        numbers = terms(*bounds, *zeros, operator.ratio, float(operator.output.zero_point), shift)
-        return RowMap(cpu, elementwise.multiply_in_float, numbers)
+        zero_point = operator.output.zero_point + shift
+        if operator.rounding == "onnx":
+            numbers = terms(*bounds, *zeros, operator.ratio, float(operator.output.zero_point), shift)
+            return RowMap(cpu, elementwise.multiply_in_float, numbers)
+        if operator.fixed_ratio is None:
+            scales = operator.first.scale, operator.second.scale, float(1 / np.float32(operator.output.scale))
+            return RowMap(cpu, elementwise.multiply_real_values, terms(*bounds, *zeros, zero_point, *scales))
+        offset = (zero_point << MUL_FRACTION_BITS) + (1 << 15) + (1 << (MUL_FRACTION_BITS - 1))
+        return RowMap(cpu, elementwise.multiply_in_fixed_point, terms(*bounds, *zeros, operator.fixed_ratio, offset))
     if operator.fixed_terms is None:
         numbers = terms(*bounds, -first_shift, -second_shift, *operator.float_terms, shift)
-        return RowMap(cpu, elementwise.add_in_float, numbers)
+        return RowMap(cpu, elementwise.add_by_fma if operator.rounding == "onnx" else elementwise.add_in_float, numbers)
     first, second, offset = operator.fixed_terms
     halves = (1 << 2) + (1 << (ADD_FRACTION_BITS - 1))
     offset += halves + (shift << ADD_FRACTION_BITS) - first * first_shift - second * second_shift

@@ -87,6 +87,7 @@ class _Quantizer:
         return call(
             quantize_rows,
             self.cpu,
+            not self.multiplied,
             source=sample.at(4 * start).holding(4 * ((rows - 1) * pitch + columns)),
             source_pitch=pitch,
             rows=rows,

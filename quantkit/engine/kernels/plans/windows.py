@@ -33,16 +33,22 @@ def plan_pool(pool: MaxPool | AveragePool, step: Step, machine: Machine) -> Kern
     _, height, width, channels = step.inputs[0].shape
     (top, rows), (left, columns) = pool.window.inside(0, height), pool.window.inside(1, width)
     fields = [(top[:, None] * width + left) * channels, rows[:, None], columns]
-    finish = None
-    if isinstance(pool, AveragePool):
-        bias, stage = pool.averaging(height, width)
-        finish = finish_of(stage)
-        fields.append(bias[..., 0] - stored(0, pool.input.dtype) * np.outer(rows, columns))
-        fields += [values[..., 0].view(np.int32) for values in finish.parameters]
     steps = pool.window.dilations[0] * width * channels, pool.window.dilations[1] * channels
-    reducer = _Reducer(step, machine.cpu, _records(fields), steps, finish)
-    tasks = [[reducer.call(*part)] for part in _parts(step, machine, prod(pool.window.kernel))]
-    return KernelPlan("average of windows" if finish else "maximum of windows", [tasks])
+    parts = _parts(step, machine, prod(pool.window.kernel))
+    if isinstance(pool, MaxPool):
+        reducer = _Reducer(step, machine.cpu, _records(fields), steps, None)
+        return KernelPlan("maximum of windows", [[[reducer.call(*part)] for part in parts]])
+    bias, stages = pool.averaging(height, width, channels)
+    fields.append(bias[..., 0] - stored(0, pool.input.dtype) * np.outer(rows, columns))
+    tasks: list[Task] = [[] for _ in parts]
+    for covered, stage in stages.items():
+        finish = finish_of(stage)
+        parameters = [values[..., 0].view(np.int32) for values in finish.parameters]
+        reducer = _Reducer(step, machine.cpu, _records([*fields, *parameters]), steps, finish)
+        for task, (image, pixels, own) in zip(tasks, parts, strict=True):
+            if both := range(max(own.start, covered.start), min(own.stop, covered.stop)):
+                task.append(reducer.call(image, pixels, both))
+    return KernelPlan("average of windows", [tasks])
 
 
 def plan_resize(resize: Resize, step: Step, machine: Machine) -> KernelPlan:
@@ -98,12 +104,14 @@ def _blend_tasks(resize: Resize, step: Step, machine: Machine) -> Iterator[Task]
     corners = [(row[:, None] * width + column) * channels for row in rows for column in columns]
     records = _records([*corners, across.view(np.int32), down.view(np.int32)[:, None]])
     table, reach = Rows(constant(records), records.strides[0]), int(records[:, :4].max()) + channels + cpu.width
-    numbers = terms(*(stored(own.zero_point, own.dtype) for own in (resize.input, resize.output)), resize.ratio)
+    zeros = (stored(0 if resize.follows_acl else own.zero_point, own.dtype) for own in (resize.input, resize.output))
+    numbers = terms(*zeros, resize.ratio)
     for image, pixels in ((i, part) for i in range(x.shape[0]) for part in split(len(records), machine.threads)):
         blend = call(
             blend_corners,
             cpu,
             _vectors(cpu, channels),
+            resize.follows_acl,
             source=readable(x).at(image * height * width * channels).holding(reach),
             records=table.at(pixels.start).holding(len(pixels), table.pitch),
             pixels=len(pixels),

@@ -43,7 +43,7 @@ def check(device, operator, *shapes):
     np.testing.assert_array_equal(on_gpu(device, operator, inputs), operator.reference(*inputs), strict=True)
 
 
-@pytest.mark.parametrize(("rounding", "count"), [("acl", 124), ("acl-24", 114)])
+@pytest.mark.parametrize(("rounding", "count"), [("acl", 160), ("acl-24", 150)])
 def test_golden_vectors(gpu, rounding, count):
     cases = [case for case in golden_cases(rounding) if has_shader(case.operator)]
     assert len(cases) == count
@@ -109,6 +109,7 @@ def other_operators():
     yield MaxPool("int8", Window((3, 2), (2, 2), (1, 0, 1, 1), ceil_mode=True)), image
     yield AveragePool(a, c, Window((40, 33))), (2, 40, 33, 4)
     yield AveragePool(a, b, Window((3, 3), pads=(1, 1, 1, 1)), count_include_pad=True), image
+    yield AveragePool(a, Affine(a.scale / 2, 9, a.dtype), Window((2, 2), pads=(1, 1, 0, 0))), (2, 7, 5, 22)
     yield Concat((a, b, c), c), image, (2, 7, 5, 1), (2, 7, 5, 4)
     yield Concat((a, a), a, axis=1), image, (2, 3, 5, 6)
     yield GatherChannels("uint8", (5, 0, 3)), image

@@ -1,5 +1,5 @@
 // Max or average pool of four channels. SHARES threads split a window, since a global pool has few outputs.
-// For an average, `constants` has the bias, multiplier and shift of each output position.
+// For an average, `constants` has the bias, multiplier and shift of each output position, and its row of `tables`.
 
 const THREADS = 256;
 const WORDS = THREADS / SHARES;
@@ -8,6 +8,17 @@ var<workgroup> parts: array<vec4<i32>, THREADS>;
 
 fn combine(a: vec4<i32>, b: vec4<i32>) -> vec4<i32> {
     return select(a + b, max(a, b), IS_MAX == 1);
+}
+
+// The highest level whose threshold a sum reaches.
+fn search(sums: vec4<i32>, row: i32) -> vec4<i32> {
+    var levels = vec4(0);
+    for (var bit = 128; bit > 0; bit >>= 1u) {
+        let at = levels + bit + row * 256;
+        let thresholds = bitcast<vec4<i32>>(vec4(tables[at.x], tables[at.y], tables[at.z], tables[at.w]));
+        levels += select(vec4(0), vec4(bit), sums >= thresholds);
+    }
+    return levels;
 }
 
 @compute @workgroup_size(THREADS)
@@ -38,7 +49,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if share == 0 && sample.x < p.samples {
         if IS_MAX == 0 {
             let stage = constants[sample.y * p.output_width + row.y];
-            total = requantize(total + stage.x, vec4(stage.y), vec4(stage.z));
+            if word.y < p.dividing_from {
+                total = requantize(total + stage.x, vec4(stage.y), vec4(stage.z));
+            } else {
+                total = search(total, stage.w);
+            }
         }
         output[index] = pack(total);
     }
