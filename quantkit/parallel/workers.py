@@ -69,6 +69,6 @@ def open_workers(data: object, executor: Executor | None, scheduler: str | None)
 def _connect(scheduler: str, read_shards: bool) -> Any:
     try:
         from quantkit.parallel.cluster import connect
-    except ModuleNotFoundError as error:
-        raise DeviceError("--scheduler needs Dask. Install it with: pip install 'quantkit[dask]'") from error
+    except ImportError as error:
+        raise DeviceError("--scheduler needs Dask 2025.4 or newer: pip install 'quantkit[dask]'") from error
     return connect(scheduler, read_shards)
