@@ -68,34 +68,43 @@ def _in_mode(image: Image.Image, mode: str, name: str) -> Image.Image:
 
 
 def _fitted(image: Image.Image, steps: Preprocessing, name: str) -> Image.Image:
-    resample = _FILTERS[steps.interpolation]
     if steps.resize:
         shorter = min(image.size)
         scaled = (image.width * steps.resize // shorter, image.height * steps.resize // shorter)
         _check_pixels(scaled, f"{name}, once resized,")
-        image = image.resize(scaled, resample)
+        image = _resized(image, scaled, steps)
     if steps.size is None or image.size == steps.size[::-1]:
         return image
     height, width = steps.size
     if steps.fit == "stretch":
-        return image.resize((width, height), resample)
+        return _resized(image, (width, height), steps)
     if steps.fit == "pad":
-        return _letterboxed(image, width, height, resample)
+        return _letterboxed(image, width, height, steps)
     mismatch = f"Image {name} is {image.height} x {image.width} (height x width) and the input {height} x {width}"
     if steps.fit is None:
         raise DataError(f"{mismatch}. Give --fit stretch, --fit crop (after --resize N, if wanted) or --fit pad.")
     if image.width < width or image.height < height:
         raise DataError(f"{mismatch}, so it cannot be cropped. Give --resize {max(width, height)} or more.")
-    left, top = (image.width - width) // 2, (image.height - height) // 2
+    # Halves round to even, as in torchvision.
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
 
 
-def _letterboxed(image: Image.Image, width: int, height: int, resample: Image.Resampling) -> Image.Image:
-    scale = min(width / image.width, height / image.height)
-    scaled = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), resample)
-    canvas = Image.new(image.mode, (width, height))
-    canvas.paste(scaled, ((width - scaled.width) // 2, (height - scaled.height) // 2))
+def _letterboxed(image: Image.Image, width: int, height: int, steps: Preprocessing) -> Image.Image:
+    scale, centred = min(width / image.width, height / image.height), steps.align == "center"
+    # Ultralytics, which centres, rounds the scaled size. YOLOX, which does not, rounds it down.
+    across, down = (max(1, round(side * scale) if centred else int(side * scale)) for side in image.size)
+    canvas = Image.new(image.mode, (width, height), (steps.fill,) * len(image.getbands()))
+    corner = ((width - across) // 2, (height - down) // 2) if centred else (0, 0)
+    canvas.paste(_resized(image, (across, down), steps), corner)
     return canvas
+
+
+def _resized(image: Image.Image, size: tuple[int, int], steps: Preprocessing) -> Image.Image:
+    if steps.interpolation == "opencv":
+        # Unlike `resize`, this reads only the four nearest pixels however much it shrinks.
+        return image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+    return image.resize(size, _FILTERS[steps.interpolation])
 
 
 def _check_pixels(size: tuple[int, int], name: str) -> None:

@@ -6,12 +6,15 @@ import numpy as np
 
 from quantkit.data.inputs import InputSpec, check_size
 from quantkit.errors import DataError, OptionError
-from quantkit.options.data import Color, DataOptions, Fit, Interpolation, Layout, Preset
+from quantkit.options.data import Align, Color, DataOptions, Fit, Interpolation, Layout, Preset
 
+_LETTERBOX = DataOptions(size=(640, 640), fit="pad", fill=114, interpolation="opencv", mean=(0.0,))
 # Means and deviations are in 0..255 units.
 PRESETS: dict[Preset, DataOptions] = {
-    "imagenet": DataOptions(fit="crop", mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375)),
-    "caffe": DataOptions(fit="crop", color="bgr", mean=(103.939, 116.779, 123.68), std=(1.0,)),
+    "imagenet": DataOptions(size=(224, 224), fit="crop", mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375)),
+    "caffe": DataOptions(size=(224, 224), fit="crop", color="bgr", mean=(103.939, 116.779, 123.68), std=(1.0,)),
+    "yolo": replace(_LETTERBOX, std=(255.0,)),
+    "yolox": replace(_LETTERBOX, align="top-left", color="bgr", std=(1.0,)),
     "signed": DataOptions(mean=(127.5,), std=(127.5,)),
     "unit": DataOptions(mean=(0.0,), std=(255.0,)),
     "raw": DataOptions(mean=(0.0,), std=(1.0,)),
@@ -21,6 +24,7 @@ PRESET_CROP_SHARE = 224 / 256
 _HOW_TO_STATE = """\
   --preset imagenet        shorter side to 256, centre crop of 224, torchvision's mean and std
   --preset caffe           the same crop, BGR, mean subtracted
+  --preset yolo|yolox      letterbox on grey: centred RGB as 0..1, or top-left BGR as 0..255
   --preset unit|signed|raw pixels as 0..1, -1..1 or 0..255
   --mean M,M,M --std S,S,S in 0..255 units, or in 0..1 units with --pixel-max 1
   --fit stretch|crop|pad, --resize N, --size H,W, --color rgb|bgr|gray, --layout nchw|nhwc
@@ -34,6 +38,8 @@ class Preprocessing:
     size: tuple[int, int] | None
     fit: Fit | None
     resize: int | None
+    fill: int
+    align: Align
     interpolation: Interpolation
     color: Color
     layout: Layout | None  # None for a grey input without a channel axis.
@@ -44,7 +50,8 @@ class Preprocessing:
 def states_preprocessing(options: DataOptions) -> bool:
     """Whether the options ask for any change to the pixels."""
     steps = (options.mean, options.std, options.pixel_max, options.size, options.fit, options.resize, options.color)
-    return options.preset not in (None, "raw") or any(step is not None for step in steps)
+    padding = (options.fill, options.align)
+    return options.preset not in (None, "raw") or any(step is not None for step in (*steps, *padding))
 
 
 def settle(spec: InputSpec, options: DataOptions) -> Preprocessing:
@@ -55,9 +62,12 @@ def settle(spec: InputSpec, options: DataOptions) -> Preprocessing:
     if channels not in (None, 1 if color == "gray" else 3):
         raise OptionError(f"The {spec} takes {channels} channel(s), which {color} images do not have. See --color.")
     mean, std = _normalization(spec, options, preset, color)
-    size = _size(spec, fixed_size, options.size) or ((224, 224) if preset.fit and not options.resize else None)
+    size = _size(spec, fixed_size, options.size or (None if any(fixed_size) or options.resize else preset.size))
     fit, resize = _fitting(size, options, preset)
-    return Preprocessing(size, fit, resize, options.interpolation or "bilinear", color, layout, mean, std)
+    fill = (preset.fill or 0) if options.fill is None else options.fill
+    align = options.align or preset.align or "center"
+    interpolation = options.interpolation or preset.interpolation or "bilinear"
+    return Preprocessing(size, fit, resize, fill, align, interpolation, color, layout, mean, std)
 
 
 def _axes(spec: InputSpec, given: Layout | None) -> tuple[Layout | None, int | None, tuple[int | None, ...]]:
@@ -102,7 +112,9 @@ def _fitting(size: tuple[int, int] | None, options: DataOptions, preset: DataOpt
         raise OptionError(f"--fit {fit} needs --size H,W, since the model leaves the height and width free.")
     if options.resize and fit != "crop":
         raise OptionError(f"--resize scales before a crop and has no use with --fit {fit}. Give --resize 0.")
-    if fit == "crop" and preset.fit and options.resize is None and size:
+    if fit != "pad" and (options.fill is not None or options.align):
+        raise OptionError("--fill and --align say how an image is padded. Give --fit pad, or leave them out.")
+    if fit == preset.fit == "crop" and options.resize is None and size:
         return fit, round(max(size) / PRESET_CROP_SHARE)
     return fit, options.resize or None
 

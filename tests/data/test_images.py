@@ -140,6 +140,9 @@ def test_the_imagenet_preset_and_recipe_scale_to_256_and_crop_224(stacked, sampl
     ("options", "expected"),
     [
         ({"size": "4,5", "fit": "crop"}, PIXELS[1:5, 2:7]),
+        ({"size": "3,7", "fit": "crop"}, PIXELS[2:5, 2:9]),
+        ({"size": "8,10", "fit": "pad", "fill": 9}, np.pad(PIXELS, ((1, 1), (0, 0), (0, 0)), constant_values=9)),
+        ({"size": "6,13", "fit": "pad", "align": "top-left"}, np.pad(PIXELS, ((0, 0), (0, 3), (0, 0)))),
         ({"size": "12x30", "fit": "stretch"}, PIXELS.repeat(2, 0).repeat(3, 1)),
         ({"size": 12, "resize": 12}, PIXELS.repeat(2, 0).repeat(2, 1)[:, 4:16]),
         ({"resize": 12}, PIXELS.repeat(2, 0).repeat(2, 1)),
@@ -149,6 +152,17 @@ def test_the_imagenet_preset_and_recipe_scale_to_256_and_crop_224(stacked, sampl
 def test_fitting(stacked, photo, options, expected):
     actual = stacked(photo, FREE, preset="raw", interpolation="nearest", **options)
     np.testing.assert_array_equal(actual, nchw(expected))
+
+
+def test_the_yolo_presets_letterbox_on_grey_and_shrink_without_smoothing(stacked):
+    # At a third of the size, OpenCV's bilinear filter reads the middle pixel of each nine.
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 18, 3), np.uint8)
+    centred, cornered = (
+        np.pad(pixels[1::3, 1::3], (rows, (0, 0), (0, 0)), constant_values=114) for rows in ((1, 2), (0, 3))
+    )
+    np.testing.assert_allclose(stacked(pixels, (1, 3, 6, 6), preset="yolo"), nchw(centred) / 255)
+    np.testing.assert_array_equal(stacked(pixels, (1, 3, 6, 6), preset="yolox"), nchw(cornered[..., ::-1]))
+    assert stacked(pixels, FREE, preset="yolo").shape == (1, 3, 640, 640)
 
 
 def test_size_layout_and_type_come_from_the_model(stacked, photo):
@@ -177,6 +191,7 @@ def test_uint8_arrays_are_pixels(stacked, pixels):
         (FREE, {"preset": "imagenet", "mean": 0.5}, "Give --pixel-max 1"),
         (FREE, {"mean": 120, "std": 0.017}, "inverse"),
         (FREE, {"mean": 127.5, "pixel_max": 1}, "Give --pixel-max 255"),
+        (FREE, {"preset": "imagenet", "fill": 114}, "Give --fit pad"),
         (FREE, {"std": 0}, "above zero"),
         (FREE, {"mean": [1, 2]}, "2 values"),
         (FREE, {"preset": "raw", "fit": "stretch"}, "needs --size"),
