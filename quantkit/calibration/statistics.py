@@ -14,6 +14,7 @@ from quantkit.calibration.probe import Observation, Probe, float_tensors
 from quantkit.calibration.summary import HIGH, LOW, SQUARES, TensorStatistics
 from quantkit.data.dataset import Batch
 from quantkit.data.inputs import naming_samples
+from quantkit.data.outliers import UnitCheck
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
 from quantkit.numerics.affine import Array
@@ -21,6 +22,7 @@ from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.workers import Workers
 
 Statistics = dict[str, TensorStatistics]
+_Part = tuple[Statistics, UnitCheck]
 
 
 class Witness(Protocol):
@@ -49,7 +51,10 @@ def collect(
     wanted = None if tensors is None else set(tensors)
     chosen = {name: axes for name, axes in float_tensors(model.graph).items() if wanted is None or name in wanted}
     counted = frozenset(chosen if histograms is None else histograms)
-    return map_merge(_StatisticsJob(model, chosen, counted, witness), batches, workers, "Calibrating", progress)
+    job = _StatisticsJob(model, chosen, counted, witness)
+    (statistics, units), samples = map_merge(job, batches, workers, "Calibrating", progress)
+    units.check()
+    return statistics, samples
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class _StatisticsJob:
     histograms: frozenset[str]
     witness: Witness | None
 
-    def start(self) -> Callable[[Sequence[Batch]], Statistics]:
+    def start(self) -> Callable[[Sequence[Batch]], _Part]:
         witness = self.witness
         probe = Probe(self.model, self.tensors, self.histograms, witness.tensors if witness else ())
 
@@ -74,16 +79,19 @@ class _StatisticsJob:
 
         return partial(_summarize, observe)
 
-    def merge(self, total: Statistics, part: Statistics) -> None:
-        for name, statistics in part.items():
-            total[name].merge(statistics)
+    def merge(self, total: _Part, part: _Part) -> None:
+        for name, statistics in part[0].items():
+            total[0][name].merge(statistics)
+        total[1].merge(part[1])
 
 
-def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequence[Batch]) -> Statistics:
+def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequence[Batch]) -> _Part:
     # Summing a few batches at a time spreads numpy's cost per call, which rivals a small model's forward pass.
     reductions: dict[str, dict[tuple[int, ...], list[Array]]] = defaultdict(lambda: defaultdict(list))
     histograms: dict[str, Histogram] = {}
+    units = UnitCheck()
     for batch in batches:
+        units.see(batch)
         for name, (shape, figures, values) in observe(batch).items():
             reductions[name][shape].append(batch.real(figures))
             if values is not None:
@@ -97,7 +105,7 @@ def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequ
         for other in others:
             statistics[name].merge(other)
         statistics[name].histogram = histograms.get(name)
-    return statistics
+    return statistics, units
 
 
 def _check_finite(seen: dict[str, Observation], batch: Batch) -> None:
