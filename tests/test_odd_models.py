@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import quantkit
-from tests.graph.support import parse, run
+from tests.graph.support import parse, random_feed, run, runtime
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 6, 8, 3), np.uint8)
 
@@ -78,3 +78,55 @@ def test_an_output_that_is_always_empty_is_pointed_out():
     for peak, warned in ((1, True), (3, False)):
         result = quantkit.compare(model, model, data=PIXELS.astype(np.float32) * peak / 255)
         assert any("'found' is empty" in warning for warning in result.warnings) == warned
+
+
+def assert_runs_quantized(model, feeds):
+    """The quantized model is near the float one in ONNX Runtime with all its optimizations, and in the engine."""
+    quantized = quantkit.quantize(model, feeds, effort="fast").model
+    (expected,) = run(model, feeds[0])
+    for runner in (runtime(quantized, optimize=True), quantkit.Engine(quantized)):
+        (actual,) = runner.run(None, feeds[0])
+        assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Resize<axes=[-1,2]>(r, "", scales)',
+        'Resize<axes=[2,3], mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(r, region, "", sizes)',
+        'Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(r, "", "", sizes)',
+        'Pad<mode="reflect">(r, pads, "", axes)',
+    ],
+)
+def test_resize_and_pad_with_axes(node):
+    text = f"(float[N,3,8,W] x) => (float[?,?,?,?] y) {{ c = Conv(x, w) r = Relu(c) z = {node} y = Conv(z, v) }}"
+    settings = {"scales": [2, 1.5], "sizes": [12, 10], "pads": [1, 0, 2, 1], "axes": [-1, 2]}
+    model = parse(text, 18, w=(16, 3, 3, 3), v=(16, 16, 3, 3), region=[0, 0.2, 1, 0.8], **settings)
+    assert_runs_quantized(model, [random_feed(model, seed, N=1, W=9) for seed in range(8)])
+
+
+STATEFUL = """(float[2,%s,8] state, float[%s,16] x) => (float[?,16] y) {
+    hidden = Gather<axis=0>(state, first) new = MatMul(x, w) y = Concat<axis=1>(new, hidden)
+}"""
+
+
+@pytest.mark.parametrize("batch", ["N", "?", "1", "3"])
+def test_a_state_whose_batch_is_axis_1_reaches_the_model_as_it_was_given(batch):
+    model = parse(STATEFUL % (batch, batch), w=(16, 8), first=0)
+    size = 3 if batch == "3" else 1
+    shapes, rng = {"state": (2, size, 8), "x": (size, 16)}, np.random.default_rng(0)
+    feeds = [{name: rng.standard_normal(shape, "f") for name, shape in shapes.items()} for _ in range(12)]
+    x, states = np.concatenate([feed["x"] for feed in feeds]), [feed["state"] for feed in feeds]
+    for data in (feeds, {"x": x, "state": np.stack(states)}, {"x": x, "state": np.concatenate(states, axis=1)}):
+        np.testing.assert_equal(list(quantkit.read_samples(model, data)), feeds)
+    shared = quantkit.read_samples(model, {"x": x, "state": states[0]})
+    np.testing.assert_equal(list(shared), [feed | {"state": states[0]} for feed in feeds])
+    assert_runs_quantized(model, feeds)
+
+
+def test_the_steps_of_a_sequence_are_not_taken_for_samples():
+    model = parse(
+        "(float[T,N,4] x) => (float[T,1,N,3] y) { y = RNN<hidden_size=3>(x, w, r) }", w=(1, 3, 4), r=(1, 3, 3)
+    )
+    feeds = [random_feed(model, T=steps, N=1) for steps in (5, 7)]
+    np.testing.assert_equal(list(quantkit.read_samples(model, feeds)), feeds)

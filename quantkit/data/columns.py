@@ -60,7 +60,8 @@ def leading_column(values: Values, spec: InputSpec, options: DataOptions, origin
             f"{origin} holds {values.dtype} values, which go to the model as they are. Image preprocessing applies "
             "to images and uint8 pixels only: leave its options out, of the recipe too."
         )
-    column = _batched(values, wanted) if wanted else _whole(values, wanted, math.prod(values.shape))
+    calls = math.prod(values.shape[: len(values.shape) - len(wanted)])
+    column = _batched(values, wanted) if wanted and not spec.batch_axis else _whole(values, wanted, calls)
     if column is None:
         raise _misfit(values, spec, origin)
     return column
@@ -70,7 +71,9 @@ def other_column(values: Values, spec: InputSpec, count: int, batch: int, origin
     """The column of a further input: a value for each of `count` samples, or one that they share."""
     _check_numeric(values, spec, origin)
     wanted = _wanted(values, spec)
-    batched = _batched(values, wanted) if wanted and wanted[0] in (None, batch) else None
+    if spec.batch_axis and len(values.shape) == len(wanted) and values.shape[1] == count > batch and not count % batch:
+        values = np.stack(np.split(values.read() if isinstance(values, StoredArray) else values, count // batch, 1))
+    batched = _batched(values, wanted) if wanted and wanted[0] in (None, batch) and not spec.batch_axis else None
     if batched and batched.count == count:
         return batched
     if batched and batched.count > 1 and count > 1:

@@ -23,12 +23,14 @@ class InputSpec:
     """One input of a model. A size of None is free, and a shape of None leaves the rank free too.
 
     An input that is not `batched` takes one bare image. Axis 0 of `shape` is then ours, and the feed goes without it.
+    A recurrent state or a sequence has its batch on axis 1, and is never cut along axis 0.
     """
 
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
     batched: bool = True
+    batch_axis: int = 0
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -45,14 +47,19 @@ def fits(shape: Sequence[int], wanted: Shape) -> bool:
 
 
 def leading_input(inputs: Sequence[InputSpec]) -> InputSpec:
-    """The input whose axis 0 counts the samples: the first of the highest rank."""
-    return max(inputs, key=lambda spec: 4 if spec.shape is None else len(spec.shape))
+    """The input that counts the samples: the first of the highest rank, and one with its batch in front if possible."""
+
+    def precedence(spec: InputSpec) -> tuple[bool, int]:
+        rank = 4 if spec.shape is None else len(spec.shape)
+        return rank > 1 and not spec.batch_axis, rank
+
+    return max(inputs, key=precedence)
 
 
 def batch_size(inputs: Sequence[InputSpec]) -> int:
     """Samples in one model call: one, unless the model fixes more."""
-    shape = leading_input(inputs).shape
-    return (shape[0] or 1) if shape else 1
+    lead = leading_input(inputs)
+    return (lead.shape[0] or 1) if lead.shape and not lead.batch_axis else 1
 
 
 def check_size(shape: Sequence[int], origin: str) -> None:

@@ -10,19 +10,19 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import InputSpec
 from quantkit.errors import ModelError
-from quantkit.graph.edit import all_graphs, all_nodes, constant, is_op, name_of, rank, values_read
+from quantkit.graph.downgrade import downgrade
+from quantkit.graph.edit import all_graphs, all_nodes, attribute, constant, is_op, name_of, rank, values_read
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
 from quantkit.graph.patterns import integers
 from quantkit.graph.qdq import is_qdq, qoperator_of
 from quantkit.graph.read import from_proto, read_file
-from quantkit.graph.shapes import infer_shapes, schema_of
+from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.weights import read_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 OLDEST_OPSET = 7
-NEWEST_OPSET = 28
 _SOURCE_FILES = "quantkit.source_files"
 _PREPARING_OPS = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Pad", "Slice", "Sub", "Transpose")
 _OTHER_QUANTIZED_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
@@ -32,7 +32,7 @@ def load(source: ModelSource) -> ir.Model:
     """A validated copy of a model, which shares its weights with the source where it can.
 
     Functions are inlined, nodes are sorted, names are unique, constants are dense initializers and not inputs, and
-    types and shapes are inferred. The ops and the opset stay as they were.
+    types and shapes are inferred. The ops and the opset stay as they were, unless ONNX Runtime needs a lower one.
     """
     path = None
     if isinstance(source, ir.Model):
@@ -53,7 +53,8 @@ def load(source: ModelSource) -> ir.Model:
     _sort(model.graph)
     make_names_unique(model.graph)
     infer_shapes(model)
-    return model
+    downgrade(model)
+    return load(model) if model.functions else model
 
 
 def _settle_opsets(model: ir.Model) -> None:
@@ -65,10 +66,6 @@ def _settle_opsets(model: ir.Model) -> None:
             f"The model has opset {opsets.get('', 'none')}, and the oldest that can be run is {OLDEST_OPSET}. "
             "Export it again, or upgrade it with onnx.version_converter."
         )
-    if opsets[""] > NEWEST_OPSET:
-        # onnx.helper stamps models with its newest opset, before any runtime has it. Few ops differ in that one.
-        schemas = [schema_of("", node.op_type, opsets[""]) for node in all_nodes(model.graph) if not node.domain]
-        opsets[""] = max([NEWEST_OPSET, *(schema.since_version for schema in schemas if schema is not None)])
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -140,8 +137,21 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
         if shape is not None and len(shape) == 3 and shape[0] != 1 and _gains_batch_axis(value):
             specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), (1, *shape), batched=False))
         else:
-            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape, batch_axis=_batch_axis(value)))
     return specs
+
+
+def _batch_axis(value: ir.Value) -> int:
+    """1 for what a recurrent op reads steps or layers first, or if axis 1 is as long as another input's axis 0."""
+    if value.shape is None or len(value.shape) < 3 or value.graph is None:
+        return 0
+    if any(is_op(node, "GRU", "LSTM", "RNN") and not attribute(node, "layout") for node in value.consumers()):
+        return 1
+    first, second = value.shape[:2]
+    # A size that is fixed or has no name may match by chance, as that of an image's one channel does.
+    telling = len(value.shape) != 4 or (isinstance(second, ir.SymbolicDim) and second.value is not None)
+    fronts = [other.shape[0] for other in value.graph.inputs if other is not value and other.shape and rank(other) != 1]
+    return int(telling and isinstance(first, int) and second in fronts and first not in fronts)
 
 
 def _gains_batch_axis(image: ir.Value) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -19,6 +20,7 @@ from quantkit.errors import ModelError, suggestion
 from quantkit.graph.edit import all_nodes, constant, name_of, nodes_needed, values_by_name, values_read
 from quantkit.graph.pieces import cut
 from quantkit.graph.serialize import add_initializer, bare_model, is_large
+from quantkit.graph.shapes import schema_of
 from quantkit.numerics.affine import Array
 
 # Without this, 8-bit weights beside 8-bit activations saturate on x86 CPUs that lack VNNI.
@@ -46,6 +48,26 @@ def runnable_ops() -> set[tuple[str, str]]:
     """The domain and type of every op that ONNX Runtime knows."""
     schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
     return {(schema.domain, schema.name) for schema in schemas}
+
+
+@cache
+def _op_versions() -> set[tuple[str, int]]:
+    registry = ort.capi.onnxruntime_pybind11_state
+    kernels = [(k.op_name, *k.version_range) for k in registry.get_all_opkernel_def() if not k.domain]
+    known = [(schema.name, schema.since_version) for schema in registry.get_all_operator_schema() if not schema.domain]
+    # A kernel whose range is open serves only the version that it starts at.
+    served = {(op, v) for op, first, last in kernels for v in range(first, (first if last > 2**30 else last) + 1)}
+    return {(op, version) for op, version in known if (op, version) in served or _needs_no_kernel(op, version)}
+
+
+def _needs_no_kernel(op_type: str, version: int) -> bool:
+    schema: Any = schema_of("", op_type, version)  # Its stub lacks these attributes.
+    return op_type == "Constant" or bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
+def can_run(op_type: str, version: int) -> bool:
+    """Whether ONNX Runtime has this version of a standard op, as a kernel or as a function of other ops."""
+    return (op_type, version) in _op_versions()
 
 
 @dataclass(frozen=True)

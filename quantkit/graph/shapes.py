@@ -89,7 +89,8 @@ def _reshaped(node: ir.Node) -> ir.Shape | None:
     return ir.Shape([remaining if size == -1 else size for size in target])
 
 
-def _type_proto(value: ir.Value) -> onnx.TypeProto:
+def type_proto(value: ir.Value) -> onnx.TypeProto:
+    """The type and shape as ONNX's own inference takes them."""
     proto = onnx.TypeProto()
     if isinstance(value.type, ir.TensorType):
         proto.tensor_type.elem_type = value.type.dtype.value
@@ -112,7 +113,7 @@ def _ask_onnx(node: ir.Node, opsets: Mapping[str, int]) -> dict[str, onnx.TypePr
         for value in read
         if node.op_type != "Conv" and (array := constant(value)) is not None and array.size <= _LONGEST_SHAPE
     }
-    types = {name_of(value): _type_proto(value) for value in read}
+    types = {name_of(value): type_proto(value) for value in read}
     imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()] if any(True for _ in bodies(node)) else None
     try:
         return onnx.shape_inference.infer_node_outputs(

@@ -50,16 +50,20 @@ def _pad(node: ir.Node, build: Builder) -> Replacement:
 def _resize(node: ir.Node, build: Builder) -> Replacement:
     scales: Operand = node.inputs[1] if len(node.inputs) > 1 else np.array(attribute(node, "scales"), np.float32)
     factors = constant(scales) if isinstance(scales, ir.Value) else None
-    shrinks = factors is not None and bool((factors < 1).any())
-    return build.op(
-        "Resize",
-        node.inputs[0],
-        None,
-        scales,
-        mode=attribute(node, "mode", "nearest").replace("bilinear", "linear"),
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if shrinks else "floor",
-    )
+    x, mode = node.inputs[0], attribute(node, "mode", "nearest").replace("bilinear", "linear")
+
+    def resize(x: Operand, scales: Operand, rounding: str) -> ir.Value:
+        settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        return build.op("Resize", x, None, scales, **settings)
+
+    # The old op rounds up on an axis that shrinks and down on one that grows. The new one has one rule for all axes.
+    if mode == "nearest" and node.op_type == "Resize" and factors is None:
+        return resize(resize(x, build.op("Min", scales, 1.0), "ceil"), build.op("Max", scales, 1.0), "floor")
+    if factors is None or factors.min() >= 1:
+        return resize(x, scales, "floor")
+    if mode == "nearest" and factors.max() > 1:
+        return resize(resize(x, np.minimum(factors, 1), "ceil"), np.maximum(factors, 1), "floor")
+    return resize(x, scales, "ceil")
 
 
 def _softmax(node: ir.Node, build: Builder) -> Replacement:

@@ -10,6 +10,7 @@ from tests.graph.support import normalized, ops, parse, random_feed, run
 CONSTANTS = {
     "up": np.array([1, 1, 1.7, 2.5]),
     "down": np.array([1, 1, 0.7, 0.4]),
+    "both": np.array([1, 1, 0.7, 2.5]),
     "nothing": np.zeros(0),
     "size": np.array([1, 4, 7, 9]),
     "b": np.full(4, 0.5),
@@ -31,6 +32,9 @@ CONSTANTS = {
         (9, "y = Upsample(x, up)"),
         (10, "y = Resize(x, down)"),
         (10, 'y = Resize<mode="linear">(x, down)'),
+        (10, "y = Resize(x, both)"),
+        (10, 'y = Resize<mode="linear">(x, both)'),
+        (10, "computed = Abs(both) y = Resize(x, computed)"),
         (11, "y = Resize(x, nothing, nothing, size)"),
         (9, "y = Slice<starts=[1], ends=[3], axes=[2]>(x)"),
         (9, "y = Slice<starts=[0,1], ends=[1,3]>(x)"),
