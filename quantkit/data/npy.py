@@ -17,7 +17,6 @@ from quantkit.errors import DataError
 from quantkit.numerics.affine import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-FORTRAN_BLOCK_BYTES = 32 * 2**20
 
 _DAMAGE = (ValueError, TypeError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error, RuntimeError)
 
@@ -42,42 +41,20 @@ class StoredArray:
     def pieces(self, leading: int, indices: Iterable[int]) -> Iterator[Array]:
         """The sub-arrays below the first `leading` axes, by their flat index over those axes."""
         outer, inner = self.shape[:leading], self.shape[leading:]
-        size = math.prod(inner)
-        with _explaining(self.path), self._open() as file:
-            if self.fortran_order and leading and size:
-                yield from self._fortran_pieces(file, outer, inner, indices)
+        with _explaining(self.path):
+            if self.member is None:
+                # A map that stayed open would keep every page that was read in this process's memory.
+                yield from (np.array(np.load(self.path, "r")[np.unravel_index(index, outer)]) for index in indices)
                 return
-            for index in indices:
-                yield self._values(file, index * size, size).reshape(inner, order="F" if self.fortran_order else "C")
-
-    def _fortran_pieces(
-        self, file: IO[bytes], outer: tuple[int, ...], inner: tuple[int, ...], indices: Iterable[int]
-    ) -> Iterator[Array]:
-        # Each sample is one column of a matrix that spans the file, so one pass gathers a block of them.
-        width, height = math.prod(outer), math.prod(inner)
-        block = FORTRAN_BLOCK_BYTES // self.dtype.itemsize
-        columns = np.arange(width).reshape(outer, order="F").ravel()[list(indices)]
-        columns_a_pass, rows_a_read = max(1, block // height), max(1, block // width)
-        for first in range(0, len(columns), columns_a_pass):
-            wanted = columns[first : first + columns_a_pass]
-            gathered = np.empty((height, len(wanted)), self.dtype)
-            for top in range(0, height, rows_a_read):
-                rows = gathered[top : top + rows_a_read]
-                rows[...] = self._values(file, top * width, len(rows) * width).reshape(-1, width)[:, wanted]
-            yield from (column.reshape(inner, order="F") for column in gathered.T)
-
-    def _values(self, file: IO[bytes], first: int, count: int) -> Array:
-        file.seek(self.offset + first * self.dtype.itemsize)
-        return np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
-
-    @contextmanager
-    def _open(self) -> Iterator[IO[bytes]]:
-        if self.member is None:
-            with self.path.open("rb") as file:
-                yield file
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
-                yield member
+            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as file:
+                if self.fortran_order:  # Each piece is strewn over the whole member.
+                    whole = np.lib.format.read_array(file)
+                    yield from (np.array(whole[np.unravel_index(index, outer)]) for index in indices)
+                    return
+                size = math.prod(inner) * self.dtype.itemsize
+                for index in indices:
+                    file.seek(self.offset + index * size)
+                    yield np.frombuffer(file.read(size), self.dtype).reshape(inner)
 
 
 def open_arrays(path: Path) -> dict[str, StoredArray]:

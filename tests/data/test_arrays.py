@@ -4,7 +4,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from quantkit.data import npy
 from quantkit.errors import DataError, OptionError
 
 SHAPE = (None, 3, 5, 7)
@@ -41,8 +40,7 @@ def stored(form, array, folder):
 
 @pytest.mark.parametrize("form", ["memory", "npy", "npz", "compressed", "folder"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_form_gives_the_same_samples(dataset, tmp_path, monkeypatch, form, layout):
-    monkeypatch.setattr(npy, "FORTRAN_BLOCK_BYTES", 1500)
+def test_every_form_gives_the_same_samples(dataset, tmp_path, form, layout):
     samples = dataset(stored(form, LAYOUTS[layout], tmp_path), SHAPE)
     feeds = [batch.feed["x"] for batch in samples]
     assert samples.count == len(feeds) == 10
