@@ -3,14 +3,13 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.errors import OptionError
 
 PathLike = str | os.PathLike[str]
-_OPEN_FILES = Path("/proc/self/fd")
 _NEVER_SAMPLES = (".onnx", ".data", ".json", ".html")
 _KINDS = (".html", ".json", ".npy", ".npz", ".onnx", ".pdf", ".tflite", ".toml")
 
@@ -57,21 +56,15 @@ def _check_apart(path: Path, source: Path) -> None:
 
 @contextmanager
 def atomic_write(path: PathLike, *, inputs: Iterable[object] = ()) -> Iterator[BinaryIO]:
-    """A binary file that replaces `path` when the block ends without an error.
-
-    Where the system allows, the file has no name until it is complete, so even a killed process leaves no litter.
-    """
+    """A binary file that replaces `path` when the block ends without an error."""
     check_output(path, inputs)
     target = Path(os.path.realpath(path))  # Write through a link, as a plain open() would.
     draft = target.with_name(f".quantkit-{os.urandom(8).hex()}.tmp")
     try:
-        unnamed = _open_unnamed(target.parent)
-        with unnamed or draft.open("x+b") as file:
+        with draft.open("x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if unnamed:
-                _give_name(file, draft)
         if target.exists():
             draft.chmod(stat.S_IMODE(target.stat().st_mode))
         draft.replace(target)
@@ -81,20 +74,3 @@ def atomic_write(path: PathLike, *, inputs: Iterable[object] = ()) -> Iterator[B
         raise
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _open_unnamed(folder: Path) -> BinaryIO | None:
-    """A file without a name in `folder`, or None if the system or the file system has no such thing."""
-    if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
-        with suppress(OSError):
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
-    return None
-
-
-def _give_name(file: BinaryIO, name: Path) -> None:
-    # Only with a folder descriptor does Python call linkat, which follows the /proc link to the file.
-    open_files = os.open(_OPEN_FILES, os.O_RDONLY)
-    try:
-        os.link(str(file.fileno()), name, src_dir_fd=open_files)
-    finally:
-        os.close(open_files)

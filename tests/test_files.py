@@ -8,7 +8,6 @@ import pytest
 from quantkit.errors import OptionError
 from quantkit.files import atomic_write, check_output
 
-needs_unnamed_files = pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="Only Linux has unnamed files.")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="Needs POSIX permissions and links.")
 
 
@@ -18,17 +17,11 @@ def earlier(tmp_path):
     return tmp_path / "out.onnx"
 
 
-@pytest.fixture(params=["unnamed draft", "named draft"])
-def either_draft(request, monkeypatch):
-    if request.param == "named draft":
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-
-
 def contents(folder):
     return {path.name: path.read_text() for path in folder.iterdir()}
 
 
-def test_the_output_appears_only_when_it_is_complete(earlier, either_draft):
+def test_the_output_appears_only_when_it_is_complete(earlier):
     with atomic_write(earlier) as file:
         file.write(b"new")
         file.flush()
@@ -36,14 +29,14 @@ def test_the_output_appears_only_when_it_is_complete(earlier, either_draft):
     assert contents(earlier.parent) == {"out.onnx": "new"}
 
 
-def test_ctrl_c_keeps_the_earlier_output(earlier, either_draft):
+def test_ctrl_c_keeps_the_earlier_output(earlier):
     with pytest.raises(KeyboardInterrupt), atomic_write(earlier) as file:
         file.write(b"new")
         raise KeyboardInterrupt
     assert contents(earlier.parent) == {"out.onnx": "earlier"}
 
 
-def test_a_full_disk_keeps_the_earlier_output_and_names_it(earlier, either_draft, monkeypatch):
+def test_a_full_disk_keeps_the_earlier_output_and_names_it(earlier, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -53,12 +46,8 @@ def test_a_full_disk_keeps_the_earlier_output_and_names_it(earlier, either_draft
     assert contents(earlier.parent) == {"out.onnx": "earlier"}
 
 
-@needs_unnamed_files
-def test_a_kill_leaves_no_litter(earlier):
-    try:
-        os.close(os.open(earlier.parent, os.O_TMPFILE | os.O_RDWR))
-    except OSError:
-        pytest.skip("This file system has no unnamed files.")
+@needs_posix
+def test_a_kill_keeps_the_earlier_output(earlier):
     script = """
 import os, sys
 from quantkit.files import atomic_write
@@ -67,11 +56,11 @@ with atomic_write(sys.argv[1]) as file:
     os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script, earlier]).returncode == -9
-    assert contents(earlier.parent) == {"out.onnx": "earlier"}
+    assert earlier.read_text() == "earlier"
 
 
 @needs_posix
-def test_permissions_and_links_are_as_with_a_plain_write(earlier, either_draft):
+def test_permissions_and_links_are_as_with_a_plain_write(earlier):
     link, fresh = earlier.with_name("link.onnx"), earlier.with_name("fresh.onnx")
     usual = earlier.stat().st_mode
     earlier.chmod(0o600)
