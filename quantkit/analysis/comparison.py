@@ -30,7 +30,7 @@ from quantkit.options.data import DataOptions
 from quantkit.options.declare import declarations, flag, resolve
 from quantkit.options.engine import EngineOptions
 from quantkit.parallel.mapping import map_merge
-from quantkit.parallel.workers import open_workers
+from quantkit.parallel.opening import open_workers
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4

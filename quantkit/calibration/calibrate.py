@@ -20,7 +20,8 @@ from quantkit.options.calibration import DEFAULT_PERCENTILE, CalibrationOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import resolve
 from quantkit.parallel.mapping import peek
-from quantkit.parallel.workers import Workers, open_workers
+from quantkit.parallel.opening import open_workers
+from quantkit.parallel.workers import Workers
 
 
 def calibrate(

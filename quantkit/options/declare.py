@@ -1,12 +1,15 @@
 """Option groups: frozen dataclasses whose fields serve the command line, recipes and Python alike."""
 
+import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints, overload
 
 from quantkit.errors import OptionError, suggestion
+from quantkit.options.recipe import read_recipe
 from quantkit.options.values import convert
 
 A = TypeVar("A")
@@ -68,6 +71,13 @@ def declarations(*groups: type) -> dict[str, Declaration]:
     return {name: declared for group in groups for name, declared in _declared_by(group).items()}
 
 
+def every_option() -> dict[str, Declaration]:
+    """The options of all groups in this package."""
+    modules = [import_module(f"{__package__}.{m.name}") for m in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    return declarations(*filter(is_dataclass, classes))
+
+
 @overload
 def resolve(given: Mapping[str, Any], a: type[A], /) -> tuple[A]: ...
 @overload
@@ -78,8 +88,6 @@ def resolve(given: Mapping[str, Any], a: type[A], b: type[B], c: type[C], /) -> 
 def resolve(given: Mapping[str, Any], a: type[A], b: type[B], c: type[C], d: type[D], /) -> tuple[A, B, C, D]: ...
 def resolve(given: Mapping[str, Any], *groups: type) -> tuple[Any, ...]:
     """One instance of each group, from the given values, then the recipe, then the defaults. None means not given."""
-    from quantkit.options.recipe import read_recipe  # A recipe knows every group, and the groups import this module.
-
     declared = {"recipe": RECIPE} | declarations(*groups)
     for name in given:
         if name not in declared:
@@ -87,5 +95,5 @@ def resolve(given: Mapping[str, Any], *groups: type) -> tuple[Any, ...]:
             raise OptionError(f"Unknown option {name!r}.{hint}")
     values = {name: declared[name].checked(value) for name, value in given.items() if value is not None}
     if "recipe" in values:
-        values = read_recipe(values["recipe"]) | values
+        values = read_recipe(values["recipe"], {name: known.checked for name, known in every_option().items()}) | values
     return tuple(group(**{name: values[name] for name in declarations(group) if name in values}) for group in groups)

@@ -1,30 +1,18 @@
 """Recipes: TOML files of options. One file serves every command."""
 
-import pkgutil
 import tomllib
-from dataclasses import is_dataclass
-from importlib import import_module
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import quantkit.options
 from quantkit.errors import OptionError, suggestion
-from quantkit.options.declare import Declaration, declarations
 
 RECIPE_VERSION = 1
 MAX_RECIPE_BYTES = 16 * 2**20
 
 
-def every_option() -> dict[str, Declaration]:
-    """The options of all groups in this package."""
-    modules = [import_module(f"quantkit.options.{m.name}") for m in pkgutil.iter_modules(quantkit.options.__path__)]
-    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    return declarations(*filter(is_dataclass, classes))
-
-
-def read_recipe(path: Path) -> dict[str, Any]:
-    """The checked values of a recipe, with its paths taken from the recipe's own folder."""
-    known = every_option()
+def read_recipe(path: Path, known: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
+    """A recipe's values, each passed through the check in `known`, with paths taken from the recipe's own folder."""
     values: dict[str, Any] = {}
     try:
         entries = _parse(path)
@@ -37,7 +25,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
                 raise OptionError(f"Unknown option {key!r}.{suggestion(name.lower(), [*known, 'version'])}")
             if name in values:
                 raise OptionError(f"Option {name!r} is given twice. Keep one.")
-            value = known[name].checked(given)
+            value = known[name](given)
             values[name] = path.parent / value if isinstance(value, Path) else value
     except OptionError as error:
         raise OptionError(f"Recipe {path}: {error}") from None

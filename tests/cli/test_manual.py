@@ -7,7 +7,8 @@ from pathlib import Path
 import typer
 
 from quantkit.cli.app import app
-from quantkit.options.recipe import every_option, read_recipe
+from quantkit.options.data import DataOptions
+from quantkit.options.declare import every_option, resolve
 
 MANUAL = Path(__file__).parents[2] / "docs/commands.md"
 START_OF_TABLES = "<!-- The rest is written by tests/cli/test_manual.py. -->\n"
@@ -51,7 +52,7 @@ def test_every_declared_option_is_on_a_command():
 def test_the_example_recipe_is_valid(tmp_path):
     example = re.search(r"```toml\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL)[1]
     (tmp_path / "recipe.toml").write_text(example, encoding="utf-8")
-    assert read_recipe(tmp_path / "recipe.toml")["labels"] == tmp_path / "val.txt"
+    assert resolve({"recipe": tmp_path / "recipe.toml"}, DataOptions)[0].labels == tmp_path / "val.txt"
 
 
 if __name__ == "__main__":
