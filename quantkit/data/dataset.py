@@ -49,11 +49,6 @@ class Dataset(ABC):
     def count(self) -> int | None:
         """The number of samples, if it is known before they are read."""
 
-    @property
-    def shardable(self) -> bool:
-        """Whether `shard` works. It does for all data but an iterator."""
-        return self.count is not None
-
     @abstractmethod
     def shard(self, index: int, total: int) -> "Dataset":
         """One of `total` picklable parts which, in order, give the same batches as the whole. It may be empty."""

@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from quantkit.graph.edit import constant
 from quantkit.graph.patterns import clip_bounds
-from quantkit.graph.traits import UNARY_OPS as UNARY_OPS
 from quantkit.graph.traits import traits_of
 
 

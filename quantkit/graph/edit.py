@@ -144,16 +144,21 @@ def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     return {value.name: value for value in values if value.name}
 
 
-def nodes_needed(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Node]:
-    """The nodes that the values depend on, in the graph's order."""
-    needed: set[ir.Node] = set()
+def nodes_behind(values: Iterable[ir.Value], stop_at: Container[ir.Node] = ()) -> set[ir.Node]:
+    """The nodes that the values depend on, as far back as those in `stop_at`, which are left out."""
+    found: set[ir.Node] = set()
     pending = list(values)
     while pending:
         node = pending.pop().producer()
-        if node is not None and node not in needed:
-            needed.add(node)
+        if node is not None and node not in found and node not in stop_at:
+            found.add(node)
             pending += values_read(node)
-    return [node for node in graph if node in needed]
+    return found
+
+
+def nodes_needed(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Node]:
+    """The nodes that the values depend on, in the graph's order."""
+    return list(filter(nodes_behind(values).__contains__, graph))
 
 
 def _reads_values(node: ir.Node) -> bool:

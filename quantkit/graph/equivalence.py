@@ -6,22 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.errors import ModelError
-from quantkit.graph.edit import all_nodes, bodies, describe, is_op, name_of, values_by_name, values_read
+from quantkit.graph.edit import all_nodes, bodies, describe, name_of, values_by_name, values_read
 from quantkit.graph.precision import uses_float16
 from quantkit.graph.session import Session
+from quantkit.graph.traits import is_random
 from quantkit.numerics.affine import Array
 
 _FLOAT32_TOLERANCE = 1e-3
 _FLOAT16_TOLERANCE = 2e-2
-_RANDOM_OPS = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 
 
 def _agree(expected: object, actual: object, tolerance: float) -> bool:
@@ -41,7 +33,7 @@ def _random_values(graph: ir.Graph) -> set[ir.Value]:
     random: set[ir.Value] = set()
     for node in graph:
         inside = [node, *(inner for body in bodies(node) for inner in all_nodes(body))]
-        if any(is_op(inner, *_RANDOM_OPS) for inner in inside) or not random.isdisjoint(values_read(node)):
+        if any(is_random(inner) for inner in inside) or not random.isdisjoint(values_read(node)):
             random.update(node.outputs)
     return random
 

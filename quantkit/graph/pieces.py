@@ -1,11 +1,11 @@
 """Cuts a very large graph into pieces that run in turn: ONNX Runtime's start-up grows faster than a graph does."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import values_read
+from quantkit.graph.edit import nodes_behind, values_read
 
 
 class Piece(NamedTuple):
@@ -31,20 +31,8 @@ def cut(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], size: int) -> lis
             given += [value for value in outputs if value.producer() not in depths]
         read = [value for node in band for value in values_read(node)]
         wanted.update(read)
-        pieces.append(Piece(sorted({*band, *_preparing([*given, *read], depths)}, key=order.__getitem__), given))
+        pieces.append(Piece(sorted({*band, *nodes_behind([*given, *read], depths)}, key=order.__getitem__), given))
     return pieces[::-1]
-
-
-def _preparing(values: Sequence[ir.Value], running: Container[ir.Node]) -> set[ir.Node]:
-    """The nodes behind those of the values that depend on no input."""
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node not in running and node not in found:
-            found.add(node)
-            pending += values_read(node)
-    return found
 
 
 def _depths(nodes: Sequence[ir.Node]) -> dict[ir.Node, int]:

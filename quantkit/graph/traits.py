@@ -101,6 +101,11 @@ def ops_where(test: Callable[[Traits], bool]) -> tuple[str, ...]:
     return tuple(op_type for op_type, traits in TRAITS.items() if test(traits))
 
 
+def is_random(node: ir.Node) -> bool:
+    """Whether the same inputs may give other outputs."""
+    return node.op_type.startswith(("Bernoulli", "Dropout", "Multinomial", "Random"))
+
+
 def data_inputs(node: ir.Node) -> list[ir.Value]:
     """The operands that a node computes on, as against its weights, bounds, axes and sizes."""
     joins = traits_of(node).kind is Kind.BROADCASTING or node.op_type == "Concat"
@@ -111,6 +116,3 @@ ELEMENTWISE_OPS = ops_where(lambda traits: traits.elementwise)
 LAYER_OPS = ops_where(lambda traits: traits.integer_form is IntegerForm.LAYER)
 REARRANGING_OPS = ops_where(lambda traits: traits.kind is Kind.REARRANGING)
 UNARY_OPS = ops_where(lambda traits: traits.kind is Kind.UNARY)
-MOVING_OPS = tuple(
-    op for op in (*REARRANGING_OPS, "MaxPool", "Pad", "Resize") if op != "Identity"
-)  # Until its last reader asks the table.

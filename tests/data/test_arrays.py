@@ -123,7 +123,6 @@ def test_pickled_shards_give_the_batches_of_the_whole(dataset, tmp_path, monkeyp
 
 def test_an_iterator_cannot_be_sharded(dataset):
     stream = dataset(iter(X), SHAPE)
-    assert not stream.shardable
     with pytest.raises(DataError, match="iterator"):
         stream.shard(0, 2)
 

@@ -6,20 +6,15 @@ import onnx_ir as ir
 
 from quantkit.errors import ModelError
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import (
-    bodies,
-    name_of,
-    sole_consumer,
-)
+from quantkit.graph.edit import bodies, name_of, sole_consumer
+from quantkit.graph.qdq import is_qdq
 from quantkit.graph.registry import ANY_OP, Refusal, Replacement, rewrite_rule
 from quantkit.graph.session import Session
+from quantkit.graph.traits import is_random
 
 # A few bytes of ConstantOfShape or Expand can ask for gigabytes, so folding may add only so much to a model.
 MAX_GROWTH_ELEMENTS = 2**25
 _GROWTH = "quantkit.folded_elements"
-
-# Random ops must not freeze, and a QDQ model's weights must stay quantized.
-_KEPT = ("Bernoulli", "DequantizeLinear", "Dropout", "Multinomial", "QuantizeLinear", "Random")
 
 
 @rewrite_rule(ANY_OP)
@@ -27,7 +22,8 @@ def fold_constants(node: ir.Node, build: Builder) -> Replacement:
     inputs = [value for value in node.inputs if value is not None]
     if not inputs or any(value.const_value is None for value in inputs):
         return None
-    if node.op_type.startswith(_KEPT) or node.op_type == "Identity" or any(True for _ in bodies(node)):
+    # Random ops must not freeze, and a QDQ model's weights must stay quantized.
+    if is_random(node) or is_qdq(node) or node.op_type == "Identity" or any(True for _ in bodies(node)):
         return None
     outputs = [value for value in node.outputs if value.name]
     if len(outputs) != len(node.outputs) or any(value.dtype == ir.DataType.STRING for value in outputs):

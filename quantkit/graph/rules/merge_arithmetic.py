@@ -9,12 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import (
-    private_producer,
-)
-from quantkit.graph.patterns import (
-    with_constant,
-)
+from quantkit.graph.edit import private_producer
+from quantkit.graph.patterns import with_constant
 from quantkit.graph.registry import Refusal, Replacement, rewrite_rule
 
 

@@ -6,15 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import (
-    attribute,
-    constant,
-    producer,
-    rank,
-)
-from quantkit.graph.patterns import (
-    integers,
-)
+from quantkit.graph.edit import attribute, constant, producer, rank
+from quantkit.graph.patterns import integers
 from quantkit.graph.registry import Replacement, rewrite_rule
 from quantkit.numerics.affine import Array
 

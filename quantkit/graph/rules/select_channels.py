@@ -9,16 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import (
-    Dims,
-    attribute,
-    constant,
-    dims,
-    producer,
-)
-from quantkit.graph.patterns import (
-    permutation,
-)
+from quantkit.graph.edit import Dims, attribute, constant, dims, producer
+from quantkit.graph.patterns import permutation
 from quantkit.graph.registry import Replacement, rewrite_rule
 from quantkit.numerics.affine import Array
 

@@ -10,17 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import (
-    private_producer,
-    producer,
-    rank,
-    required_input,
-)
-from quantkit.graph.patterns import (
-    clip_bounds,
-    linear_sources,
-    with_scalar,
-)
+from quantkit.graph.edit import private_producer, producer, rank, required_input
+from quantkit.graph.patterns import clip_bounds, linear_sources, with_scalar
 from quantkit.graph.registry import Replacement, rewrite_rule
 
 
