@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from quantkit.data.dataset import InputSpec
 from quantkit.errors import ModelError
@@ -71,8 +72,6 @@ def _settle_opsets(model: ir.Model) -> None:
 def _inline_functions(model: ir.Model) -> None:
     if not model.functions:
         return
-    from onnx_ir.passes.common import InlinePass  # Slow to import, and few models need it.
-
     for function in model.functions.values():
         # ONNX requires the ops of a function to mean the same under the model's opsets.
         function.opset_imports.update(model.opset_imports)

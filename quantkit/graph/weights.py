@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from quantkit.errors import ModelError
-from quantkit.graph.edit import all_graphs, describe, is_op, name_of
+from quantkit.graph.edit import all_graphs, all_nodes, describe, is_op
 from quantkit.graph.limits import check_tensor_size
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
@@ -66,29 +67,25 @@ class _Reader:
         return np.require(data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), requirements="A")
 
 
-def _lift_constant(graph: ir.Graph, node: ir.Node) -> None:
+def _hold_as_tensor(node: ir.Node) -> None:
+    """The pass could lift numbers too, but would then also take strings, and fail on those that are not ASCII."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(f"The model is not valid ONNX: {describe(node)} must hold one value. Export it again.")
-    (attr,), (output,) = node.attributes.values(), node.outputs
-    if output.is_graph_output() or not (attr.name == "value" or attr.name in _CONSTANT_TYPES):
-        return
-    tensor = attr.as_tensor() if attr.name == "value" else ir.Tensor(np.array(attr.value, _CONSTANT_TYPES[attr.name]))
-    value = ir.Value(name=name_of(output), const_value=tensor)
-    output.replace_all_uses_with(value)
-    graph.remove(node)
-    graph.register_initializer(value)
+    if (name := next(iter(node.attributes))) in _CONSTANT_TYPES and not node.outputs[0].is_graph_output():
+        array = np.array(node.attributes.pop(name).value, _CONSTANT_TYPES[name])
+        node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(array))
 
 
 def read_weights(model: ir.Model, model_file: Path | None) -> list[Path]:
     """Read the model's tensors, and return the external data files that they came from."""
     reader = _Reader(model_file)
-    for graph in list(all_graphs(model.graph)):
-        for node in graph:
-            if is_op(node, "Constant"):
-                _lift_constant(graph, node)
-            if node.graph is not None:
-                for attr in [attr for attr in node.attributes.values() if attr.type == ir.AttributeType.TENSOR]:
-                    node.attributes[attr.name] = ir.AttrTensor(attr.name, reader.read(attr.as_tensor()))
+    for node in all_nodes(model.graph):
+        if is_op(node, "Constant"):
+            _hold_as_tensor(node)
+        for attr in [attr for attr in node.attributes.values() if attr.type == ir.AttributeType.TENSOR]:
+            node.attributes[attr.name] = ir.AttrTensor(attr.name, reader.read(attr.as_tensor()))
+    LiftConstantsToInitializersPass(size_limit=0)(model)
+    for graph in all_graphs(model.graph):
         for value in graph.initializers.values():
             if value.const_value is None:
                 raise ModelError(f"Initializer {value.name!r} has no data. Load the model with its weights.")
