@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import Constants
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, supported
 from quantkit.engine.ops.weights import Weights
 from quantkit.graph.edit import attribute, optional_input
 from quantkit.numerics.affine import Affine, Array, LevelType
@@ -63,7 +63,7 @@ def channel_affine_of(node: ir.Node, constants: Constants, shape: Shape) -> Chan
     along_channels = len(shape) > 1 and attribute(node, "axis", 1) % len(shape) == 1
     plain = not attribute(node, "block_size") and attribute(node, "precision", 0) in (0, ir.DataType.FLOAT)
     usable = scale.dtype == np.float32 and zero_point.dtype.name in ("uint8", "int8") and (scale > 1e-30).all()
-    require(
+    supported(
         along_channels and plain and usable and scale.shape == zero_point.shape == shape[1:2] != (1,),
         "It needs 8-bit levels and constant float32 scales: one, or one for each channel.",
     )

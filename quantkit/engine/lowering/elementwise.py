@@ -16,7 +16,7 @@ from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.arithmetic import Add, Mul
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, supported
 from quantkit.engine.plan import NEEDS_NHWC, TAKES_EITHER, Operation
 from quantkit.graph.edit import attribute, is_op, name_of, required_input, values_read
 from quantkit.numerics.affine import Array
@@ -57,7 +57,7 @@ def elementwise(state: Lowering, node: ir.Node) -> None:
         add_float_node(state, node, "Its result is needed in float.", (look_up.source.shape, "float32"))
         state.look_ups[state.tensors[node.outputs[0]]] = look_up
     else:
-        require(is_op(node, "Add", "Mul"), "Its inputs are not one quantized tensor and per-channel constants.")
+        supported(is_op(node, "Add", "Mul"), "Its inputs are not one quantized tensor and per-channel constants.")
         _binary(state, node)
 
 
@@ -105,7 +105,7 @@ def _apply(source: Source, node: ir.Node, variables: list[ir.Value], *arrays: Ar
 
 
 def batch_normalization(state: Lowering, node: ir.Node) -> None:
-    require(len(node.outputs) == 1 and all(value in state.constants for value in node.inputs[1:]), "It is training.")
+    supported(len(node.outputs) == 1 and all(value in state.constants for value in node.inputs[1:]), "It is training.")
     elementwise(state, node)
 
 
@@ -114,7 +114,7 @@ def _binary(state: Lowering, node: ir.Node) -> None:
     first, second = (operand(state, value) for value in node.inputs)
     shapes = first.levels.shape, second.levels.shape
     rank = max(map(len, shapes))
-    require(rank <= 4 or shapes[0] == shapes[1], "It broadcasts over more than four axes.")
+    supported(rank <= 4 or shapes[0] == shapes[1], "It broadcasts over more than four axes.")
     inputs = [
         reshaped(state, name_of(node), levels, (1,) * (rank - len(shape)) + shape) if len(shape) < rank else levels
         for levels, shape in zip((first.levels, second.levels), shapes, strict=True)

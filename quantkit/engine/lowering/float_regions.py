@@ -18,7 +18,7 @@ from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
-from quantkit.engine.ops.operator import Operator, require
+from quantkit.engine.ops.operator import Operator, UnsupportedError, supported
 from quantkit.engine.plan import (
     NEEDS_NHWC,
     TAKES_EITHER,
@@ -31,7 +31,6 @@ from quantkit.engine.plan import (
     Tensor,
     four_axes,
 )
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, optional_input, required_input
 from quantkit.numerics.affine import Array
 
@@ -46,7 +45,7 @@ def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
     replaced: dict[Step, Step] = {}
     for region in _regions(plan.steps):
         if all(ends.isdisjoint((*step.inputs, *step.outputs)) for step in region):
-            with suppress(ModelError):
+            with suppress(UnsupportedError):
                 replaced |= {step: _native_step(step, source) for step in region}
     return replace(plan, steps=[replaced.get(step, step) for step in plan.steps])
 
@@ -67,19 +66,19 @@ def _native_step(step: Step, source: Source) -> Step:
     assert isinstance(step.action, FloatNodes)
     ((node, reason),), reads = step.action.reasons.items(), step.action.reads
     tensors = (*step.inputs, *step.outputs)
-    require(all(t.known_shape and all(t.known_shape) and len(t.shape) <= 4 for t in tensors), "A shape is unfit.")
-    require(not node.domain and node.op_type in _OPERATORS and not step.action.constants, "There is no operator.")
+    supported(all(t.known_shape and all(t.known_shape) and len(t.shape) <= 4 for t in tensors), "A shape is unfit.")
+    supported(not node.domain and node.op_type in _OPERATORS and not step.action.constants, "There is no operator.")
     y = step.outputs[0]
     inputs = [reads[value.name] for value in node.inputs if value is not None and value.name in reads]
     # A gate comes second.
     inputs.sort(key=lambda tensor: tensor.shape != y.shape)
-    require(len(step.outputs) == 1 and (len(inputs) == 1 or is_op(node, "Add", "Mul")), "It has too many tensors.")
-    require(is_op(node, "Add", "Mul", "Sub") or node.inputs[0] not in source.constants, "Its data is constant.")
+    supported(len(step.outputs) == 1 and (len(inputs) == 1 or is_op(node, "Add", "Mul")), "It has too many tensors.")
+    supported(is_op(node, "Add", "Mul", "Sub") or node.inputs[0] not in source.constants, "Its data is constant.")
     operator, choices = _OPERATORS[node.op_type](source, node, inputs)
     ((layout, _), *_) = choices
     shapes = [four_axes(layout.shape(tensor.shape)) for tensor in (*inputs, y)]
     fits = operator.output_shape(*shapes[:-1]) == shapes[-1] and operator.types == tuple(t.dtype for t in (*inputs, y))
-    require(fits and len({len(tensor.shape) for tensor in inputs}) == 1, "The operator does not fit its tensors.")
+    supported(fits and len({len(tensor.shape) for tensor in inputs}) == 1, "The operator does not fit its tensors.")
     action = Operation(choices, lambda _: Kernel(operator, float_node=(node, reason)))
     return Step(step.name, action, tuple(inputs), step.outputs)
 
@@ -87,7 +86,7 @@ def _native_step(step: Step, source: Source) -> Step:
 def _constant(source: Source, value: ir.Value | None) -> Array:
     array = source.constants.array(value)
     if array is None or array.dtype != np.float32:
-        raise ModelError("It needs a float32 constant.")
+        raise UnsupportedError("It needs a float32 constant.")
     return array
 
 
@@ -110,7 +109,7 @@ def _arithmetic(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     constant_first = node.inputs[0] in source.constants
     term, shape = _constant(source, node.inputs[0 if constant_first else 1]), inputs[0].shape
     axes = varying_axes(term.shape, shape)
-    require(term.ndim <= len(shape) and can_be_channel(axes, len(shape)), "Its constant is not one a channel.")
+    supported(term.ndim <= len(shape) and can_be_channel(axes, len(shape)), "Its constant is not one a channel.")
     subtracts = is_op(node, "Sub")
     values = tuple((-term if subtracts and not constant_first else term).ravel().tolist())
     unary = (
@@ -130,7 +129,7 @@ def _activation(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
         return FloatUnary((attribute(node, "alpha", 0.2),), (attribute(node, "beta", 0.5),), Clamp(0, 1)), TAKES_EITHER
     clamp = clamp_of(node, source.constants)
     if clamp is None:
-        raise ModelError("Its bounds are computed at run time.")
+        raise UnsupportedError("Its bounds are computed at run time.")
     return FloatUnary(clamp=clamp), TAKES_EITHER
 
 
@@ -138,7 +137,7 @@ def _mean(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     if is_op(node, "ReduceMean"):
         axes, rank = source.constants.array(optional_input(node, 1)), len(inputs[0].shape)
         axes = np.array(attribute(node, "axes", ())) if axes is None else axes
-        require(sorted((axes % rank).tolist()) == list(range(2, rank)) != [], "It is no mean over an image.")
+        supported(sorted((axes % rank).tolist()) == list(range(2, rank)) != [], "It is no mean over an image.")
     return FloatMean(), NEEDS_NHWC
 
 
@@ -146,7 +145,7 @@ def _quantizer(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     quantizes = is_op(node, "QuantizeLinear")
     affine = quantizer_of(node, source.constants) if quantizes else affine_of(node, source.constants, inputs[0].dtype)
     if affine is None:
-        raise ModelError("It has several scales.")
+        raise UnsupportedError("It has several scales.")
     return Quantize(affine, rounding=source.rounding) if quantizes else Dequantize(affine), TAKES_EITHER
 
 

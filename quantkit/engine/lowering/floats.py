@@ -6,9 +6,8 @@ import onnx_ir as ir
 from quantkit.engine.lowering.constants import is_foldable
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
-from quantkit.engine.ops.operator import Shape
+from quantkit.engine.ops.operator import Shape, UnsupportedError
 from quantkit.engine.plan import FloatNodes, Step, Tensor
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, name_of, new_constant, values_read
 from quantkit.graph.shapes import infer_node
 
@@ -91,7 +90,7 @@ def _ceil_pool_shape(node: ir.Node, shape: Shape) -> Shape | None:
     """Before opset 22, ONNX infers a last window that no runtime computes."""
     try:
         size = pool_window(node, shape).output_size(*(1, *shape[2:])[-2:])
-    except ModelError:
+    except UnsupportedError:
         return None
     return *shape[:2], *size[4 - len(shape) :]
 

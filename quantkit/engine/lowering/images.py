@@ -11,17 +11,16 @@ from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.activation import NO_CLAMP
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, UnsupportedError, require, supported
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.window import Window
 from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Operation
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_used, name_of, optional_input
 
 
 def max_pool(state: Lowering, node: ir.Node) -> None:
-    require(not any(map(is_used, node.outputs[1:])), "Its indices are used.")
+    supported(not any(map(is_used, node.outputs[1:])), "Its indices are used.")
     window, held = pool_window(node, state.shape(node.inputs[0])), operand(state, node.inputs[0])
     levels = state.add_image_operator(node, MaxPool(held.affine.dtype, window), held.levels)
     state.define(node.outputs[0], replace(held, levels=levels))
@@ -46,7 +45,7 @@ def reduce_mean(state: Lowering, node: ir.Node) -> None:
     rank = len(shape)
     axes = sorted(axis % rank for axis in state.integers(node, 1, "axes") or ())
     channels_first = axes == list(range(2, rank))
-    require(rank in (3, 4) and (channels_first or axes == list(range(1, rank - 1))), "It is no mean over an image.")
+    supported(rank in (3, 4) and (channels_first or axes == list(range(1, rank - 1))), "It is no mean over an image.")
     quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
     window = Window((prod(shape[axis] for axis in axes[:-1]), shape[axes[-1]]))
     state.operators[node] = pool = _averaging(state, held, quantizer, window, False)
@@ -60,17 +59,17 @@ def reduce_mean(state: Lowering, node: ir.Node) -> None:
 def resize(state: Lowering, node: ir.Node) -> None:
     shape, mode = state.shape(node.inputs[0]), attribute(node, "mode", "nearest")
     plain = not attribute(node, "antialias", 0) and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
-    require(len(shape) == 4 and plain, "It is no plain resize of an image.")
+    supported(len(shape) == 4 and plain, "It is no plain resize of an image.")
     before_opset_11 = state.source.model.opset_imports[""] < 11
     sizes, scales = _resized(state, node, shape, before_opset_11)
     kept = [
         size == old and (scales is None or scales[axis] == 1)
         for axis, (size, old) in enumerate(zip(sizes, shape, strict=True))
     ]
-    require(kept[0] and (kept[1] or kept[3]), "It resizes the batch or the channels.")
+    supported(kept[0] and (kept[1] or kept[3]), "It resizes the batch or the channels.")
     image = slice(2, 4) if kept[1] else slice(1, 3)
     if before_opset_11:
-        require(mode != "nearest" or min(scales or (1,)) >= 1, "It shrinks by the rule of an old opset.")
+        supported(mode != "nearest" or min(scales or (1,)) >= 1, "It shrinks by the rule of an old opset.")
     coordinates = attribute(node, "coordinate_transformation_mode", "asymmetric" if before_opset_11 else "half_pixel")
     nearest = attribute(node, "nearest_mode", "floor" if before_opset_11 else "round_prefer_floor")
     held = operand(state, node.inputs[0])
@@ -79,7 +78,7 @@ def resize(state: Lowering, node: ir.Node) -> None:
         if mode == "nearest"
         else replace(held, affine=state.output_quantizer(node.outputs[0]).affine, clamp=NO_CLAMP)
     )
-    require(mode == "nearest" or not held.is_integer, "It interpolates integers.")
+    supported(mode == "nearest" or not held.is_integer, "It interpolates integers.")
     height, width = sizes[image]
     factors = None if scales is None else (scales[image][0], scales[image][1])
     rounding = state.source.rounding_where_biased
@@ -101,7 +100,7 @@ def _resized(state: Lowering, node: ir.Node, shape: Shape, old: bool) -> tuple[l
         return (np.array(shape, np.float32) * scales).astype(np.int64).tolist(), scales.tolist()
     stated = state.integers(node, 3)
     if stated is None or len(stated) != len(axes):
-        raise ModelError("Its scales are computed at run time.")
+        raise UnsupportedError("Its scales are computed at run time.")
     sizes = np.array(shape)
     sizes[axes] = stated
     return sizes.tolist(), None

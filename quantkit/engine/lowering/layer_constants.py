@@ -8,9 +8,8 @@ import onnx_ir as ir
 from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.constants import Constants, QuantizedConstant
 from quantkit.engine.ops.conv_transpose import output_first
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import UnsupportedError, require, supported
 from quantkit.engine.ops.weights import Weights
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, optional_input
 from quantkit.numerics.affine import Affine, Array
 
@@ -27,10 +26,10 @@ def output_axis(node: ir.Node) -> int:
 def weights_of(constants: Constants, node: ir.Node) -> Weights:
     found = constants.quantized(node.inputs[1])
     if found is None:
-        raise ModelError("Its weights are not quantized.")
+        raise UnsupportedError("Its weights are not quantized.")
     stored, axis = found.levels.shape.numpy(), output_axis(node)
     per_channel = not found.block and found.axis == axis and stored[: axis + 1] == found.shape[: axis + 1]
-    require(found.per_tensor or per_channel, "Its weights have scales along another axis than the output channels.")
+    supported(found.per_tensor or per_channel, "Its weights have scales along another axis than the output channels.")
     return _weights(node, found.levels.numpy().reshape(found.shape), found.scale, found.zero_point)
 
 
@@ -43,12 +42,12 @@ def integer_weights(constants: Constants, node: ir.Node) -> Weights:
 def zero_point_of(constants: Constants, value: ir.Value | None) -> Array:
     zero_point = np.zeros(1, np.int32) if value is None else constants.array(value)
     if zero_point is None:
-        raise ModelError("A zero point is computed at run time.")
+        raise UnsupportedError("A zero point is computed at run time.")
     return zero_point
 
 
 def _weights(node: ir.Node, levels: Array, scale: Array, zero_point: Array) -> Weights:
-    require(levels.dtype.name in ("uint8", "int8"), f"Its weights are {levels.dtype}, not 8-bit.")
+    supported(levels.dtype.name in ("uint8", "int8"), f"Its weights are {levels.dtype}, not 8-bit.")
     if levels.ndim == 2:
         levels = (levels.T if output_axis(node) else levels)[..., None]
     if levels.ndim == 3:
@@ -90,7 +89,7 @@ def _within_int32(weights: Weights, bias: Array) -> tuple[Weights, Array]:
 
     Other tools give a dead channel a bias near or past 2^31, beside which the low bits of its weights are nothing.
     """
-    require(np.isfinite(bias).all(), "Its bias is not finite at the scale of its input and weights.")
+    supported(np.isfinite(bias).all(), "Its bias is not finite at the scale of its input and weights.")
     large = np.abs(bias) > _LARGE_BIAS
     if large.any():
         centred = weights.centred()

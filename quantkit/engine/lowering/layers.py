@@ -19,7 +19,7 @@ from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution, Kind, Output
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, require, supported
 from quantkit.engine.ops.window import Window
 from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Operation, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input, sole_consumer
@@ -47,9 +47,9 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
     nodes: tuple[ir.Node, ...] = ()
     biases = [bias for bias in node.inputs[2:3] if bias is not None]
     for bias in biases:
-        require(bias in state.constants, "Its bias is computed at run time.")
+        supported(bias in state.constants, "Its bias is computed at run time.")
         shape = state.constants.shape(bias)
-        require(prod(shape) == prod(shape[-1:]) in (1, channels), "Its bias is not one value for each channel.")
+        supported(prod(shape) == prod(shape[-1:]) in (1, channels), "Its bias is not one value for each channel.")
     if (reader := sole_consumer(value)) is not None and is_op(reader, "Add"):
         for term in (term for term in reader.inputs if term is not None and term in state.constants):
             shape = state.constants.shape(term)
@@ -64,16 +64,16 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
 
 def _input(state: Lowering, node: ir.Node) -> Quantized:
     held = operand(state, node.inputs[0])
-    require(held.is_integer == node.op_type.endswith("Integer"), "Its input is not quantized.")
+    supported(held.is_integer == node.op_type.endswith("Integer"), "Its input is not quantized.")
     if not held.is_integer:
         return held
     zero_point = zero_point_of(state.constants, optional_input(node, 2))
-    require(zero_point.size == 1, "Its input has several zero points.")
+    supported(zero_point.size == 1, "Its input has several zero points.")
     return Quantized(held.levels, Affine(1.0, int(zero_point.item()), held.affine.dtype))
 
 
 def _weight_shape(state: Lowering, node: ir.Node) -> Shape:
-    require(node.inputs[1] in state.constants, "Its weights are computed from the samples.")
+    supported(node.inputs[1] in state.constants, "Its weights are computed from the samples.")
     return state.constants.shape(required_input(node, 1))
 
 
@@ -151,7 +151,7 @@ def _at_each_level(layer: Convolution, levels: Array) -> Array:
 
 def conv_transpose(state: Lowering, node: ir.Node) -> None:
     explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
-    require(explicit, "Its pads follow from an output shape.")
+    supported(explicit, "Its pads follow from an output shape.")
     held, (_, per_group, *kernel) = _input(state, node), _weight_shape(state, node)
     shape = held.levels.shape
     window = window_of(node, tuple(kernel), shape)
@@ -163,9 +163,9 @@ def conv_transpose(state: Lowering, node: ir.Node) -> None:
 
 def fully_connected(state: Lowering, node: ir.Node) -> None:
     scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
-    require(not scaled and not attribute(node, "transA", 0), "It has alpha, beta or a transposed input.")
+    supported(not scaled and not attribute(node, "transA", 0), "It has alpha, beta or a transposed input.")
     sizes = _weight_shape(state, node)
-    require(len(sizes) == 2, "Its weights are no matrix.")
+    supported(len(sizes) == 2, "Its weights are no matrix.")
     held, channels = _input(state, node), sizes[1 - attribute(node, "transB", 0)]
     *leading, depth = held.levels.shape
     ending = _ending(state, node, channels, len(leading), len(leading) + 1)

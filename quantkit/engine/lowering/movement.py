@@ -18,9 +18,8 @@ from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP
 from quantkit.engine.ops.movement import Concat
-from quantkit.engine.ops.operator import Shape, image_shape, require
+from quantkit.engine.ops.operator import Shape, UnsupportedError, image_shape, require, supported
 from quantkit.engine.plan import TAKES_EITHER, HostCall, Kernel, Layout, Layouts, Operation, Tensor
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, name_of, required_input
 from quantkit.numerics.affine import LevelType
 
@@ -43,7 +42,8 @@ def rearranged(state: Lowering, name: str, x: Tensor, change: Change) -> Tensor:
 
 
 def reshaped(state: Lowering, name: str, x: Tensor, shape: Shape) -> Tensor:
-    require(shape and prod(shape) == prod(x.shape), "Its output is a scalar, or does not fit its input.")
+    require(prod(shape) == prod(x.shape), f"Shape {list(x.shape)} does not fit {list(shape)}.")
+    supported(shape, "Its output is a scalar.")
     return rearranged(state, name, x, lambda view: view.reshaped(shape))
 
 
@@ -134,7 +134,7 @@ def split(state: Lowering, node: ir.Node) -> None:
     axis, count = _axis(attribute(node, "axis", 0), len(shape)), len(node.outputs)
     share = -(-shape[axis] // count)
     sizes = state.integers(node, 1, "split") or (*[share] * (count - 1), shape[axis] - share * (count - 1))
-    require(len(sizes) == count and sum(sizes) == shape[axis] and min(sizes) > 0, "One of its parts is empty.")
+    supported(len(sizes) == count and sum(sizes) == shape[axis] and min(sizes) > 0, "One of its parts is empty.")
     for output, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
         _view(state, node, partial(View.taken, axis=axis, indices=slice(end - size, end)), output)
 
@@ -143,7 +143,7 @@ def gather(state: Lowering, node: ir.Node) -> None:
     shape, indices = state.shape(node.inputs[0]), state.known(node.inputs[1])
     axis = _axis(attribute(node, "axis", 0), len(shape))
     if indices is None or not indices.size or indices.min() < -shape[axis] or indices.max() >= shape[axis]:
-        raise ModelError("Its indices are computed at run time, or are not all within the axis.")
+        raise UnsupportedError("Its indices are computed at run time, or are not all within the axis.")
 
     def move(name: str, x: Tensor) -> Tensor:
         taken = rearranged(state, name, x, lambda view: view.taken(axis, indices.ravel()))
@@ -190,7 +190,7 @@ def pad(state: Lowering, node: ir.Node) -> None:
     held, quantizer = operand(state, node.inputs[0]), state.source.output_quantizers.get(node.outputs[0])
     level = held.affine.quantize(np.array(fill))
     quantized_alike = quantizer is not None and quantizer.affine == held.affine
-    require(quantized_alike or held.affine.dequantize(level) == fill, "Its value is none of the input's levels.")
+    supported(quantized_alike or held.affine.dequantize(level) == fill, "Its value is none of the input's levels.")
     levels = add_padding(state, name_of(node), held.levels, widths, level, None)
     state.define(node.outputs[0], replace(held, levels=levels, clamp=NO_CLAMP))
 
@@ -200,10 +200,10 @@ def concat(state: Lowering, node: ir.Node) -> None:
     affines, shapes = tuple(part.affine for part in parts), [part.levels.shape for part in parts]
     rank = len(shapes[0])
     axis = _axis(attribute(node, "axis"), rank)
-    require(rank <= 4, "It has more than four axes.")
+    supported(rank <= 4, "It has more than four axes.")
     require(len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) == 1, "Its inputs do not fit.")
     quantizer = state.source.output_quantizers.get(node.outputs[0])
-    require(
+    supported(
         quantizer is not None or len(set(affines)) == 1, "Its inputs differ in scale, and its output is not quantized."
     )
     affine = quantizer.affine if quantizer is not None and not parts[0].is_integer else affines[0]

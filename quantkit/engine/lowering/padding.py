@@ -7,9 +7,8 @@ import onnx_ir as ir
 from quantkit.engine.lowering.look_ups import channel_choices
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.movement import Pad
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.plan import Kernel, Layouts, Operation, Tensor
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, optional_input
 from quantkit.numerics.affine import Array, LevelType
 
@@ -20,16 +19,16 @@ def pad_widths(state: Lowering, node: ir.Node) -> tuple[Widths, float]:
     """What a Pad node adds before and after each axis, and its constant."""
     rank, pads = len(state.shape(node.inputs[0])), state.integers(node, 1, "pads") or ()
     axes = state.integers(node, 3) or range(rank)
-    require(len(pads) == 2 * len(axes) and min(pads) >= 0, "It crops.")
+    supported(len(pads) == 2 * len(axes) and min(pads) >= 0, "It crops.")
     widths = [(0, 0)] * rank
     for index, axis in enumerate(axes):
         widths[axis % rank] = pads[index], pads[index + len(axes)]
-    require(rank in (3, 4) and widths[0] == (0, 0), "It pads the batch, or a tensor that is no image.")
+    supported(rank in (3, 4) and widths[0] == (0, 0), "It pads the batch, or a tensor that is no image.")
     if (value := optional_input(node, 2)) is None:
         return widths, attribute(node, "value", 0.0)
     fill = state.constants.array(value)
     if fill is None or fill.size != 1:
-        raise ModelError("Its value is computed at run time.")
+        raise UnsupportedError("Its value is computed at run time.")
     return widths, fill.item()
 
 

@@ -13,10 +13,9 @@ from quantkit.engine.lowering.padding import Widths, add_padding, pad_widths
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conversion import Quantize
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.ops.table import Table
 from quantkit.engine.plan import Operation, Tensor
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, name_of
 from quantkit.numerics.affine import Affine, Array
 
@@ -42,7 +41,7 @@ class _Preparation:
 
 def quantize_floats(state: Lowering, value: ir.Value, affine: Affine | ChannelAffine) -> Tensor:
     """The levels of a value that is no function of other levels."""
-    require(state.tensors[value].dtype == "float32", "Its input is not float32.")
+    supported(state.tensors[value].dtype == "float32", "Its input is not float32.")
     found = _Preparation(value, None if isinstance(affine, Affine) else 1)
     while (earlier := _with_producer(state, found)) is not None:
         found = earlier
@@ -93,7 +92,7 @@ def _with_padding(state: Lowering, node: ir.Node, found: _Preparation) -> _Prepa
         return None
     try:
         widths, fill = pad_widths(state, node)
-    except ModelError:
+    except UnsupportedError:
         return None
     gain, offset = found.terms
     return replace(found, widths=widths, fill=np.float32(fill) * gain + offset)

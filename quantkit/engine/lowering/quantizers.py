@@ -15,9 +15,8 @@ from quantkit.engine.lowering.output_quantizers import affine_of, quantizer_of
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.acl_tables import requantize
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.plan import Alias, Kernel, Layouts, Operation, Tensor, Work
-from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, name_of, required_input
 from quantkit.numerics.affine import Affine, Array
 
@@ -50,7 +49,7 @@ def dequantize_linear(state: Lowering, node: ir.Node) -> None:
         return
     shape, held = state.shape(node.inputs[0]), state.quantized.get(required_input(node))
     if held is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
-        raise ModelError("It does not turn 8-bit levels into float32.")
+        raise UnsupportedError("It does not turn 8-bit levels into float32.")
     if (affine := affine_of(node, state.constants, held.levels.dtype)) is not None:
         _define(state, node, Quantized(held.levels, affine))
         return
@@ -66,7 +65,7 @@ def cast(state: Lowering, node: ir.Node) -> None:
     """8-bit integers as float32 are levels with a scale of 1."""
     held = state.quantized.get(required_input(node))
     if held is None or not held.is_integer or attribute(node, "to") != ir.DataType.FLOAT:
-        raise ModelError("Only a cast from 8 bits to float32 runs in the engine.")
+        raise UnsupportedError("Only a cast from 8 bits to float32 runs in the engine.")
     _define(state, node, replace(held, is_integer=False))
 
 
@@ -85,7 +84,7 @@ def operand(state: Lowering, value: ir.Value | None) -> Quantized:
     assert value is not None
     held = state.quantized.get(value)
     if held is None:
-        require(value in state.source.output_quantizers, "Its input is not quantized, or not with one scale.")
+        supported(value in state.source.output_quantizers, "Its input is not quantized, or not with one scale.")
         affine = state.source.output_quantizers[value].affine
         held = Quantized(levels_of(state, value, affine), affine)
     # These levels will be in memory, so later tables start from them and not from further back.

@@ -1,6 +1,7 @@
 """The table of rules, and the walk over a model that applies them.
 
-A rule adds the steps of one node. If it cannot, it raises a ModelError that says why, and the node runs in float.
+A rule adds the steps of one node. If it cannot, it raises an UnsupportedError that says why, and the node runs in
+float. Any other error is a fault of the model or of the engine, and stops the lowering.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from quantkit.engine.lowering.floats import ELEMENTWISE_OPS, add_float_node, fol
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.weights_only import keep_weights_packed
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, UnsupportedError, supported
 from quantkit.engine.plan import ExecutionPlan, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of
@@ -86,9 +87,13 @@ def lower(source: Source, shapes: Mapping[str, Shape | None], state: Lowering | 
 def _lower_node(state: Lowering, node: ir.Node) -> None:
     standard = not node.domain or is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear")
     try:
-        require(state.source.has_integer_work, "The model has no quantized activations.")
-        require(standard and node.op_type in RULES, "The engine has no integer form of it.")
+        supported(state.source.has_integer_work, "The model has no quantized activations.")
+        supported(standard and node.op_type in RULES, "The engine has no integer form of it.")
         RULES[node.op_type](state, node)
-    except ModelError as refusal:
+    except UnsupportedError as refusal:
         if not keep_weights_packed(state, node):
             add_float_node(state, node, str(refusal))
+    except ModelError as error:
+        raise ModelError(
+            f"The {node.op_type} node {node.name or name_of(node.outputs[0])!r} is not valid. {error}"
+        ) from error

@@ -18,9 +18,8 @@ from quantkit.engine.lowering.output_quantizers import OutputQuantizer
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Operator, Shape, require
+from quantkit.engine.ops.operator import Operator, Shape, UnsupportedError, supported
 from quantkit.engine.plan import Action, Layout, Operation, Step, Tensor, four_axes
-from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of, optional_input
 from quantkit.numerics.affine import Affine, Array, LevelType
 
@@ -69,24 +68,24 @@ class Lowering:
             return tuple(node.attributes[name].as_ints()) if name in node.attributes else None
         array = self.known(value)
         if array is None:
-            raise ModelError(f"Its input {value.name!r} is computed at run time.")
+            raise UnsupportedError(f"Its input {value.name!r} is computed at run time.")
         return tuple(array.ravel().tolist())
 
     def shape(self, value: ir.Value | None) -> Shape:
         """The shape of a tensor that kernels can take."""
         shape = self.tensors[value].known_shape if value in self.tensors else ()
-        require(shape is not None, "The shape of its input depends on the data.")
-        require(shape and prod(shape), "Its input is a constant, a scalar or empty.")
+        supported(shape is not None, "The shape of its input depends on the data.")
+        supported(shape and prod(shape), "Its input is a constant, a scalar or empty.")
         return cast(Shape, shape)
 
     def output_quantizer(self, value: ir.Value) -> OutputQuantizer:
         """How the tensor will be quantized."""
-        require(value in self.source.output_quantizers, "Its output is not quantized, or not with one scale.")
+        supported(value in self.source.output_quantizers, "Its output is not quantized, or not with one scale.")
         return self.source.output_quantizers[value]
 
     def add(self, name: str, action: Action, inputs: list[Tensor], shape: Shape, dtype: str) -> Tensor:
         """Add a step with one output."""
-        require(shape and prod(shape), "Its output is a scalar or empty.")
+        supported(shape and prod(shape), "Its output is a scalar or empty.")
         output = Tensor(name, tuple(map(int, shape)), dtype)
         self.steps.append(Step(name, action, tuple(inputs), (output,)))
         return output

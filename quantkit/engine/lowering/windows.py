@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape, require, supported
 from quantkit.engine.ops.window import Window
 from quantkit.graph.edit import attribute
 
@@ -10,7 +10,7 @@ from quantkit.graph.edit import attribute
 def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
     """The window on an input of this shape, with `auto_pad` worked out."""
     axes = len(kernel)
-    require(axes in (1, 2) and len(shape) == axes + 2, "Only one or two image axes run in integers.")
+    supported(axes in (1, 2) and len(shape) == axes + 2, "Only one or two image axes run in integers.")
     strides, dilations = (attribute(node, name) or (1,) * axes for name in ("strides", "dilations"))
     pads, mode = attribute(node, "pads") or (0,) * 2 * axes, attribute(node, "auto_pad", "NOTSET")
     require(len(strides) == len(dilations) == len(pads) / 2 == axes and min(strides) > 0, "Its window is not valid.")

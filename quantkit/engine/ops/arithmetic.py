@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Shape, check_affine, require
+from quantkit.engine.ops.operator import Shape, check_affine, require, supported
 from quantkit.numerics.affine import Affine, Array
 from quantkit.numerics.rounding import Rounding, fma, round_half_away, shift_half_up
 
@@ -27,7 +27,7 @@ class Binary:
     def __post_init__(self) -> None:
         check_affine(self.first, self.second, self.output)
         largest = max(self.first.scale, self.second.scale, self.first.scale * self.second.scale)
-        require(max(largest, largest / self.output.scale) < 1e30, "The scales of the operands overflow float32.")
+        supported(max(largest, largest / self.output.scale) < 1e30, "The scales of the operands overflow float32.")
 
     @property
     def types(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import require, supported
 from quantkit.numerics.affine import Array
 
 MOST_PHASES = 1024
@@ -28,7 +28,7 @@ class ConvTranspose(Convolution):
             len(self.output_padding) == 2 and min(self.output_padding) >= 0,
             f"output_padding must be 2 numbers from 0 up, not {self.output_padding}.",
         )
-        require(
+        supported(
             prod(self.window.strides) <= MOST_PHASES,
             f"Strides {self.window.strides} make more than the {MOST_PHASES} phases that ConvTranspose may have.",
         )
@@ -43,7 +43,7 @@ class ConvTranspose(Convolution):
             (size - 1) * window.strides[axis] + window.span(axis) + extra - window.pads[axis] - window.pads[axis + 2]
             for axis, (size, extra) in enumerate(zip((height, width), self.output_padding, strict=True))
         )
-        require(min(height, width, rows, columns) > 0, f"Pads {window.pads} leave no output of {height}x{width}.")
+        supported(min(height, width, rows, columns) > 0, f"Pads {window.pads} leave no output of {height}x{width}.")
         return rows, columns
 
     def _slide(self, centred: Array) -> Iterator[tuple[int, int, Array]]:

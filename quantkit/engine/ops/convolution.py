@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Shape, check_affine, frozen, image_shape, require
+from quantkit.engine.ops.operator import Shape, check_affine, frozen, image_shape, require, supported
 from quantkit.engine.ops.output_stage import KeepInt32, OutputStage, Requantize, ToFloat
 from quantkit.engine.ops.weights import Weights
 from quantkit.engine.ops.window import Window
@@ -165,7 +165,7 @@ class Convolution:
         if isinstance(self.output, Affine):
             check_affine(self.output)
             multiplier = real_multiplier(self.input.scale, self.weights.scale, self.output.scale)
-            require(np.isfinite(multiplier).all(), "input scale * weight scale / output scale overflows float32.")
+            supported(np.isfinite(multiplier).all(), "input scale * weight scale / output scale overflows float32.")
         else:
             require(self.output in ("float32", "int32"), "The output is an Affine, 'float32' or 'int32'.")
             require(self.output == "float32" or self.activation == NO_CLAMP, "An int32 output has no activation.")
@@ -179,12 +179,12 @@ class Convolution:
             bias.dtype == np.int32 or (bias.dtype == np.float32 and self.output == "float32"),
             f"The bias is int32, or float32 for a float32 output, not {bias.dtype}.",
         )
-        require(np.isfinite(bias).all(), "The bias holds a NaN or an infinity.")
+        supported(np.isfinite(bias).all(), "The bias holds a NaN or an infinity.")
 
     def _check_accumulator(self) -> None:
         low, high = self.accumulator_range
         overflowing = np.flatnonzero((low < -(2**31)) | (high >= 2**31))
-        require(
+        supported(
             overflowing.size == 0,
             f"The int32 accumulator of output channels {overflowing[:5].tolist()} can overflow. "
             "Use a coarser weight scale, or leave the layer in float.",

@@ -9,7 +9,7 @@ from math import factorial, log
 import numpy as np
 
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
+from quantkit.engine.ops.operator import Shape, frozen, image_shape, require, supported
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
@@ -90,7 +90,9 @@ class FloatBinary:
 
     def output_shape(self, *shapes: Shape) -> Shape:
         first, second = map(image_shape, shapes)
-        require(second in (first, (first[0], 1, 1, first[3])), f"Shape {list(second)} does not go with {list(first)}.")
+        supported(
+            second in (first, (first[0], 1, 1, first[3])), f"Shape {list(second)} does not go with {list(first)}."
+        )
         return first
 
     def reference(self, *inputs: Array) -> Array:

@@ -25,6 +25,16 @@ class Operator(Protocol):
         """The result in plain numpy, which every kernel must equal."""
 
 
+class UnsupportedError(ModelError):
+    """A valid node that the engine's own operators cannot compute. This alone sends a node to ONNX Runtime."""
+
+
+def supported(condition: object, reason: str) -> None:
+    """Raise an UnsupportedError with the reason unless the condition holds."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
 def require(condition: object, message: str) -> None:
     """Raise a ModelError with the message unless the condition holds."""
     if not condition:

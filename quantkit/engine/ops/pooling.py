@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Shape, check_affine, image_shape, require
+from quantkit.engine.ops.operator import Shape, check_affine, image_shape, supported
 from quantkit.engine.ops.output_stage import Requantize
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine, Array, LevelType
@@ -45,8 +45,8 @@ class AveragePool:
 
     def __post_init__(self) -> None:
         check_affine(self.input, self.output)
-        require(self.input.scale / self.output.scale < 1e30, "input scale / output scale overflows float32.")
-        require(np.prod(self.window.kernel) <= 2**23, "A pool over more than 2^23 values can overflow its int32 sum.")
+        supported(self.input.scale / self.output.scale < 1e30, "input scale / output scale overflows float32.")
+        supported(np.prod(self.window.kernel) <= 2**23, "A pool over more than 2^23 values can overflow its int32 sum.")
 
     @property
     def types(self) -> tuple[str, ...]:
@@ -96,7 +96,7 @@ class AveragePool:
 
 def _pooled_shape(window: Window, shape: Shape) -> Shape:
     batch, height, width, channels = image_shape(shape)
-    require(
+    supported(
         all(window.pads[axis] < window.span(axis) and window.inside(axis, shape[1 + axis])[1].all() for axis in (0, 1)),
         f"With pads {window.pads}, a pooling window holds nothing but padding.",
     )

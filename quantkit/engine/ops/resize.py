@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from quantkit.engine.ops.operator import Shape, check_affine, image_shape, require
+from quantkit.engine.ops.operator import Shape, check_affine, image_shape, require, supported
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Affine, Array
 from quantkit.numerics.rounding import ACL_BLOCK, Rounding, fma, round_half_away
@@ -31,9 +31,9 @@ class Resize:
     def __post_init__(self) -> None:
         check_affine(self.input, self.output)
         for value, choices in ((self.mode, Mode), (self.coordinates, Coordinates), (self.nearest, Nearest)):
-            require(value in get_args(choices), f"Integer Resize has {get_args(choices)}, but not {value!r}.")
-        require(all(0 < x < 2**31 for x in (*self.size, *(self.scales or ()))), "Resize needs positive sizes.")
-        require(self.input.scale / self.output.scale < 1e30, "input scale / output scale overflows float32.")
+            supported(value in get_args(choices), f"Integer Resize has {get_args(choices)}, but not {value!r}.")
+        supported(all(0 < x < 2**31 for x in (*self.size, *(self.scales or ()))), "Resize needs positive sizes.")
+        supported(self.input.scale / self.output.scale < 1e30, "input scale / output scale overflows float32.")
 
     @property
     def types(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantkit.engine.ops.operator import Shape, frozen, require
+from quantkit.engine.ops.operator import Shape, frozen, require, supported
 from quantkit.errors import ModelError
 from quantkit.numerics.affine import Array, LevelType
 
@@ -35,7 +35,7 @@ class Weights:
                 values.shape in ((1,), self.shape[:1]),
                 f"Weights have one {name} or one for each of {self.shape[0]} output channels, not {values.size}.",
             )
-        require(np.all(np.isfinite(self.scale) & (self.scale >= 0)), "Weight scales must be finite and not negative.")
+        supported(np.all(np.isfinite(self.scale) & (self.scale >= 0)), "Weight scales must be finite and not negative.")
         require(
             np.array_equal(self.zero_point, self.zero_point.astype(self.dtype)),
             f"A weight zero point is no {self.dtype} level.",

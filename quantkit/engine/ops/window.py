@@ -6,7 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
-from quantkit.engine.ops.operator import require
+from quantkit.engine.ops.operator import supported
 from quantkit.numerics.affine import Array
 
 # Far above real use, and low enough that no product of these with a tensor's size overflows an address.
@@ -26,7 +26,7 @@ class Window:
     def __post_init__(self) -> None:
         for name, length, least in (("kernel", 2, 1), ("strides", 2, 1), ("pads", 4, 0), ("dilations", 2, 1)):
             values = getattr(self, name)
-            require(
+            supported(
                 np.shape(values) == (length,)
                 and all(isinstance(value, Integral) and least <= int(value) <= LARGEST_ATTRIBUTE for value in values),
                 f"{name} must be {length} whole numbers from {least} to {LARGEST_ATTRIBUTE}, not {values}.",
@@ -72,7 +72,7 @@ class Window:
         stride, before = self.strides[axis], self.pads[axis]
         room = before + size + self.pads[axis + 2] - self.span(axis)
         count = (room + (stride - 1) * self.ceil_mode) // stride + 1
-        require(
+        supported(
             size > 0 and count > 0,
             f"A window that spans {self.span(axis)} does not fit an input of size {size} with pads {self.pads}.",
         )
