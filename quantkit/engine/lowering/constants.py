@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantkit.engine.ops.operator import Shape, require
 from quantkit.graph.edit import attribute, bodies, constant, is_op, name_of, optional_input, values_read
+from quantkit.graph.qdq import dequantize, is_qdq
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 
@@ -31,30 +32,13 @@ class QuantizedConstant:
         return self.scale.size == 1
 
     def real(self) -> Array:
-        levels = self.levels.numpy().astype(np.float32)
-        scale, zero_point = (spread(v, levels.shape, self.axis, self.block) for v in (self.scale, self.zero_point))
-        return np.asarray((levels - zero_point) * scale).reshape(self.shape)
-
-
-def spread(values: Array, shape: Shape, axis: int, block: int) -> Array:
-    """Scales or zero points as float32, in a form that broadcasts against a tensor of this shape."""
-    values = values.astype(np.float32)
-    if values.size == 1:
-        return values.reshape(())
-    if block:
-        return np.take(values, np.arange(shape[axis]) // block, axis)
-    return values.reshape(-1, *(1,) * (len(shape) - axis - 1))
+        return dequantize(self.levels.numpy(), self.scale, self.zero_point, self.axis, self.block).reshape(self.shape)
 
 
 def scales_fit(scale: Array, shape: Shape, axis: int, block: int) -> bool:
     """Whether there is one scale, or one for each index or block of the axis."""
     blocks = tuple(-(-size // block) if i == axis else size for i, size in enumerate(shape)) if block else None
     return scale.size == 1 or scale.shape == (blocks or shape[axis : axis + 1])
-
-
-def is_qdq(node: ir.Node | None, op_type: str) -> bool:
-    """ONNX Runtime's own QuantizeLinear and DequantizeLinear mean the same as the standard ones."""
-    return node is not None and node.op_type == op_type and node.domain in ("", "com.microsoft")
 
 
 def is_foldable(node: ir.Node) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.look_ups import can_be_channel, channel_choices, varying_axes
-from quantkit.engine.lowering.output_quantizers import affine_of, clamp_of, quantizer_of
+from quantkit.engine.lowering.output_quantizers import affine_of, clamp_of
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import Clamp
@@ -143,7 +143,7 @@ def _mean(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
 
 def _quantizer(source: Source, node: ir.Node, inputs: list[Tensor]) -> _Native:
     quantizes = is_op(node, "QuantizeLinear")
-    affine = quantizer_of(node, source.constants) if quantizes else affine_of(node, source.constants, inputs[0].dtype)
+    affine = affine_of(node, source.constants, None if quantizes else inputs[0].dtype)
     if affine is None:
         raise UnsupportedError("It has several scales.")
     return Quantize(affine, rounding=source.rounding) if quantizes else Dequantize(affine), TAKES_EITHER

@@ -9,15 +9,10 @@ from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape, UnsupportedError
 from quantkit.engine.plan import FloatNodes, Step, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, new_constant, values_read
+from quantkit.graph.qdq import is_qdq
 from quantkit.graph.shapes import infer_node
+from quantkit.graph.traits import traits_of
 
-ELEMENTWISE_OPS = (
-    *("Abs", "Add", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid"),
-    *("HardSwish", "LeakyRelu", "Log", "Max", "Mean", "Min", "Mish", "Mul", "Neg", "Pow", "PRelu", "Reciprocal"),
-    *("Relu", "Round", "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum"),
-    *("Swish", "Tanh", "ThresholdedRelu"),
-)
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 _LONGEST_SHAPE = 64
 
 _Type = tuple[Shape | None, str | None]
@@ -58,7 +53,7 @@ def _from_shapes(state: Lowering, values: list[ir.Value]) -> dict[str, np.ndarra
 
 def _takes_any_layout(state: Lowering, node: ir.Node, shape: Shape | None) -> bool:
     """Whether the node gives the same values when the axes of all its tensors are permuted alike."""
-    if shape is None or not (is_op(node, *ELEMENTWISE_OPS) or node.op_type in _QDQ):
+    if shape is None or not (traits_of(node).elementwise or is_qdq(node)):
         return False
     for value in values_read(node):
         if value in state.tensors:
@@ -79,7 +74,7 @@ def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     stand_ins = {value: _stand_in(state, value) for value in node.inputs if value is not None}
     outputs = [ir.Value(name=value.name) for value in node.outputs]
     domain, opsets = node.domain, state.source.model.opset_imports
-    if domain == "com.microsoft" and node.op_type in _QDQ:
+    if domain and is_qdq(node):
         domain, opsets = "", {"": 21}
     inputs = [value and stand_ins[value] for value in node.inputs]
     infer_node(ir.Node(domain, node.op_type, inputs, node.attributes.values(), outputs=outputs), opsets)

@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import scales_fit, spread
+from quantkit.engine.lowering.constants import scales_fit
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.plan import HostCall, HostNode
 from quantkit.graph.edit import attribute, name_of, optional_input, required_input
+from quantkit.graph.qdq import spread
 from quantkit.numerics.affine import Array
 
 

@@ -11,16 +11,12 @@ from quantkit.engine.ops.conv_transpose import output_first
 from quantkit.engine.ops.operator import UnsupportedError, require, supported
 from quantkit.engine.ops.weights import Weights
 from quantkit.graph.edit import attribute, is_op, optional_input
+from quantkit.graph.layers import output_axis
 from quantkit.numerics.affine import Affine, Array
 
 # Tools multiply the two scales in float32 or in float64, so a bias's scale may be off in its last bits.
 _SCALE_TOLERANCE = 1e-6
 _LARGE_BIAS = 2**30
-
-
-def output_axis(node: ir.Node) -> int:
-    """The axis of a layer's weights that counts its output channels."""
-    return 0 if is_op(node, "Conv", "ConvInteger") or attribute(node, "transB", 0) else 1
 
 
 def weights_of(constants: Constants, node: ir.Node) -> Weights:

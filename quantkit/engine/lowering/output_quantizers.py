@@ -7,20 +7,16 @@ only moves values. A convolution can therefore write the levels of a QuantizeLin
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import Constants, is_qdq
+from quantkit.engine.lowering.constants import Constants
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.graph.edit import attribute, is_op, optional_input, values_read
-from quantkit.numerics.affine import Affine, LevelType
-
-MOVING_OPS = (
-    *("DepthToSpace", "Flatten", "Gather", "Identity", "Reshape", "Slice"),
-    *("SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-)
+from quantkit.graph.edit import attribute, is_op, values_read
+from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
+from quantkit.graph.traits import REARRANGING_OPS
+from quantkit.numerics.affine import Affine
 
 
 @dataclass(frozen=True)
@@ -31,23 +27,12 @@ class OutputQuantizer:
     clamp: Clamp = NO_CLAMP
 
 
-def affine_of(node: ir.Node, constants: Constants, dtype: str | None) -> Affine | None:
-    """The map of a QuantizeLinear or DequantizeLinear whose levels have this type, if it has one scale."""
-    scale, given = constants.array(node.inputs[1]), optional_input(node, 2)
-    zero_point = np.zeros(1) if given is None else constants.array(given)
-    if scale is None or zero_point is None or scale.size != 1 or zero_point.size != 1:
-        return None
-    plain = scale.dtype == np.float32 and attribute(node, "precision", 0) in (0, ir.DataType.FLOAT)
-    if not plain or dtype not in ("uint8", "int8") or not 1e-37 < scale.item() < 1e37:
-        return None
-    return Affine(scale.item(), int(zero_point.item()), cast(LevelType, dtype))
-
-
-def quantizer_of(node: ir.Node, constants: Constants) -> Affine | None:
-    """The map of a QuantizeLinear with one scale and 8-bit levels."""
-    zero_point = constants.array(optional_input(node, 2))
-    stated = ir.DataType(attribute(node, "output_dtype", 0) or ir.DataType.UINT8).numpy()
-    return affine_of(node, constants, (stated if zero_point is None else zero_point.dtype).name)
+def affine_of(node: ir.Node, constants: Constants, dtype: str | None = None) -> Affine | None:
+    """The map of a QuantizeLinear, or of a DequantizeLinear of this type, if it has 8 bits and one float32 scale."""
+    affine = affine_at(node, 1, dtype, constants.array) if dtype else quantizer_of(node, constants.array)
+    plain = np.asarray(constants.array(node.inputs[1])).dtype == np.float32
+    plain &= attribute(node, "precision", 0) in (0, ir.DataType.FLOAT)
+    return affine if affine and plain and 1e-37 < affine.scale < 1e37 else None
 
 
 def clamp_of(node: ir.Node, constants: Constants) -> Clamp | None:
@@ -81,7 +66,7 @@ def find_output_quantizers(
 
 def _passed_back(node: ir.Node, later: set[OutputQuantizer | None], constants: Constants) -> OutputQuantizer | None:
     if is_qdq(node, "QuantizeLinear"):
-        affine = quantizer_of(node, constants)
+        affine = affine_of(node, constants)
         return None if affine is None else OutputQuantizer(affine)
     quantizer = later.pop() if len(later) == 1 else None
     if quantizer is None:
@@ -93,4 +78,4 @@ def _passed_back(node: ir.Node, later: set[OutputQuantizer | None], constants: C
         return OutputQuantizer(quantizer.affine)
     nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     pools = is_op(node, "MaxPool", "GlobalMaxPool") and len(node.outputs) == 1
-    return quantizer if nearest or pools or is_op(node, "Concat", *MOVING_OPS) else None
+    return quantizer if nearest or pools or is_op(node, "Concat", *REARRANGING_OPS) else None

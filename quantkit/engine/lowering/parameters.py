@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import is_qdq
 from quantkit.engine.ops.operator import Shape
-from quantkit.graph.edit import LAYER_OPS, is_op, name_of
+from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.qdq import is_qdq
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Array
 
 
@@ -29,7 +30,7 @@ def _configures(value: ir.Value, quantized: bool = False, depth: int = 4) -> boo
 
 
 def _is_parameter(node: ir.Node, index: int, quantized: bool, depth: int) -> bool:
-    if is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear"):
+    if is_qdq(node):
         return index > 0 or _configures(node.outputs[0], True, depth - 1)
     if is_op(node, "Cast", "Mul"):
         return not quantized and _configures(node.outputs[0], False, depth - 1)

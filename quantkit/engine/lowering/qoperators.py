@@ -1,10 +1,13 @@
 """Spells the QOperator format as QDQ, so that one set of rules lowers both."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 
 import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, name_of, rank, values_by_name
+from quantkit.graph.layers import output_axis
+from quantkit.graph.qdq import QOperator, qoperator_of
 
 _MICROSOFT = "com.microsoft"
 _Inputs = Sequence[ir.Value | None]
@@ -19,7 +22,7 @@ class _Spelling:
         self.nodes: list[ir.Node] = []
         self._taken = taken
         # The standard ops took an axis only from opset 13 on.
-        self._domain = "" if opset >= 13 else _MICROSOFT
+        self.domain = "" if opset >= 13 else _MICROSOFT
 
     def add(self, op_type: str, inputs: _Inputs, domain: str = "", **attributes: int) -> ir.Value:
         name = f"{name_of(self.node.outputs[0])}/{op_type}"
@@ -37,67 +40,36 @@ class _Spelling:
     def real(self, first: int, axis: int = 1) -> ir.Value:
         """The operand whose levels, scale and zero point are the inputs from `first` on."""
         levels, scale, zero_point = self.inputs[first : first + 3]
-        return self.add("DequantizeLinear", [levels, self.scale(scale), zero_point], self._domain, axis=axis)
+        return self.add("DequantizeLinear", [levels, self.scale(scale), zero_point], self.domain, axis=axis)
 
     def bias(self, index: int) -> list[ir.Value]:
         if self.inputs[index] is None:
             return []
         scale = self.add("Mul", [self.scale(self.inputs[1]), self.scale(self.inputs[4])])
-        return [self.add("DequantizeLinear", [self.inputs[index], scale], self._domain, axis=-1)]
-
-    def finish(self, op_type: str, operands: _Inputs, output: int, without: Sequence[str] = ()) -> None:
-        """The float op under the node's name, then the quantizer whose scale is input `output`."""
-        result = self.add(op_type, operands)
-        self.nodes[-1].name = self.node.name
-        self.nodes[-1].attributes.update({k: v for k, v in self.node.attributes.items() if k not in without})
-        scale, zero_point = self.inputs[output : output + 2]
-        if scale is not None:
-            self.add("QuantizeLinear", [result, self.scale(scale), zero_point], self._domain)
+        return [self.add("DequantizeLinear", [self.inputs[index], scale], self.domain, axis=-1)]
 
 
-def _conv(s: _Spelling) -> None:
-    s.finish("Conv", [s.real(0), s.real(3, axis=0), *s.bias(8)], 6)
-
-
-def _gemm(s: _Spelling) -> None:
-    if attribute(s.node, "alpha", 1.0) == 1.0 and (s.inputs[6] is not None or s.opset >= 11):
-        s.finish("Gemm", [s.real(0), s.real(3, axis=1 - attribute(s.node, "transB", 0)), *s.bias(6)], 7)
-
-
-def _matmul(s: _Spelling) -> None:
-    if rank(s.inputs[1]) in (0, 1) and rank(s.inputs[4]) in (0, 1):
-        s.finish("MatMul", [s.real(0, axis=-2), s.real(3, axis=-1)], 6)
-
-
-def _binary(s: _Spelling) -> None:
-    # Without its zero point, the output has the inputs' type, which QuantizeLinear would not know.
-    if s.inputs[7] is not None:
-        s.finish(s.node.op_type.removeprefix("QLinear"), [s.real(0), s.real(3)], 6)
-
-
-def _unary(s: _Spelling) -> None:
+def _has_spelling(s: _Spelling, form: QOperator) -> bool:
+    if form.op_type == "Gemm":
+        return attribute(s.node, "alpha", 1.0) == 1.0 and (s.inputs[6] is not None or s.opset >= 11)
+    if form.op_type == "MatMul":
+        return rank(s.inputs[1]) in (0, 1) and rank(s.inputs[4]) in (0, 1)
     same_softmax = (attribute(s.node, "opset", s.opset) >= 13) == (s.opset >= 13)
-    if s.inputs[4] is not None and same_softmax and not attribute(s.node, "channels_last", 0):
-        s.finish(s.node.op_type.removeprefix("QLinear"), [s.real(0)], 3, without=("channels_last", "opset"))
+    plain = same_softmax and not attribute(s.node, "channels_last", 0) and form.op_type not in ("ReduceMean", "Where")
+    # Without its zero point, the output has the inputs' type, which QuantizeLinear would not know.
+    return plain and s.inputs[form.output_scale + 1] is not None
 
 
-def _concat(s: _Spelling) -> None:
-    s.finish("Concat", [s.real(first) for first in range(2, len(s.node.inputs), 3)], 0)
-
-
-_SPELLINGS: dict[tuple[str, str], Callable[[_Spelling], None]] = {
-    ("", "QLinearConv"): _conv,
-    ("", "QLinearMatMul"): _matmul,
-    (_MICROSOFT, "QGemm"): _gemm,
-    (_MICROSOFT, "QLinearAdd"): _binary,
-    (_MICROSOFT, "QLinearMul"): _binary,
-    (_MICROSOFT, "QLinearAveragePool"): _unary,
-    (_MICROSOFT, "QLinearGlobalAveragePool"): _unary,
-    (_MICROSOFT, "QLinearLeakyRelu"): _unary,
-    (_MICROSOFT, "QLinearSigmoid"): _unary,
-    (_MICROSOFT, "QLinearSoftmax"): _unary,
-    (_MICROSOFT, "QLinearConcat"): _concat,
-}
+def _spell(s: _Spelling, form: QOperator) -> None:
+    """The float op under the node's name, between its quantizers."""
+    axes = {"Conv": (1, 0), "Gemm": (1, output_axis(s.node)), "MatMul": (-2, -1)}.get(form.op_type, repeat(1))
+    operands = [s.real(first, axis) for first, axis in zip(form.operands, axes, strict=False)]
+    result = s.add(form.op_type, [*operands, *(s.bias(form.bias) if form.bias else ())])
+    s.nodes[-1].name = s.node.name
+    s.nodes[-1].attributes.update({k: v for k, v in s.node.attributes.items() if k not in ("channels_last", "opset")})
+    scale, zero_point = s.inputs[form.output_scale : form.output_scale + 2]
+    if scale is not None:
+        s.add("QuantizeLinear", [result, s.scale(scale), zero_point], s.domain)
 
 
 def spell_as_qdq(model: ir.Model) -> None:
@@ -105,11 +77,9 @@ def spell_as_qdq(model: ir.Model) -> None:
     graph = model.graph
     taken = set(values_by_name(graph))
     for node in list(graph):
-        if (spell := _SPELLINGS.get((node.domain, node.op_type))) is None:
-            continue
-        spelling = _Spelling(node, model.opset_imports[""], taken)
-        spell(spelling)
-        if spelling.nodes:
+        form, spelling = qoperator_of(node), _Spelling(node, model.opset_imports.get("", 1), taken)
+        if form is not None and _has_spelling(spelling, form):
+            _spell(spelling, form)
             model.opset_imports.setdefault(_MICROSOFT, 1)
             result = spelling.nodes[-1].outputs
             ir.convenience.replace_nodes_and_values(graph, node, [node], spelling.nodes, node.outputs, result)

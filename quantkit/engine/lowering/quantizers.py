@@ -11,7 +11,7 @@ from quantkit.engine.lowering.channel_scales import ChannelAffine, channel_affin
 from quantkit.engine.lowering.floats import add_float_node
 from quantkit.engine.lowering.last_quantizers import convert_with_numpy
 from quantkit.engine.lowering.look_ups import LookUp, channel_choices
-from quantkit.engine.lowering.output_quantizers import affine_of, quantizer_of
+from quantkit.engine.lowering.output_quantizers import affine_of
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.acl_tables import requantize
@@ -27,7 +27,7 @@ def quantize_linear(state: Lowering, node: ir.Node) -> None:
     if convert_with_numpy(state, node):
         return
     value = required_input(node)
-    affine = quantizer_of(node, state.constants)
+    affine = affine_of(node, state.constants)
     if affine is not None:
         levels = levels_of(state, value, affine)
     else:

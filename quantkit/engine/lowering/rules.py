@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering import elementwise, images, layers, movement, quantizers
-from quantkit.engine.lowering.constants import is_qdq
-from quantkit.engine.lowering.floats import ELEMENTWISE_OPS, add_float_node, fold_from_shapes
+from quantkit.engine.lowering.floats import add_float_node, fold_from_shapes
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.weights_only import keep_weights_packed
@@ -19,11 +18,12 @@ from quantkit.engine.ops.operator import Shape, UnsupportedError, supported
 from quantkit.engine.plan import ExecutionPlan, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of
+from quantkit.graph.qdq import is_qdq
+from quantkit.graph.traits import traits_of
 
 Rule = Callable[[Lowering, ir.Node], None]
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE_OPS, elementwise.elementwise),
     "AveragePool": images.average_pool,
     "BatchNormalization": elementwise.batch_normalization,
     "Cast": quantizers.cast,
@@ -85,11 +85,12 @@ def lower(source: Source, shapes: Mapping[str, Shape | None], state: Lowering | 
 
 
 def _lower_node(state: Lowering, node: ir.Node) -> None:
-    standard = not node.domain or is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear")
+    rule = elementwise.elementwise if traits_of(node).elementwise else RULES.get(node.op_type)
     try:
         supported(state.source.has_integer_work, "The model has no quantized activations.")
-        supported(standard and node.op_type in RULES, "The engine has no integer form of it.")
-        RULES[node.op_type](state, node)
+        if rule is None or (node.domain and not is_qdq(node)):
+            raise UnsupportedError("The engine has no integer form of it.")
+        rule(state, node)
     except UnsupportedError as refusal:
         if not keep_weights_packed(state, node):
             add_float_node(state, node, str(refusal))

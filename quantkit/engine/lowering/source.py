@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import Constants, is_qdq
+from quantkit.engine.lowering.constants import Constants
 from quantkit.engine.lowering.output_quantizers import find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
+from quantkit.graph.qdq import is_qdq
 from quantkit.graph.record import recorded_target
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -38,10 +39,7 @@ class Source:
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]
         self.output_quantizers = find_output_quantizers(self.nodes, outputs, self.constants)
-        self.has_integer_work = any(
-            is_qdq(node, "QuantizeLinear") or is_qdq(node, "DequantizeLinear") or is_op(node, *_INTEGER_LAYERS)
-            for node in self.nodes
-        )
+        self.has_integer_work = any(is_qdq(node) or is_op(node, *_INTEGER_LAYERS) for node in self.nodes)
         # Quantized tensors that plans also return, and whether they return nothing else. Neither changes any value.
         self.taps: Sequence[ir.Value] = ()
         self.taps_only = False

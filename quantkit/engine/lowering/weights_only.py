@@ -7,12 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.floats import infer_outputs
-from quantkit.engine.lowering.layer_constants import output_axis
 from quantkit.engine.lowering.packed_layer import PackedMatrix, convolve, multiply
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.plan import HostCall, HostNode, Step, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input
+from quantkit.graph.layers import output_axis
 from quantkit.numerics.affine import Array
 
 

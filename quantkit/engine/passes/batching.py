@@ -2,10 +2,11 @@
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.floats import ELEMENTWISE_OPS
 from quantkit.engine.lowering.rearrangement import Rearrangement
 from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostNode, Step
 from quantkit.graph.edit import attribute, is_op
+from quantkit.graph.qdq import is_qdq
+from quantkit.graph.traits import traits_of
 
 _PER_SAMPLE_OPS = (
     *("AveragePool", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "Flatten", "GlobalAveragePool"),
@@ -39,10 +40,10 @@ def _works_on_each_sample(step: Step, twin: Step) -> bool:
     ranks = {len(tensor.known_shape or ()) for tensor in (*step.inputs, *step.outputs)}
     if step.action.constants and not is_op(node, "Reshape"):
         return False
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if is_qdq(node):
         per_channel = attribute(node, "axis", 1) == 1 and not attribute(node, "block_size")
         return len(step.inputs) == 1 and (step.action.elementwise or per_channel)
-    if is_op(node, *ELEMENTWISE_OPS, "Cast"):
+    if traits_of(node).elementwise or is_op(node, "Cast"):
         return len(ranks) == 1
     if is_op(node, "Softmax", "LogSoftmax"):
         return min(ranks) > 1 and attribute(node, "axis", 1) % min(ranks) != 0

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import is_qdq
-from quantkit.engine.lowering.output_quantizers import quantizer_of
+from quantkit.engine.lowering.output_quantizers import affine_of
 from quantkit.engine.lowering.source import Source
 from quantkit.graph.edit import name_of, nodes_needed, values_by_name
+from quantkit.graph.qdq import is_qdq
 
 
 def side_model(copy: ir.Model, source: Source, names: Sequence[str]) -> ir.Model:
@@ -19,7 +19,7 @@ def side_model(copy: ir.Model, source: Source, names: Sequence[str]) -> ir.Model
     starts = list(graph.inputs)
     graph.outputs.clear()
     for node in source.nodes:
-        if is_qdq(node, "QuantizeLinear") and (affine := quantizer_of(node, source.constants)) is not None:
+        if is_qdq(node, "QuantizeLinear") and (affine := affine_of(node, source.constants)) is not None:
             name = name_of(node.outputs[0])
             starts.append(ir.Value(name=name, type=ir.TensorType(ir.DataType[affine.dtype.upper()])))
             values[name].replace_all_uses_with(starts[-1])
