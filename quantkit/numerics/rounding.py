@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from quantkit.numerics.affine import Array
 
 Rounding = Literal["acl", "acl-24", "onnx"]
-Rule = Literal["single", "double", "float", "quotient"]
+Rule = Literal["single", "double", "float", "quotient", "line", "line by fma"]
 # ACL's vector loops take this many values at a time. A scalar loop, which may round differently, takes the rest.
 ACL_BLOCK = 16
 

@@ -1,11 +1,11 @@
 """Pooling and Resize."""
 
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.movement import reshaped
 from quantkit.engine.lowering.output_quantizers import OutputQuantizer
 from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.state import Lowering, Quantized
@@ -40,19 +40,27 @@ def _averaging(state: Lowering, x: Quantized, y: OutputQuantizer, window: Window
 
 
 def reduce_mean(state: Lowering, node: ir.Node) -> None:
-    """A global pool, if the axes are the image axes of a channel-first or channel-last tensor."""
+    """A pool, if the axes are image axes of a channel-first or channel-last tensor. ACL takes them one at a time."""
     shape = state.shape(node.inputs[0])
     rank = len(shape)
     axes = sorted(axis % rank for axis in state.integers(node, 1, "axes") or ())
-    channels_first = axes == list(range(2, rank))
-    supported(rank in (3, 4) and (channels_first or axes == list(range(1, rank - 1))), "It is no mean over an image.")
+    channels_first = set(axes) <= set(range(2, rank))
+    over_image = axes and (channels_first or set(axes) <= set(range(1, rank - 1)))
+    supported(rank in (3, 4) and over_image, "It is no mean over an image.")
     quantizer, held = state.output_quantizer(node.outputs[0]), operand(state, node.inputs[0])
-    window = Window((prod(shape[axis] for axis in axes[:-1]), shape[axes[-1]]))
-    state.operators[node] = pool = _averaging(state, held, quantizer, window, False)
-    keep = attribute(node, "keepdims", 1)
-    result = tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
-    action = Operation.of(pool, NEEDS_NHWC if channels_first else NEEDS_ORIGINAL)
-    levels = state.add(name_of(node), action, [held.levels], result, quantizer.affine.dtype)
+    image_axes = range(rank - 2, rank) if channels_first else range(rank - 3, rank - 1)
+    as_acl, levels = state.source.rounding_where_biased != "onnx", held.levels
+    for own in ([axis] for axis in axes) if as_acl else [axes]:
+        output = quantizer if own[-1] == axes[-1] else OutputQuantizer(quantizer.affine)
+        window = Window(tuple(shape[axis] if axis in own else 1 for axis in image_axes))
+        state.operators[node] = pool = replace(_averaging(state, held, output, window, False), is_reduction=as_acl)
+        result = tuple(1 if axis in own else size for axis, size in enumerate(levels.shape))
+        action = Operation.of(pool, NEEDS_NHWC if channels_first else NEEDS_ORIGINAL)
+        levels = state.add(name_of(node), action, [levels], result, output.affine.dtype)
+        held = Quantized(levels, output.affine)
+    if not attribute(node, "keepdims", 1):
+        kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+        levels = reshaped(state, name_of(node), levels, kept)
     state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))
 
 

@@ -150,8 +150,6 @@ def _at_each_level(layer: Convolution, levels: Array) -> Array:
 
 
 def conv_transpose(state: Lowering, node: ir.Node) -> None:
-    explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
-    supported(explicit, "Its pads follow from an output shape.")
     held, (_, per_group, *kernel) = _input(state, node), _weight_shape(state, node)
     shape = held.levels.shape
     window = window_of(node, tuple(kernel), shape)

@@ -96,5 +96,5 @@ def _lower_node(state: Lowering, node: ir.Node) -> None:
             add_float_node(state, node, str(refusal))
     except ModelError as error:
         raise ModelError(
-            f"The {node.op_type} node {node.name or name_of(node.outputs[0])!r} is not valid. {error}"
+            f"The {node.op_type} node {node.name or name_of(node.outputs[0])!r} cannot run. {error}"
         ) from error

@@ -37,6 +37,9 @@ def keep_weights_packed(state: Lowering, node: ir.Node) -> bool:
     if is_op(node, "Conv"):
         if len(weights.shape) not in (3, 4) or prod(weights.shape[1:]) == 0 or attribute(node, "group", 1) > 1:
             return False
+        skips = max(attribute(node, "strides", (1,))) > min(weights.shape[2:])
+        if skips and attribute(node, "auto_pad", "").startswith("SAME"):
+            return False  # For some sizes of input, its padding is negative.
         function = partial(_convolve, node, weights.shape[2:], matrix, bias)
     elif len(weights.shape) == 2 and not attribute(node, "transA", 0):
         scaled = None if bias is None else np.float32(attribute(node, "beta", 1.0)) * bias

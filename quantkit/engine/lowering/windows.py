@@ -5,6 +5,7 @@ import onnx_ir as ir
 from quantkit.engine.ops.operator import Shape, require, supported
 from quantkit.engine.ops.window import Window
 from quantkit.graph.edit import attribute
+from quantkit.graph.windows import pads_of
 
 
 def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
@@ -12,17 +13,10 @@ def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
     axes = len(kernel)
     supported(axes in (1, 2) and len(shape) == axes + 2, "Only one or two image axes run in integers.")
     strides, dilations = (attribute(node, name) or (1,) * axes for name in ("strides", "dilations"))
-    pads, mode = attribute(node, "pads") or (0,) * 2 * axes, attribute(node, "auto_pad", "NOTSET")
-    require(len(strides) == len(dilations) == len(pads) / 2 == axes and min(strides) > 0, "Its window is not valid.")
-    if mode.startswith("SAME"):
-        totals = [
-            max((size - 1) // stride * stride + (taps - 1) * dilation + 1 - size, 0)
-            for size, taps, stride, dilation in zip(shape[2:], kernel, strides, dilations, strict=True)
-        ]
-        before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-        pads = (*before, *(total - part for total, part in zip(totals, before, strict=True)))
-    elif mode == "VALID":
-        pads = (0,) * 2 * axes
+    require(len(strides) == len(dilations) == axes and min(strides) > 0, "Its window is not valid.")
+    pads = pads_of(node, kernel, shape[2:])
+    require(len(pads) == 2 * axes, "It needs two pads for each image axis.")
+    supported(min(pads) >= 0, "Its padding is negative, which skips a part of its input.")
     if axes == 1:
         kernel, strides, dilations, pads = (1, *kernel), (1, *strides), (1, *dilations), (0, pads[0], 0, pads[1])
     return Window(tuple(kernel), strides, pads, dilations, bool(attribute(node, "ceil_mode", 0)))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.numerics.affine import Array, LevelType
-from quantkit.numerics.rounding import Rule, round_half_away, round_in_float, round_once, round_twice
+from quantkit.numerics.rounding import Rule, fma, round_half_away, round_in_float, round_once, round_twice
 
 
 @dataclass(frozen=True, eq=False)
 class Requantize:
     """clamp(round(accumulator * scale) + zero_point, low, high), where scale = multiplier * 2^-31 * 2^-shift.
 
-    The "quotient" rule divides by the scale instead.
+    The "quotient" rule divides by the scale instead, and the "line" rules add a float32 `offset` before they round.
     """
 
     rule: Rule
@@ -22,6 +22,7 @@ class Requantize:
     low: int
     high: int
     dtype: LevelType
+    offset: float = 0.0
 
     @property
     def scale(self) -> Array:
@@ -32,6 +33,10 @@ class Requantize:
         """8-bit levels."""
         if self.rule == "float":
             steps = round_in_float(accumulator, self.scale)
+        elif self.rule == "line":
+            steps = np.rint(accumulator.astype(np.float32) * self.scale + self.offset)
+        elif self.rule == "line by fma":
+            steps = np.rint(fma(accumulator.astype(np.float32), self.scale, self.offset))
         elif self.rule == "quotient":
             steps = round_half_away(accumulator.astype(np.float32) / self.scale)
         else:

@@ -34,7 +34,10 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class AveragePool:
-    """The mean of each window. ACL has one formula if input and output are quantized alike, and one if not."""
+    """The mean of each window. ACL has one formula if input and output are quantized alike, and one if not.
+
+    `is_reduction` asks for a third, that of its mean along one axis.
+    """
 
     input: Affine
     output: Affine
@@ -42,6 +45,7 @@ class AveragePool:
     count_include_pad: bool = False
     activation: Clamp = NO_CLAMP
     rounding: Rounding = "acl"
+    is_reduction: bool = False
 
     def __post_init__(self) -> None:
         check_affine(self.input, self.output)
@@ -68,17 +72,25 @@ class AveragePool:
         low, high = self.activation.levels(self.output, self.rounding)
         if not self.follows_acl:
             divisor = self._counts(height, width, self.count_include_pad).astype(np.float32)
-            scale = np.float32(self.input.scale) / (np.float32(self.output.scale) * divisor)
-            stage = Requantize("float", *fixed_point(scale), self.output.zero_point, low, high, self.output.dtype)
+            factor = np.float32(self.input.scale) / (np.float32(self.output.scale) * divisor)
+            stage = Requantize("float", *fixed_point(factor), self.output.zero_point, low, high, self.output.dtype)
             return -self.input.zero_point * present, {range(channels): stage}
+        blocked = channels - channels % ACL_BLOCK
+        scale, new_scale = np.float32(self.input.scale), np.float32(self.output.scale)
+        if self.is_reduction:
+            slope = fixed_point(scale / (new_scale * present.astype(np.float32)))
+            intercept = float(self.output.zero_point - scale * self.input.zero_point / new_scale)
+            stage = Requantize("line", *slope, 0, low, high, self.output.dtype, intercept)
+            fused = replace(stage, rule="line by fma")
+            return np.zeros_like(present), {range(blocked): stage, range(blocked, channels): fused}
         if self.input == self.output:
             stage = Requantize("single", *fixed_point_reciprocal(present), 0, low, high, self.output.dtype)
             return np.zeros_like(present), {range(channels): stage}
-        ratio = np.float32(self.output.scale) / np.float32(self.input.scale)
+        ratio = new_scale / scale
         quotient = ratio / (1 / present.astype(np.float32))
         offset = self.output.zero_point - int(np.float32(self.input.zero_point) / ratio)
         stage = Requantize("float", *fixed_point(1 / quotient), offset, low, high, self.output.dtype)
-        (multiplier, shift), blocked = fixed_point(quotient), channels - channels % ACL_BLOCK
+        multiplier, shift = fixed_point(quotient)
         dividing = replace(stage, rule="quotient", multiplier=multiplier, shift=shift)
         stages = {range(blocked): stage, range(blocked, channels): dividing}
         return np.zeros_like(present), stages

@@ -54,7 +54,7 @@ def test_pools(cpu):
             pick(rng, source, affine(rng), affine(rng, source.scale / 2, source.dtype)),
             pick(rng, "acl", "onnx"),
         )
-        average = AveragePool(source, output, window, pick(rng, False, True), clamp(rng), rounding)
+        average = AveragePool(source, output, window, pick(rng, False, True), clamp(rng), rounding, pick(rng, 0, 0, 1))
         pool = pick(rng, MaxPool(source.dtype, window), average, average)
         check_kernel(pool, [levels(rng, shape, source.dtype)], cpu, threads)
 

@@ -17,13 +17,14 @@ def one_node_model(case):
     nodes = {
         "add": "Add(a, b)",
         "mul": "Mul(a, b)",
+        "mean": "ReduceMean(a, axes)",
         "requantize": "Identity(a)",
         "Clip": "Clip(a, zero, six)",
         "LeakyRelu": f"LeakyRelu<alpha={case.get('alpha')}>(a)",
         "resize": f'Resize<mode="linear", coordinate_transformation_mode="{case.get("coordinates")}">(a, , , size)',
     }
     binary = "w_type" in case
-    constants = {"zero": np.float32(0), "six": np.float32(6)}
+    constants = {"zero": np.float32(0), "six": np.float32(6), "axes": integers(*case.get("axes", ()))}
     for name in "xwy" if binary else "xy":
         affine = affine_of(case, name)
         constants |= {f"{name}_s": np.float32(affine.scale), f"{name}_z": np.int8(affine.zero_point)}

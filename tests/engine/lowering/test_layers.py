@@ -46,10 +46,10 @@ def test_layers_run_in_integers(node, shape, w):
         ("Conv(a, w)", "N, 4, 7, 6", dyadic(6, 4, 1, 1), "not quantized"),
         ("Gemm<alpha=0.5>(a, w)", "N, 9", weights(9, 6, axis=1), "alpha"),
         (
-            "ConvTranspose<output_shape=[7, 7], strides=[2, 2]>(a, w)",
+            "ConvTranspose<output_shape=[8, 8], strides=[2, 2]>(a, w)",
             "N, 4, 3, 3",
             weights(4, 2, 3, 3, axis=1),
-            "shape",
+            "negative",
         ),
     ],
 )

@@ -15,12 +15,16 @@ from quantkit.engine.kernels.code.vectors import (
     store_first,
 )
 
-Form = Literal["int32", "float32", "float", "quotient", "single", "double", "single by fma", "double by fma"]
+Form = Literal[
+    "int32", "float32", "float", "quotient", "line", "line by fma", "single", "double", "single by fma", "double by fma"
+]
 PARAMETER_COUNTS: dict[Form, int] = {
     "int32": 0,
     "float32": 2,
     "float": 1,
     "quotient": 1,
+    "line": 2,
+    "line by fma": 2,
     "single": 4,
     "double": 4,
     "single by fma": 1,
@@ -86,6 +90,10 @@ class Finisher:
             return (real * factors[0] + factors[1]).at_least(self.low).at_most(self.high)
         if self.form == "float":
             return rounded(real * factors[0], self.zero_point)
+        if self.form == "line":
+            return rounded(real * factors[0] + factors[1], self.zero_point)
+        if self.form == "line by fma":
+            return rounded(fma(self.cpu, real, factors[0], factors[1]), self.zero_point)
         if self.form == "quotient":
             return rounded_away(real / factors[0], self.zero_point)
         if self.form == "double by fma":

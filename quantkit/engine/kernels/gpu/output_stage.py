@@ -6,12 +6,12 @@ from quantkit.engine.kernels.gpu.dispatch import storage_offset
 from quantkit.engine.ops.output_stage import OutputStage, Requantize
 from quantkit.numerics.affine import Array
 
-_RULES = ("single", "double", "float", "keep sums")
+RULES = ("single", "double", "float", "keep sums")
 
 
 def rule_number(stage: OutputStage | None) -> int:
     """A float32 output leaves the device as int32 sums, which the host scales exactly as the CPU kernels do."""
-    return _RULES.index(stage.rule if isinstance(stage, Requantize) else "keep sums")
+    return RULES.index(stage.rule if isinstance(stage, Requantize) else "keep sums")
 
 
 def stage_parameters(stage: OutputStage | None) -> dict[str, int]:

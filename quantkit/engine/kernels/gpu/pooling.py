@@ -16,7 +16,7 @@ from quantkit.engine.kernels.gpu.dispatch import (
     stored,
     window_parameters,
 )
-from quantkit.engine.kernels.gpu.output_stage import multipliers_and_shifts, rule_number, stage_parameters
+from quantkit.engine.kernels.gpu.output_stage import RULES, multipliers_and_shifts, rule_number, stage_parameters
 from quantkit.engine.ops.output_stage import Requantize
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.numerics.affine import Array
@@ -36,28 +36,33 @@ def pool(operator: MaxPool | AveragePool, inputs: Sequence[Image], y: Image) -> 
 
 def _pool_words(operator: MaxPool | AveragePool, x: Image, y: Image, channels: int) -> Dispatch:
     stage, offset, constants = None, 0, np.zeros(4, np.int32)
-    thresholds, dividing_from = constants, y.shape[3]
+    thresholds, searched = [constants], {"search_from": y.shape[3], "last_from": y.shape[3], "last_rows": 0}
     if isinstance(operator, AveragePool):
         bias, stages = operator.averaging(x.shape[1], x.shape[2], channels)
-        (first, stage), *others = stages.items()
-        rows = bias * 0
-        for _, dividing in others:
-            (thresholds, rows), dividing_from = _thresholds(dividing), first.stop
-        offset = storage_offset(operator.input.dtype)
-        constants = np.concatenate([bias, *multipliers_and_shifts(stage), rows], axis=-1).astype(np.int32)
+        offset, rows = storage_offset(operator.input.dtype), bias * 0
+        stage = next((own for own in stages.values() if own.rule in RULES), None)
+        if inexact := {covered: _thresholds(own) for covered, own in stages.items() if own is not stage}:
+            (first, *_), (*_, last) = inexact, inexact
+            thresholds, rows = [table for table, _ in inexact.values()], inexact[last][1]
+            searched = {"search_from": first.start // 4, "last_from": last.start // 4}
+            searched["last_rows"] = sum(map(len, thresholds[:-1]))
+        terms = multipliers_and_shifts(stage) if stage else (rows, rows)
+        constants = np.concatenate([bias, *terms, rows], axis=-1).astype(np.int32)
     taps = prod(operator.window.kernel)
     shares = 64 if taps > 1024 else 8 if taps > 32 else 1
-    shader = Shader.of("requantize", "pool", SHARES=shares, IS_MAX=stage is None, RULE=rule_number(stage))
+    shader = Shader.of(
+        "requantize", "pool", SHARES=shares, IS_MAX=isinstance(operator, MaxPool), RULE=rule_number(stage)
+    )
     parameters = window_parameters(operator.window, x, y) | stage_parameters(stage)
-    parameters |= {"words": y.shape[3] // 4, "storage_offset": offset, "dividing_from": dividing_from // 4}
+    parameters |= {"words": y.shape[3] // 4, "storage_offset": offset} | searched
     workgroups = ceil_div(prod(y.shape) // 4 * shares, _THREADS)
-    return Dispatch("pool", shader, workgroups, parameters, (x.slot,), y.slot, constants, thresholds)
+    return Dispatch("pool", shader, workgroups, parameters, (x.slot,), y.slot, constants, np.concatenate(thresholds))
 
 
 def _thresholds(stage: Requantize) -> tuple[Array, Array]:
     """For each distinct scale, the least sum that gives each level or a higher one; and each position's row of those.
 
-    A GPU may divide inexactly, so the shader searches these in place of dividing.
+    A GPU may divide inexactly and fuse what it likes, so the shader searches these.
     """
     shape = stage.shift.shape
     _, firsts, rows = np.unique(stage.scale, return_index=True, return_inverse=True)

@@ -42,6 +42,8 @@ def finish_of(stage: OutputStage) -> Finish:
     bounds = terms(*(stored(level, stage.dtype) for level in (stage.zero_point, stage.low, stage.high)))
     if stage.rule in ("float", "quotient"):
         return Finish(stage.rule, (stage.scale,), bounds)
+    if stage.rule in ("line", "line by fma"):
+        return Finish(stage.rule, (stage.scale, np.full_like(stage.scale, stage.offset)), bounds)
     # A shift of 32 bits or more, either way, leaves nothing; vector shifts are not defined that far.
     multiplier = np.where(np.abs(stage.shift) > 31, 0, stage.multiplier)
     left, right = np.clip(-stage.shift, 0, 31), np.clip(stage.shift, 0, 31)

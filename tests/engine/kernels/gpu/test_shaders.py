@@ -110,6 +110,7 @@ def other_operators():
     yield AveragePool(a, c, Window((40, 33))), (2, 40, 33, 4)
     yield AveragePool(a, b, Window((3, 3), pads=(1, 1, 1, 1)), count_include_pad=True), image
     yield AveragePool(a, Affine(a.scale / 2, 9, a.dtype), Window((2, 2), pads=(1, 1, 0, 0))), (2, 7, 5, 22)
+    yield AveragePool(a, Affine(a.scale / 3, 9, a.dtype), Window((6, 1)), is_reduction=True), (2, 6, 9, 22)
     yield Concat((a, b, c), c), image, (2, 7, 5, 1), (2, 7, 5, 4)
     yield Concat((a, a), a, axis=1), image, (2, 3, 5, 6)
     yield GatherChannels("uint8", (5, 0, 3)), image

@@ -49,10 +49,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if share == 0 && sample.x < p.samples {
         if IS_MAX == 0 {
             let stage = constants[sample.y * p.output_width + row.y];
-            if word.y < p.dividing_from {
+            if word.y < p.search_from {
                 total = requantize(total + stage.x, vec4(stage.y), vec4(stage.z));
             } else {
-                total = search(total, stage.w);
+                total = search(total, stage.w + select(0, p.last_rows, word.y >= p.last_from));
             }
         }
         output[index] = pack(total);
