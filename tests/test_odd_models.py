@@ -105,6 +105,22 @@ def test_resize_and_pad_with_axes(node):
     assert_runs_quantized(model, [random_feed(model, seed, N=1, W=9) for seed in range(8)])
 
 
+@pytest.mark.parametrize("sizes", ["1,3,18,17", "1,3,H,W"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Conv<auto_pad="SAME_UPPER", strides=[6,6]>(r, u)',
+        'Conv<auto_pad="SAME_LOWER", strides=[6,6]>(r, u)',
+        'AveragePool<auto_pad="SAME_UPPER", kernel_shape=[2,2], strides=[6,6]>(r)',
+        'ConvTranspose<auto_pad="SAME_UPPER", strides=[3,3]>(r, u)',
+    ],
+)
+def test_same_padding_with_a_stride_above_the_kernel(node, sizes):
+    text = f"(float[{sizes}] x) => (float[?,?,?,?] y) {{ c = Conv(x, w) r = Relu(c) z = {node} y = Conv(z, v) }}"
+    model = parse(text, 19, w=(16, 3, 1, 1), u=(16, 16, 2, 2), v=(4, 16, 1, 1))
+    assert_runs_quantized(model, [random_feed(model, seed, H=18, W=17) for seed in range(8)])
+
+
 STATEFUL = """(float[2,%s,8] state, float[%s,16] x) => (float[?,16] y) {
     hidden = Gather<axis=0>(state, first) new = MatMul(x, w) y = Concat<axis=1>(new, hidden)
 }"""
