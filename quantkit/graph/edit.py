@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.traits import LAYER_OPS as LAYER_OPS
 from quantkit.numerics.affine import Array
 
 Dims = tuple[int | str, ...]
