@@ -1,9 +1,10 @@
-"""Times the engine beside ONNX Runtime and OpenVINO, in turns within one run, and prints Markdown tables.
+"""Times the engine beside ONNX Runtime, OpenVINO and LiteRT, in turns within one run, and prints Markdown tables.
 
-    python benchmarks/engine.py ZOO OURS PEERS [--cpu avx2] [--tables classifiers threads ...]
+    python benchmarks/engine.py ZOO OURS PEERS [--cpu avx2] [--tables zoo threads ...] [--models resnet18 ...]
 
-ZOO has NAME/model.onnx and NAME/eval/*.npy, OURS has NAME.portable.onnx, and PEERS has NAME.ort-u8u8.onnx,
-NAME.ort-7bit.onnx and NAME.nncf-default.onnx. `--cpu avx2` also holds OpenVINO to AVX2, but not ONNX Runtime.
+ZOO has NAME/model.onnx and NAME/eval/*.npy, and OURS has NAME.portable.onnx. PEERS has each runtime's own tool's file:
+NAME.ort-u8s8.onnx, NAME.nncf-default.onnx and NAME.tflite-converter.tflite. A missing one is left out.
+`--cpu avx2` also holds OpenVINO to AVX2, but not the other two.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,9 +45,10 @@ class Models:
     ours: Path
     peers: Path
     cpu: str | None
+    chosen: list[str] | None
 
     def names(self):
-        return sorted(path.name.removesuffix(".portable.onnx") for path in self.ours.glob("*.portable.onnx"))
+        return self.chosen or sorted(path.name.split(".")[0] for path in self.ours.glob("*.portable.onnx"))
 
     def samples(self, name, count=1):
         return np.concatenate([np.load(path) for path in sorted((self.zoo / name / "eval").glob("*.npy"))[:count]])
@@ -56,9 +59,9 @@ class Models:
     def contenders(self, name, x):
         """The engine and each peer that has a file for this model, on one thread."""
         runs = {"engine": self.engine(name, x), "float": onnx_runtime(self.zoo / name / "model.onnx", x)}
-        for peer, runtime in (("ort-u8u8", onnx_runtime), ("ort-7bit", onnx_runtime), ("nncf-default", openvino)):
-            if (path := self.peers / f"{name}.{peer}.onnx").exists():
-                runs[peer] = runtime(path, x)
+        for peer, (suffix, runtime) in PEERS.items():
+            if (path := self.peers / f"{name}.{suffix}").exists() and (run := runtime(path, x)):
+                runs[peer] = run
         return runs
 
 
@@ -81,28 +84,45 @@ def openvino(path, x):
     return partial(ov.compile_model(model, "CPU", settings).create_infer_request().infer, [x], share_inputs=True)
 
 
+def litert(path, x):
+    """With XNNPACK, its default. Its files take channels last, in the one shape that they were converted for."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path), num_threads=1)
+    interpreter.allocate_tensors()
+    (source,), results = interpreter.get_input_details(), interpreter.get_output_details()
+    x = x if x.shape == tuple(source["shape"]) else np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+
+    def run():
+        interpreter.set_tensor(source["index"], x)
+        interpreter.invoke()
+        return [interpreter.get_tensor(result["index"]) for result in results]
+
+    return run if x.shape == tuple(source["shape"]) else None
+
+
+PEERS = {
+    "ONNX Runtime": ("ort-u8s8.onnx", onnx_runtime),
+    "OpenVINO": ("nncf-default.onnx", openvino),
+    "LiteRT": ("tflite-converter.tflite", litert),
+}
+
+
 def against_peers(title, models, cases):
     """`cases` maps a row's label to a model's name and input."""
     rows, ratios = [], []
     for label, (name, x) in cases.items():
         ms = medians(models.contenders(name, x))
-        best = min(time for peer, time in ms.items() if peer not in ("engine", "float"))
-        ratios.append([time / ms["engine"] for time in (ms["float"], ms["ort-u8u8"], ms["nncf-default"], best)])
-        times = (ms.get(peer) for peer in ("engine", "float", "ort-u8u8", "ort-7bit", "nncf-default"))
-        rows.append([label, *(f"{time:.3g}" if time else "" for time in times), *(f"{x:.2f}x" for x in ratios[-1])])
+        ratios.append([ms["float"] / ms["engine"], min(ms[peer] for peer in PEERS if peer in ms) / ms["engine"]])
+        times = (f"{ms[who]:.3g}" if who in ms else "" for who in ("engine", "float", *PEERS))
+        rows.append([label, *times, *(f"{x:.2f}x" for x in ratios[-1])])
     rows.append(["geometric mean", *[""] * 5, *(f"{geometric_mean(x):.2f}x" for x in zip(*ratios, strict=True))])
-    runtimes = ["engine", "ORT float", "ORT `ort-u8u8`", "ORT `ort-7bit`", "OpenVINO `nncf-default`"]
-    gains = ["vs float", "vs `ort-u8u8`", "vs OpenVINO", "vs fastest int8"]
-    print_table(f"{title}, ms, one thread", ["Model", *runtimes, *gains], rows)
+    header = ["Model", "engine", "float", *PEERS, "vs float", "vs fastest int8"]
+    print_table(f"{title}, ms, one thread", header, rows)
 
 
-def classifiers(models):
-    against_peers("Classifiers, batch 1", models, {name: (name, models.samples(name)) for name in CLASSIFIERS})
-
-
-def other_models(models):
-    names = [name for name in models.names() if name not in CLASSIFIERS]
-    against_peers("Other models, batch 1", models, {name: (name, models.samples(name)) for name in names})
+def zoo(models):
+    against_peers("Batch 1", models, {name: (name, models.samples(name)) for name in models.names()})
 
 
 def large_inputs(models):
@@ -117,7 +137,8 @@ def threads(models):
     for name in CLASSIFIERS:
         rows.append([name])
         for batch in (1, 16):
-            ms = medians({count: models.engine(name, models.samples(name, batch), count) for count in (1, 2)})
+            runs = {count: models.engine(name, models.samples(name, batch), count) for count in (1, 2)}
+            ms = medians(runs, time.perf_counter)
             rows[-1] += [f"{ms[1]:.3g}", f"{ms[2]:.3g}", f"{ms[1] / ms[2]:.2f}x"]
     header = [f"batch {batch}, {what}" for batch in (1, 16) for what in ("1 thread", "2 threads", "gain")]
     print_table("Threads, ms", ["Model", *header], rows)
@@ -151,7 +172,7 @@ def layers(models):
     layer_table(models.cpu)
 
 
-TABLES = {table.__name__: table for table in (classifiers, other_models, large_inputs, threads, start_up, peak, layers)}
+TABLES = {table.__name__: table for table in (zoo, large_inputs, threads, start_up, peak, layers)}
 
 
 def main():
@@ -160,11 +181,12 @@ def main():
         parser.add_argument(folder, type=Path)
     parser.add_argument("--cpu", help="an instruction set to force")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--models", nargs="+", help="the models of the zoo table; all unless given")
     given = parser.parse_args()
     if given.cpu == "avx2":
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     for table in given.tables:
-        TABLES[table](Models(given.zoo, given.ours, given.peers, given.cpu))
+        TABLES[table](Models(given.zoo, given.ours, given.peers, given.cpu, given.models))
 
 
 if __name__ == "__main__":

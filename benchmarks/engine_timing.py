@@ -7,16 +7,19 @@ ROUNDS = 7
 SECONDS_A_TURN = 0.04
 
 
-def medians(runs):
-    """The median milliseconds of each run. A turn starts with an untimed call, which refills the caches."""
+def medians(runs, clock=time.process_time):
+    """The median milliseconds of each run. A turn starts with an untimed call, which refills the caches.
+
+    The process's CPU time leaves out the time that other processes take, so it suits runs on one thread.
+    """
     spent = {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
             run()
-            end = time.perf_counter() + SECONDS_A_TURN
-            while (start := time.perf_counter()) < end:
+            end = clock() + SECONDS_A_TURN
+            while (start := clock()) < end:
                 run()
-                spent[name].append(time.perf_counter() - start)
+                spent[name].append(clock() - start)
     return {name: median(times) * 1e3 for name, times in spent.items()}
 
 
