@@ -9,6 +9,7 @@ from quantkit.graph.activations import Activation, variables
 from quantkit.graph.edit import is_op, sole_consumer
 from quantkit.graph.layers import Layer
 from quantkit.graph.traits import data_inputs
+from quantkit.plan.activations import IntegerActivation
 
 
 class Role(Enum):
@@ -29,6 +30,12 @@ class Placement:
     tensors: dict[ir.Value, None] = field(default_factory=dict)
     activations: dict[ir.Value, Activation] = field(default_factory=dict)
     float_reasons: dict[ir.Node, str] = field(default_factory=dict)
+    # By output, the activations that run in integers, on a target that leaves none to tables.
+    integer_activations: dict[ir.Value, IntegerActivation] = field(default_factory=dict)
+    # The tensors that must hold their true values, with no channel factors.
+    unscaled: set[ir.Value] = field(default_factory=set)
+    # On such a target, the nodes between layers that are float only for want of an integer form.
+    formless: list[ir.Node] = field(default_factory=list)
 
     def operands(self, node: ir.Node) -> list[ir.Value]:
         """The inputs that a node reads as levels."""

@@ -5,23 +5,35 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import Activation
+from quantkit.graph.edit import is_op
 from quantkit.graph.layers import Layer
-from quantkit.numerics.affine import Affine, Array
+from quantkit.numerics.affine import Affine, Array, LevelType, level_range
+from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement
 from quantkit.plan.weights import Encoding
 
 
+def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
+    """The only output quantizer with which integer runtimes take a Sigmoid, Softmax or Tanh."""
+    low, high = level_range(dtype)
+    count = high - low + 1
+    if is_op(node, "Tanh"):
+        return Affine(2 / count, low + count // 2, dtype)
+    return Affine(1 / count, low, dtype) if is_op(node, "Sigmoid", "Softmax") else None
+
+
 @dataclass(frozen=True)
 class Plan:
-    """`factors` holds only the tensors that are rescaled, and `gates` the hard-swishes that run in integers."""
+    """`factors` holds only the tensors that are rescaled, and `activations` those that run in integers, by output."""
 
     placement: Placement
     encodings: dict[Layer, Encoding]
     affines: dict[ir.Value, Affine] = field(default_factory=dict)
     factors: dict[ir.Value, Array] = field(default_factory=dict)
     shapes: dict[ir.Value, tuple[int, ...]] = field(default_factory=dict)
-    gates: list[Activation] = field(default_factory=list)
+    activations: dict[ir.Value, IntegerActivation] = field(default_factory=dict)
+    # Whether the Convs of those activations may have a scale for each channel.
+    per_channel: bool = True
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
     tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)

@@ -1,6 +1,5 @@
 """Makes the plan whose estimated output noise is least."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -8,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
-from quantkit.graph.activations import Activation
-from quantkit.graph.edit import dims, name_of
+from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer
 from quantkit.graph.rescaling import recordable
 from quantkit.numerics.affine import Affine, Array, LevelType, steps_of
@@ -17,16 +15,14 @@ from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
 from quantkit.quantization import tuning
+from quantkit.quantization.activation_forms import activation_forms, without_depthwise_factors, without_idle_families
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.equalization.channels import Channels, trace_channels, upper_bound
 from quantkit.quantization.equalization.factors import equalize, filling_factors
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
-from quantkit.quantization.ranges.clipping import ClippingRange, Seen, clipping_ranges
+from quantkit.quantization.ranges.clipping import Seen, clipping_ranges
 from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
 from quantkit.targets.target import Target
-
-# A gate's bias is counted in steps of its input, and would overflow if those were tiny.
-_SMALLEST_GATED_RANGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,8 +53,10 @@ class Planner:
         table.require(map(name_of, placement.tensors))
         shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
         ranges = clipping_ranges(placement, table, self.sensitivities, self.effort)
-        gates = [a for a in placement.activations.values() if self._allows_gate(a) and _can_gate(a, ranges, shapes)]
-        channels = trace_channels(placement, table.tensors, gates)
+        forms = activation_forms(placement, self.target, self.options, ranges, shapes)
+        channels = trace_channels(placement, table.tensors, forms.values())
+        if not self._per_channel:
+            channels = without_depthwise_factors(channels, forms.values())
         if not self.effort.equalizing_rounds:
             channels = channels.without(channels.families)
 
@@ -69,16 +67,17 @@ class Planner:
         bounds = {value: bound for value in placement.tensors if np.isfinite(bound := upper_bound(placement, value))}
         factors = equalize(start, channels, activations, list(layers.values()), bounds, self.effort.equalizing_rounds)
         if self._per_channel:
-            channels, factors = _without_idle_families(channels, activations, factors, placement, gates)
+            channels, factors = without_idle_families(channels, activations, factors, placement, forms.values())
 
         rescaled = {value: factors[numbers] for value, numbers in channels.factor_numbers.items() if numbers.any()}
         ceilings = {value: bound * rescaled[value].min() for value, bound in bounds.items() if value in rescaled}
         return replace(
             plan,
-            affines=self._affines(channels, activations.ends(factors), ceilings),
+            affines=self._affines(placement, channels, activations.ends(factors), ceilings),
             factors={value: own.astype(np.float32) for value, own in rescaled.items()},
             shapes=shapes,
-            gates=gates,
+            activations=forms,
+            per_channel=self._per_channel,
             tensor_noise=activations.by_tensor(factors),
             weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
         )
@@ -91,17 +90,15 @@ class Planner:
     def _per_channel(self) -> bool:
         return self.options.symmetric_weights and self.options.per_channel is not False
 
-    def _allows_gate(self, activation: Activation) -> bool:
-        """A gate has a weight scale for each channel, and an output range of [0, 1]."""
-        return self.target.runs_as_gate(activation) and self._per_channel and not self.options.symmetric_activations
-
-    def _affines(self, channels: Channels, ends: Array, ceilings: Mapping[ir.Value, float]) -> dict[ir.Value, Affine]:
+    def _affines(
+        self, placement: Placement, channels: Channels, ends: Array, ceilings: Mapping[ir.Value, float]
+    ) -> dict[ir.Value, Affine]:
         affines: dict[ir.Value, Affine] = {}
         for grid, (below, above) in zip(channels.grids, ends.T, strict=True):
             above = min(above, *(ceilings.get(value, above) for value in grid))
-            affines |= dict.fromkeys(
-                grid, Affine.covering(-below, above, self._dtype, self.options.symmetric_activations)
-            )
+            covering = Affine.covering(-below, above, self._dtype, self.options.symmetric_activations)
+            rounded = [value for value in grid if placement.rounds(value)]
+            affines |= dict.fromkeys(grid, self.target.affine(rounded, covering, placement, affines))
         return affines
 
     def _weight_noises(
@@ -156,41 +153,3 @@ def _with_level_rows(plan: Plan) -> Plan:
         if noise[layer] - left > tuning.WORTH_A_LAST_MUL * plan.noise:
             factors[layer.output], noise[layer] = levelling, left
     return replace(plan, factors=factors, weight_noise=noise)
-
-
-def _can_gate(
-    activation: Activation, ranges: Mapping[ir.Value, ClippingRange], shapes: Mapping[ir.Value, tuple[int, ...]]
-) -> bool:
-    shape = shapes[activation.input]
-    return (
-        len(shape) in (3, 4)
-        and math.prod(shape[2:]) > 1
-        and (dims(activation.input) or ())[1:2] == shape[1:2]
-        and all(
-            end in ranges and len(ranges[end].sensitivity) == shape[1] for end in (activation.input, activation.output)
-        )
-        and ranges[activation.input].extent.sum(axis=0).max() > _SMALLEST_GATED_RANGE
-    )
-
-
-def _without_idle_families(
-    channels: Channels, activations: ActivationNoise, factors: Array, placement: Placement, gates: list[Activation]
-) -> tuple[Channels, Array]:
-    """Next to float nodes, factors cost a Mul. Those that gain nearly nothing for it are dropped."""
-    plain, equalized = activations.by_tensor(np.ones_like(factors)), activations.by_tensor(factors)
-    gated = {end for gate in gates for end in (gate.input, gate.output)}
-    negligible = tuning.NEGLIGIBLE * sum(equalized.values())
-
-    def needs_mul(value: ir.Value) -> bool:
-        float_readers = value.is_graph_output() or any(node not in placement.roles for node in value.consumers())
-        return value not in gated and (float_readers or not placement.comes_as_levels(value))
-
-    idle = [
-        family
-        for family in channels.families
-        if any(map(needs_mul, family)) and sum(plain.get(v, 0) - equalized.get(v, 0) for v in family) < negligible
-    ]
-    factors = factors.copy()
-    for family in idle:
-        factors[np.concatenate([channels.factor_numbers[value] for value in family])] = 1
-    return channels.without(idle), factors

@@ -1,15 +1,18 @@
 """What every target says of its runtime. The other stages ask a target, and never test its name."""
 
-from collections.abc import Collection
-from typing import ClassVar, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 import onnx_ir as ir
 
 from quantkit.graph.activations import Activation
 from quantkit.graph.layers import Layer
-from quantkit.numerics.affine import LevelType
+from quantkit.numerics.affine import Affine, LevelType
 from quantkit.options.comparison import Runtime
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.plan.activations import IntegerActivation, integer_activation
+from quantkit.plan.placement import Placement
+from quantkit.plan.plan import pinned_affine
 from quantkit.plan.weights import INT8, Encoding, WeightLevels
 from quantkit.targets.qdq.writer import QdqWriter
 
@@ -32,6 +35,12 @@ class Target:
     activations: ClassVar[LevelType | None] = "int8"
     # Finer than the usual weights but slower, and so given only to the layers that gain most.
     precise_weights: ClassVar[WeightLevels] = INT8
+    # Whether activations run as integer nodes too, rather than as float nodes that a runtime may turn into tables.
+    all_integer: ClassVar[bool] = False
+    # Ops that the runtime computes in integers, though they have no integer form in `graph/traits.py`.
+    further_ops: ClassVar[tuple[str, ...]] = ()
+    # What is integer before the first layer and after the last: nothing, what only moves values, or all that can be.
+    ends: Literal["float", "moves", "integer"] = "float"
 
     @property
     def rated_as(self) -> "Target":
@@ -56,6 +65,21 @@ class Target:
     def runs_as_gate(self, activation: Activation) -> bool:
         """Whether to write the activation as `x * gate(x)` in integers."""
         return False
+
+    def integer_activation(self, node: ir.Node) -> IntegerActivation | None:
+        """With `all_integer`: the form of the activation that ends in this node."""
+        return integer_activation(node)
+
+    def affine(
+        self, rounded: Sequence[ir.Value], covering: Affine, placement: Placement, earlier: Mapping[ir.Value, Affine]
+    ) -> Affine:
+        """The quantizer that these tensors share. `covering` is the finest that holds them."""
+        integer = [
+            v.producer() if v in placement.integer_activations or placement.comes_as_levels(v) else None
+            for v in rounded
+        ]
+        pinned = {pinned_affine(node, covering.dtype) for node in integer}
+        return (pinned.pop() if len(pinned) == 1 else None) or covering
 
     def encoding(self, layer: Layer, options: QuantizationOptions, ends_in_float: bool) -> Encoding:
         """The fastest encoding of the layer's weights that the runtime computes correctly."""

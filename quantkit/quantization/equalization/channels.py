@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.tensor_range import TensorRange
-from quantkit.graph.activations import Activation, clamp_bounds, variables
+from quantkit.graph.activations import clamp_bounds, variables
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.graph.traits import Factors, traits_of
 from quantkit.numerics.affine import Array
+from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement, Role
 
 T = TypeVar("T", bound=Hashable)
@@ -37,14 +38,15 @@ class Channels:
         return replace(self, factor_numbers=self.factor_numbers | fixed)
 
 
-def trace_channels(placement: Placement, ranges: Ranges, gates: Collection[Activation]) -> Channels:
-    """Follow channels through the integer nodes between layers, and through activations that run as gates."""
+def trace_channels(placement: Placement, ranges: Ranges, activations: Collection[IntegerActivation]) -> Channels:
+    """Follow channels through the integer nodes between layers, and through the activations that run in integers."""
+    gates = [activation for activation in activations if activation.keeps_factors]
     numbers, count = {}, 1
     for value in placement.tensors:
         lows = ranges[name_of(value)].channel_low
         numbers[value] = np.arange(count, count + (1 if lows is None else len(lows)))
         count += len(numbers[value])
-    fixed = {value for value in placement.tensors if ranges[name_of(value)].channel_low is None}
+    fixed = placement.unscaled | {value for value in placement.tensors if ranges[name_of(value)].channel_low is None}
     same = [(numbers[gate.input], numbers[gate.output]) for gate in gates]
     related, shared = [[gate.input, gate.output] for gate in gates], []
     for node, role in placement.roles.items():

@@ -21,6 +21,7 @@ from quantkit.graph.edit import (
 from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.traits import LAYER_OPS, IntegerForm, data_inputs, traits_of
 from quantkit.plan.placement import Placement, Role
+from quantkit.quantization.placement.all_integer import widen, without_form
 from quantkit.targets.target import Target
 
 _ROLES = {IntegerForm.ARITHMETIC: Role.ARITHMETIC, IntegerForm.MOVE: Role.MOVE}
@@ -57,8 +58,16 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
         passes_on = node in pointwise and near_integers.issuperset(variables(node))
         near_integers.update(v for v in (*variables(node), *node.outputs) if passes_on or v in placement.tensors)
     placement.layers = list(layers.values())
-    allowed = pointwise.intersection(free) - placement.roles.keys()
-    found = (activation_after(value, allowed) for value in placement.tensors)
+    if target.all_integer:
+        widen(placement, graph, target, roles, set(free))
+        placement.formless = [
+            node for node in without_form(placement, graph, target, roles) if node.name not in excluded
+        ]
+    allowed = pointwise.intersection(placement.float_reasons, free)
+    found = [activation_after(value, allowed) for value in placement.tensors]
+    found += [
+        activation_after(each.input, set(each.activation.nodes)) for each in placement.integer_activations.values()
+    ]
     placement.activations = {activation.input: activation for activation in found if activation}
     return placement
 
@@ -109,4 +118,4 @@ def _role(node: ir.Node, target: Target) -> Role | None:
         return None
     if is_op(node, "Pad") and (fill := optional_input(node, 2)) is not None:
         return Role.MOVE if (array := constant(fill)) is not None and not array.any() else None
-    return _ROLES.get(traits_of(node).integer_form)
+    return Role.ARITHMETIC if is_op(node, *target.further_ops) else _ROLES.get(traits_of(node).integer_form)

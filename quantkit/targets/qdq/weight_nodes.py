@@ -6,8 +6,8 @@ import onnx_ir as ir
 from quantkit.graph.edit import name_of
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer
-from quantkit.numerics.affine import Affine, Array
-from quantkit.plan.weights import Encoding, QuantizedWeights
+from quantkit.numerics.affine import Affine, Array, LevelType
+from quantkit.plan.weights import INT8, Encoding, QuantizedWeights
 
 _GATE_LEVEL = 64
 _LARGEST_BIAS = 2**31 - 2**24
@@ -38,12 +38,38 @@ def give_weights(
         node.replace_input_with(2, _bias(editor, name, weights.bias, np.float32(source.scale) * scale, node))
 
 
-def gate_weights(editor: Editor, name: str, factors: Array, rank: int, input_scale: float) -> list[ir.Value]:
-    """The weights and bias of a depthwise Conv that computes x / 6 + 1/2 from x times `factors`."""
-    scale = (1 / (6 * _GATE_LEVEL * factors)).astype(np.float32)
-    levels = np.full((len(factors), *(1,) * (rank - 1)), _GATE_LEVEL, np.int8)
-    bias = _bias(editor, name, np.full(len(factors), 0.5), np.float32(input_scale) * scale, None)
-    return [_dequantized(editor, f"{name}_weight", levels, scale, 0, 0, None), bias]
+def depthwise_weights(
+    editor: Editor, name: str, slope: Array, offset: Array | float, rank: int, source: Affine, per_channel: bool
+) -> list[ir.Value]:
+    """The weights and bias of a 1x1 depthwise Conv that computes `slope * x + offset`. By channel, that is exact."""
+    levels, scale = pointwise_levels(slope, offset, source, per_channel)
+    bias = _bias(editor, name, np.broadcast_to(offset, len(slope)), np.float32(source.scale) * scale, None)
+    return [_dequantized(editor, f"{name}_weight", levels.reshape(-1, *(1,) * (rank - 1)), scale, 0, 0, None), bias]
+
+
+def pointwise_levels(slope: Array, offset: Array | float, source: Affine, per_channel: bool) -> tuple[Array, Array]:
+    """Levels and scales for the slopes, which are coarse enough for an int32 to count the offset."""
+    finest = np.abs(slope) / (_GATE_LEVEL if per_channel else INT8.limit)
+    scale = np.maximum(finest, np.abs(offset) / source.scale / 2**30 + 1e-20).astype(np.float32)
+    scale = scale if per_channel else scale.max()
+    return np.rint(slope / scale).astype(np.int8), scale
+
+
+def quantized_constant(editor: Editor, name: str, array: Array, dtype: LevelType) -> ir.Value:
+    """A constant operand, under one scale."""
+    affine = Affine.covering(array.min(), array.max(), dtype)
+    return _dequantized(
+        editor, name, affine.quantize(array), np.array(affine.scale, np.float32), affine.zero_point, 0, None
+    )
+
+
+def round_trip(editor: Editor, value: ir.Value, affine: Affine, name: str) -> tuple[ir.Value, ir.Value]:
+    """A tensor's levels, and the real values that they stand for."""
+    scale = editor.constant(f"{name}_scale", np.float32(affine.scale))
+    zero_point = editor.constant(f"{name}_zero_point", np.array(affine.zero_point, affine.dtype))
+    levels = editor.add("QuantizeLinear", f"{name}_quantized", [value, scale, zero_point])
+    levels.type = zero_point.type
+    return levels, editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
 
 
 def _bias(editor: Editor, name: str, bias: Array, scale: Array, before: ir.Node | None) -> ir.Value:

@@ -1,9 +1,7 @@
 """Writes a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes."""
 
-import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import Activation
 from quantkit.graph.edit import is_op, name_of, remove_unused, values_by_name
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer
@@ -11,7 +9,8 @@ from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
-from quantkit.targets.qdq.weight_nodes import gate_weights, give_weights
+from quantkit.targets.qdq.activations import ActivationWriter
+from quantkit.targets.qdq.weight_nodes import give_weights, round_trip
 
 
 class QdqWriter:
@@ -28,11 +27,11 @@ class QdqWriter:
         self._recorded: dict[ir.Value, Array] = {}
         self._levels: dict[ir.Value, ir.Value] = {}
         self._real: dict[ir.Value, ir.Value] = {}
-        gates = {gate.output: gate for gate in plan.gates}
         for value in plan.placement.tensors:
-            if value in gates:
-                self._gate(gates[value])
-            self._quantize(value, plan.placement.comes_as_levels(value) or value in gates)
+            if step := plan.activations.get(value):
+                node = self._nodes[name_of(step.activation.nodes[-1])]
+                ActivationWriter(self._editor, plan, step, node, self._real[step.input]).write()
+            self._quantize(value, plan.placement.comes_as_levels(value) or step is not None)
         for layer in plan.placement.layers:
             if layer.output in plan.factors and layer.output not in plan.affines:
                 self._restore(layer)
@@ -99,21 +98,6 @@ class QdqWriter:
         self._editor.pass_name(value, true, "rescaled")
         self._recorded[value] = factors
 
-    def _gate(self, gate: Activation) -> None:
-        """HardSwish(x) = x * Clip(x / 6 + 1/2, 0, 1). A depthwise Conv makes the gate, and its quantizer clips it."""
-        name, x, affine = name_of(gate.output), self._real[gate.input], self._plan.affines[gate.input]
-        channels, rank = self._plan.shapes[gate.input][1], len(self._plan.shapes[gate.input])
-        factors = self._plan.factors.get(gate.input, np.ones(channels, np.float32))
-        constants = gate_weights(self._editor, f"{name}_gate", factors, rank, affine.scale)
-        attributes = {"group": channels, "kernel_shape": [1] * (rank - 2)}
-        opening = self._editor.add("Conv", f"{name}_gate", [x, *constants], attributes)
-        levels = Affine.covering(0, 1, affine.dtype)
-        node = self._nodes[name_of(gate.nodes[0])]
-        node.op_type = "Mul"
-        node.resize_inputs(2)
-        node.replace_input_with(0, x)
-        node.replace_input_with(1, self._round_trip(opening, levels, f"{name}_gate")[1])
-
     def _settle_clamp(self, original: ir.Value, clamp: ir.Node) -> None:
         """Make a Relu or Clip right for rescaled channels."""
         if original in self._plan.factors:
@@ -122,11 +106,7 @@ class QdqWriter:
             clamp.resize_inputs(1)
 
     def _round_trip(self, value: ir.Value, affine: Affine, name: str) -> tuple[ir.Value, ir.Value]:
-        scale = self._editor.constant(f"{name}_scale", np.float32(affine.scale))
-        zero_point = self._editor.constant(f"{name}_zero_point", np.array(affine.zero_point, affine.dtype))
-        levels = self._editor.add("QuantizeLinear", f"{name}_quantized", [value, scale, zero_point])
-        levels.type = zero_point.type
-        return levels, self._editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
+        return round_trip(self._editor, value, affine, name)
 
     def _times(self, value: ir.Value, factors: Array, original: ir.Value, rank: int, suffix: str) -> ir.Value:
         name = f"{value.name}_{suffix}"
