@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.direct import pointwise_tasks, windowed_tasks
 from quantkit.engine.kernels.plans.floats import float_scheme
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.regions import RegionPlan
 from quantkit.engine.kernels.plans.saturation import fastest_dot
-from quantkit.engine.kernels.plans.schemes import Scheme, depthwise_scheme, gemm_scheme, transposed_scheme
+from quantkit.engine.kernels.plans.schemes import Scheme, depthwise_scheme, gemm_scheme, sparsity, transposed_scheme
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
 from quantkit.engine.kernels.plans.winograd import is_exact, pack_winograd, winograd_tasks
 from quantkit.engine.kernels.steps import Step
@@ -65,15 +66,24 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
     if not plain or isinstance(layer, ConvTranspose) or inputs < 8:
         return None
     vectors, (_, height, width, _) = ceil_div(outputs, cpu.lanes), output_shape
-    direct, wide = fastest_dot(cpu, layer.weights.centred().reshape(-1, 1)), cpu.dots[-1]
+    (direct, work, sides), wide = _once(_candidates, layer, cpu), cpu.dots[-1]
     multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
-    cycles: dict[int | None, float] = {None: _overlapped(multiplies, prod(layer.weights.shape) * direct.item_size)}
-    for side in (side for side in (2, 4) if is_exact(layer, side)):
+    fetched = prod(layer.weights.shape) * direct.item_size
+    cycles: dict[int | None, float] = {None: _overlapped(multiplies, fetched) * work}
+    for side in sides:
         positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
         transforms = ceil_div(inputs, 2 * cpu.lanes) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
         computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
         cycles[side] = _overlapped(computing, positions * inputs * outputs * 2) * _WORTHWHILE_GAIN
     return min(cycles, key=cycles.__getitem__)
+
+
+def _candidates(layer: Convolution, cpu: Cpu) -> tuple[Dot, float, list[int]]:
+    """The direct product's instruction, the share of its work that sparsity leaves, and the exact Winograd sides."""
+    weights = layer.weights.centred()
+    dot = fastest_dot(cpu, weights.reshape(-1, 1))
+    _, cost = sparsity(cpu, dot, weights.transpose(0, 2, 3, 1)[None])
+    return dot, min(cost, 1), [side for side in (2, 4) if is_exact(layer, side)]
 
 
 def _overlapped(computing: float, weight_bytes: int) -> float:

@@ -8,11 +8,13 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
+from quantkit.engine.kernels.code.sparse import multiply_sparse
 from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, Tile, multiply
 from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call
 from quantkit.engine.kernels.plans.output import Finish
 from quantkit.engine.kernels.plans.saturation import chained
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
+from quantkit.engine.kernels.plans.sparsity import SPARSE_ROWS, Blocks, without_zeros
 from quantkit.engine.kernels.steps import allocate
 from quantkit.numerics.affine import Array
 
@@ -30,6 +32,7 @@ class Panels:
     source_reach: Array
     target_reach: Array
     bounds: Span
+    blocks: Blocks | None = None  # Where the weights are, if they are sparse.
 
     def within(self, channels: range) -> range:
         """The panels that start in these channels."""
@@ -49,7 +52,7 @@ class Panels:
         last, height = chosen[-1], tile_rows(self.tile.rows, rows)
         source.holding(source_rows.reach(rows) + step_offsets.reach(self.steps) + int(self.source_reach[last]))
         return call(
-            multiply,
+            multiply if self.blocks is None else multiply_sparse,
             self.cpu,
             replace(self.tile, rows=height),
             source=source,
@@ -64,6 +67,7 @@ class Panels:
             panel_size=self.size,
             prefetch_step=ceil_div(self.size, self.steps * ceil_div(rows, height)),
             bounds=self.bounds,
+            **({"blocks": self.blocks.weights, "block_steps": self.blocks.steps} if self.blocks else {}),
         )
 
 
@@ -95,6 +99,7 @@ def pack(
     finishes: Sequence[tuple[Finish, Array]],
     origins: Array,
     depthwise: bool = False,
+    sparse: bool = False,
 ) -> list[Panels]:
     """Weights [group, channel, step] as panels, sorted by their width and by the fastest finish that suits them.
 
@@ -112,12 +117,16 @@ def pack(
             first = own[:, 0]
             header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
             parts = [values.view(np.int32).take(own, mode="wrap")[:, None] for values in (bias, *finish.parameters)]
-            parts.append(weights.reshape(-1, steps)[own].swapaxes(1, 2))
-            if dot.sums_in_int16 and steps >= CHAIN:
-                parts[0], parts[-1] = chained(parts[0], parts[-1])
-            vectors, long_chains = width // cpu.lanes, dot.sums_in_int16 and steps >= 6 * CHAIN
-            tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, finish.form, depthwise, long_chains)
-            packed.append(described(cpu, tile, steps, laid_out(header, parts), first, finish.bounds))
+            by_step, blocks, vectors = weights.reshape(-1, steps)[own].swapaxes(1, 2), None, width // cpu.lanes
+            tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, finish.form, depthwise)
+            if sparse:
+                blocks, edges = without_zeros(cpu, by_step)
+                header, tile = np.concatenate([header, edges], 1), replace(tile, rows=SPARSE_ROWS)
+            elif dot.sums_in_int16 and steps >= CHAIN:
+                parts[0], by_step = chained(parts[0], by_step)
+                tile = replace(tile, totals_in_memory=steps >= 6 * CHAIN)
+            data = laid_out(header, parts if sparse else [*parts, by_step])
+            packed.append(replace(described(cpu, tile, steps, data, first, finish.bounds), blocks=blocks))
     return packed
 
 

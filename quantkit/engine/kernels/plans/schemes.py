@@ -11,6 +11,7 @@ from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, in_steps, pack
 from quantkit.engine.kernels.plans.saturation import fastest_dot
+from quantkit.engine.kernels.plans.sparsity import density, sparse_cost
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.window import Window
@@ -53,8 +54,11 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
         weights, columns = weights.reshape(*weights.shape[:3], 1, -1), columns[:1]
     dot = fastest_dot(cpu, weights)
     name = "1x1 GEMM" if layer.skips_im2col else "stem GEMM" if layer.input_channels <= 4 else "indirect GEMM"
-    product = _product(layer, cpu, dot, weights, (0, 0), rows, columns)
-    return Scheme("grouped GEMM" if layer.groups > 1 else name, dot, [product], (window.strides[0], window.strides[1]))
+    name = "grouped GEMM" if layer.groups > 1 else name
+    share, cost = sparsity(cpu, dot, weights)
+    product = _product(layer, cpu, dot, weights, (0, 0), rows, columns, sparse=cost < 1)
+    name = f"sparse {name} ({share:.0%} of the blocks)" if cost < 1 else name
+    return Scheme(name, dot, [product], (window.strides[0], window.strides[1]))
 
 
 def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
@@ -99,6 +103,13 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
 
 
+def sparsity(cpu: Cpu, dot: Dot, weights: Array) -> tuple[float, float]:
+    """For weights [group, channel, ..., run]: the share of blocks in use, and the sparse kernel's relative cost."""
+    steps = in_steps(weights, dot).reshape(*weights.shape[:2], -1)
+    share = density(cpu, steps)
+    return share, sparse_cost(share, steps.shape[2])
+
+
 def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:
     """The bias with the input's offset folded in. It may wrap, as the sums may on their way to a result that fits."""
     zero_point = stored(layer.input.zero_point, layer.input.dtype) + dot.input_offset
@@ -116,7 +127,14 @@ def grid(*axes: Array) -> Array:
 
 
 def _product(
-    layer: Convolution, cpu: Cpu, dot: Dot, weights: Array, first: tuple[int, int], rows: Array, columns: Array
+    layer: Convolution,
+    cpu: Cpu,
+    dot: Dot,
+    weights: Array,
+    first: tuple[int, int],
+    rows: Array,
+    columns: Array,
+    sparse: bool = False,
 ) -> Product:
     """From weights [group, channel, row, column, run] and the input offsets of their rows and columns."""
     groups, channels, *_, run = weights.shape
@@ -124,7 +142,7 @@ def _product(
     origins = np.broadcast_to(np.arange(groups)[:, None] * run * dot.item_size, (groups, channels))
     totals = weights.sum((2, 3, 4), np.int64).ravel()
     bias = folded_bias(layer, dot, totals)
-    panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins)
+    panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins, sparse=sparse)
     return Product(first, grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
 
 
