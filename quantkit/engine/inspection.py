@@ -1,6 +1,6 @@
 """What the engine does with each layer of a model, as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from math import inf, prod
 from typing import Any
@@ -134,31 +134,31 @@ def inspect_executable(
     executable: Executable, shapes: Mapping[str, Shape], source: Source, adapter: str | None
 ) -> Inspection:
     sizes = {name: list(shape) for name, shape in shapes.items()}
-    found = Inspection(sizes, source.rounding, adapter or source.options.device, [], [], [], *_judged(source, shapes))
-    sessions = 0
+    state = Lowering(source)
+    reasons = _in_float(lower(source, shapes, state))
+    found = Inspection(sizes, source.rounding, adapter or source.options.device, [], [], [], *_judged(state, reasons))
+    sessions: list[FloatNodes] = []
     for tasks, stage in zip(executable.groups, executable.stages, strict=True):
         for task, kernel in zip(tasks, stage.kernels, strict=True):
             work, layout = task.work, task.layouts[1].value
             if isinstance(work, FloatNodes):
-                sessions += 1
-                nodes = work.reasons.items()
-                found.float_nodes.extend(FloatNode(n.name or "", n.op_type, reason, sessions) for n, reason in nodes)
+                sessions.append(work)
             elif isinstance(work, HostCall):
                 found.other_steps.append(OtherStep(task.name, work.description, layout, kernel))
-            elif isinstance(work, Kernel) and work.float_node is not None:
-                node, reason = work.float_node
-                found.float_nodes.append(FloatNode(node.name or "", node.op_type, reason, None))
             elif isinstance(work, Kernel) and isinstance(work.operator, Convolution):
                 found.layers.append(_layer(task, work.operator, kernel))
             elif isinstance(work, Kernel):
                 found.other_steps.append(OtherStep(task.name, type(work.operator).__name__, layout, kernel))
+    numbers = {node: number for number, session in enumerate(sessions, 1) for node in session.reasons}
+    floats = (FloatNode(n.name or "", n.op_type, why, numbers.get(n)) for n, why in reasons.items() if why is not None)
+    found.float_nodes.extend(floats)
     return found
 
 
 def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]) -> float:
     """Only a run can tell the shapes of the float layers, so the model is run if there are any."""
     layers = [node for node in source.nodes if node.op_type.startswith(("Conv", "Gemm", "MatMul"))]
-    floating = _in_float(plan)
+    floating = set(_in_float(plan))
     if floating.isdisjoint(layers) or floating.issuperset(layers):
         return float(bool(layers) and floating.isdisjoint(layers))
     shapes = measure_shapes(source.model, feed)
@@ -166,14 +166,17 @@ def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]
     return sum(count for node, count in work.items() if node not in floating) / max(sum(work.values()), 1)
 
 
-def _in_float(plan: ExecutionPlan) -> set[ir.Node]:
-    floating = {node for step in plan.steps if isinstance(step.action, FloatNodes) for node in step.action.reasons}
-    return floating | {step.action.node for step in plan.steps if isinstance(step.action, HostNode)}
+def _in_float(plan: ExecutionPlan) -> dict[ir.Node, str | None]:
+    """The reason for each float node. One that numpy runs has none."""
+    reasons: dict[ir.Node, str | None] = {}
+    for step in plan.steps:
+        if isinstance(step.action, FloatNodes | HostNode):
+            reasons |= step.action.reasons if isinstance(step.action, FloatNodes) else {step.action.node: None}
+    return reasons
 
 
-def _judged(source: Source, shapes: Mapping[str, Shape]) -> tuple[list[Node], list[QuantizedTensor]]:
-    state = Lowering(source)
-    floating = _in_float(lower(source, shapes, state))
+def _judged(state: Lowering, floating: Container[ir.Node]) -> tuple[list[Node], list[QuantizedTensor]]:
+    source = state.source
     computed = [node for node in source.nodes if node.outputs[0] not in state.from_shapes]
     refusals = {node: node_refusal(state, node, node in floating) for node in computed}
     nodes = [Node(node.name or "", node.op_type, refusal is None, refusal) for node, refusal in refusals.items()]

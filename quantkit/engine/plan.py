@@ -1,10 +1,10 @@
 """What a model becomes for one set of input shapes: tensors, and the steps between them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from math import prod
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -65,14 +65,10 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Kernel:
-    """An operator. `shapes` are those it sees of its inputs and output, where not the tensors' own.
-
-    `float_node` is the float node that it stands for, if any, and the reason why that is not in integers.
-    """
+    """An operator. `shapes` are those it sees of its inputs and output, where not the tensors' own."""
 
     operator: Operator
     shapes: tuple[Shape, ...] | None = None
-    float_node: tuple[ir.Node, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,12 +89,14 @@ class FloatNodes:
     """Nodes for ONNX Runtime, each with the reason why.
 
     `reads` holds their inputs by ONNX name, in the order of the step's, and `constants` those that the plan knows.
+    If the one node only moves values, `changes` has for each output what it does to a view of its input.
     """
 
     reasons: dict[ir.Node, str]
     reads: dict[str, Tensor]
     constants: dict[str, Array]
     elementwise: bool
+    changes: Sequence[Sequence[Any]] = ()
 
     @property
     def choices(self) -> Choices:

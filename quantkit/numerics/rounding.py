@@ -11,6 +11,8 @@ Rounding = Literal["acl", "acl-24", "onnx"]
 Rule = Literal["single", "double", "float", "quotient", "line", "line by fma"]
 # ACL's vector loops take this many values at a time. A scalar loop, which may round differently, takes the rest.
 ACL_BLOCK = 16
+# Adding this to a float32 below 2^22 rounds it to an integer, halves to even, and leaves that in the low bits.
+ROUNDER = 1.5 * 2**23
 
 
 def rule_for(rounding: Rounding, depthwise: bool) -> Rule:

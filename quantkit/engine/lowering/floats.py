@@ -1,9 +1,12 @@
 """Nodes that stay as they are and go to ONNX Runtime, and the arithmetic on shapes that needs no samples."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import is_foldable
+from quantkit.engine.lowering.rearrangement import Change
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape, UnsupportedError
@@ -33,14 +36,16 @@ def fold_from_shapes(state: Lowering, node: ir.Node) -> bool:
     return True
 
 
-def add_float_node(state: Lowering, node: ir.Node, reason: str, like: _Type | None = None) -> None:
+def add_float_node(
+    state: Lowering, node: ir.Node, reason: str, like: _Type | None = None, changes: Sequence[Sequence[Change]] = ()
+) -> None:
     """Leave the node to ONNX Runtime. `like` is the shape and type of its one output, where the caller knows them."""
     read = values_read(node)
     types = [like] if like else infer_outputs(state, node)
     outputs = {value: Tensor(value.name, *kind) for value, kind in zip(node.outputs, types, strict=True) if value.name}
     names = {name_of(value): state.tensors[value] for value in read if value in state.tensors}
     elementwise = _takes_any_layout(state, node, types[0][0])
-    action = FloatNodes({node: reason}, names, _from_shapes(state, read), elementwise)
+    action = FloatNodes({node: reason}, names, _from_shapes(state, read), elementwise, changes)
     state.steps.append(Step(name_of(node), action, tuple(names.values()), tuple(outputs.values())))
     state.floating.update(outputs.values())
     for value, tensor in outputs.items():

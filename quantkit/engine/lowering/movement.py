@@ -1,63 +1,52 @@
 """Nodes that only move levels. Most are views, which add up to one copy or none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from math import prod
-from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import reshape_target
+from quantkit.engine.lowering.floats import add_float_node
 from quantkit.engine.lowering.padding import add_padding, pad_widths
 from quantkit.engine.lowering.quantizers import operand
-from quantkit.engine.lowering.rearrangement import Rearrangement
+from quantkit.engine.lowering.rearrangement import Change
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP
 from quantkit.engine.ops.movement import Concat
 from quantkit.engine.ops.operator import Shape, UnsupportedError, image_shape, require, supported
-from quantkit.engine.plan import TAKES_EITHER, HostCall, Kernel, Layout, Layouts, Operation, Tensor
+from quantkit.engine.plan import TAKES_EITHER, Kernel, Layouts, Operation, Tensor
 from quantkit.graph.edit import attribute, name_of, required_input
-from quantkit.numerics.affine import LevelType
-
-Change = Callable[[View], View | None]
-
-
-def rearranged(state: Lowering, name: str, x: Tensor, change: Change) -> Tensor:
-    """A view of `x`, or of what `x` is itself a view of."""
-    source, view = state.views.get(x) or (x, View.of(x.shape))
-    changed = change(view)
-    if changed is None:
-        # Every shape can be cut out of one flat axis, so such a copy is the way to any of them.
-        source = rearranged(state, name, x, lambda whole: whole.reshaped((prod(x.shape),)))
-        changed = change(View.of(source.shape))
-        assert changed is not None
-    action = Rearrangement(changed, cast(LevelType, x.dtype))
-    result = state.add(name, action, [source], changed.shape, str(x.dtype))
-    state.views[result] = source, changed
-    return result
 
 
 def reshaped(state: Lowering, name: str, x: Tensor, shape: Shape) -> Tensor:
-    require(prod(shape) == prod(x.shape), f"Shape {list(x.shape)} does not fit {list(shape)}.")
-    supported(shape, "Its output is a scalar.")
-    return rearranged(state, name, x, lambda view: view.reshaped(shape))
+    return state.views.rearranged(name, x, [_to_shape(x.shape, shape)])
 
 
-def _move(state: Lowering, node: ir.Node, move: Callable[[str, Tensor], Tensor], output: int = 0) -> None:
-    held = operand(state, node.inputs[0])
-    state.define(node.outputs[output], replace(held, levels=move(name_of(node), held.levels)))
+def _to_shape(old: Shape, new: Sequence[int]) -> Change:
+    require(prod(new) == prod(old), f"Shape {list(old)} does not fit {list(new)}.")
+    supported(new, "Its output is a scalar.")
+    return partial(View.reshaped, shape=tuple(new))
+
+
+def _move(state: Lowering, node: ir.Node, *by_output: Sequence[Change]) -> None:
+    """Floats go to ONNX Runtime for now, with the changes noted for `with_native_floats`."""
+    try:
+        held = operand(state, node.inputs[0])
+    except UnsupportedError as refusal:
+        is_float = state.tensors[required_input(node)].dtype == "float32" and all(value.name for value in node.outputs)
+        add_float_node(state, node, str(refusal), changes=by_output if is_float else ())
+        return
+    for output, changes in zip(node.outputs, by_output, strict=True):
+        state.define(output, replace(held, levels=state.views.rearranged(name_of(node), held.levels, changes)))
 
 
 def _reshape_to(state: Lowering, node: ir.Node, shape: Sequence[int]) -> None:
-    _move(state, node, lambda name, x: reshaped(state, name, x, tuple(shape)))
-
-
-def _view(state: Lowering, node: ir.Node, change: Change, output: int = 0) -> None:
-    _move(state, node, lambda name, x: rearranged(state, name, x, change), output)
+    _move(state, node, [_to_shape(state.shape(node.inputs[0]), shape)])
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -66,7 +55,8 @@ def _axis(axis: int, rank: int) -> int:
 
 
 def identity(state: Lowering, node: ir.Node) -> None:
-    _view(state, node, lambda view: view)
+    state.shape(node.inputs[0])
+    _move(state, node, [])
 
 
 def reshape(state: Lowering, node: ir.Node) -> None:
@@ -96,20 +86,12 @@ def transpose(state: Lowering, node: ir.Node) -> None:
     axes = list(range(len(state.shape(node.inputs[0]))))
     order = attribute(node, "perm") or axes[::-1]
     require(sorted(order) == axes, "Its order of axes is not valid.")
-    if not _relabels_floats(state, node, tuple(order)):
-        _view(state, node, lambda view: view.transposed(order))
-
-
-def _relabels_floats(state: Lowering, node: ir.Node, order: tuple[int, ...]) -> bool:
-    """A channel-last float input already is the NHWC form of its Transpose to channel-first."""
-    value, (output,) = required_input(node), node.outputs
-    x = state.tensors[value]
-    is_float_input = value.is_graph_input() and x.dtype == "float32" and not output.is_graph_output()
-    if not is_float_input or len(order) < 3 or order != tuple(np.argsort(Layout.NHWC.order(len(order)))):
-        return False
-    action = Operation({(Layout.ORIGINAL, Layout.NHWC): 0}, lambda _: HostCall(np.asarray, "cancelled Transpose"))
-    state.tensors[output] = state.add(name_of(node), action, [x], tuple(x.shape[axis] for axis in order), "float32")
-    return True
+    value, changes = required_input(node), [partial(View.transposed, order=order)]
+    if value.is_graph_input() and state.tensors[value].dtype == "float32":
+        # A channel-last input already is the NHWC form of its Transpose, and is quantized where it lies.
+        state.tensors[node.outputs[0]] = state.views.rearranged(name_of(node), state.tensors[value], changes)
+    else:
+        _move(state, node, changes)
 
 
 def slice_(state: Lowering, node: ir.Node) -> None:
@@ -126,7 +108,7 @@ def slice_(state: Lowering, node: ir.Node) -> None:
             view = view.taken(axis, slice(max(start, -shape[axis]), end, step))
         return view
 
-    _view(state, node, change)
+    _move(state, node, [change])
 
 
 def split(state: Lowering, node: ir.Node) -> None:
@@ -135,8 +117,8 @@ def split(state: Lowering, node: ir.Node) -> None:
     share = -(-shape[axis] // count)
     sizes = state.integers(node, 1, "split") or (*[share] * (count - 1), shape[axis] - share * (count - 1))
     supported(len(sizes) == count and sum(sizes) == shape[axis] and min(sizes) > 0, "One of its parts is empty.")
-    for output, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
-        _view(state, node, partial(View.taken, axis=axis, indices=slice(end - size, end)), output)
+    parts = (slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True))
+    _move(state, node, *([partial(View.taken, axis=axis, indices=part)] for part in parts))
 
 
 def gather(state: Lowering, node: ir.Node) -> None:
@@ -144,20 +126,13 @@ def gather(state: Lowering, node: ir.Node) -> None:
     axis = _axis(attribute(node, "axis", 0), len(shape))
     if indices is None or not indices.size or indices.min() < -shape[axis] or indices.max() >= shape[axis]:
         raise UnsupportedError("Its indices are computed at run time, or are not all within the axis.")
-
-    def move(name: str, x: Tensor) -> Tensor:
-        taken = rearranged(state, name, x, lambda view: view.taken(axis, indices.ravel()))
-        return reshaped(state, name, taken, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
-
-    _move(state, node, move)
+    result = *shape[:axis], *indices.shape, *shape[axis + 1 :]
+    _move(state, node, [partial(View.taken, axis=axis, indices=indices.ravel()), _to_shape(result, result)])
 
 
 def _regroup(state: Lowering, node: ir.Node, parts: Shape, order: Sequence[int], shape: Shape) -> None:
-    def move(name: str, x: Tensor) -> Tensor:
-        moved = rearranged(state, name, reshaped(state, name, x, parts), lambda view: view.transposed(order))
-        return reshaped(state, name, moved, shape)
-
-    _move(state, node, move)
+    whole = state.shape(node.inputs[0])
+    _move(state, node, [_to_shape(whole, parts), partial(View.transposed, order=order), _to_shape(whole, shape)])
 
 
 def depth_to_space(state: Lowering, node: ir.Node) -> None:
@@ -185,7 +160,7 @@ def pad(state: Lowering, node: ir.Node) -> None:
 
     if mode != "constant":
         require(mode in ("edge", "reflect", "wrap"), f"It has the unknown mode {mode!r}.")
-        _view(state, node, repeat)
+        _move(state, node, [repeat])
         return
     held, quantizer = operand(state, node.inputs[0]), state.source.output_quantizers.get(node.outputs[0])
     level = held.affine.quantize(np.array(fill))

@@ -15,8 +15,8 @@ from quantkit.engine.lowering.channel_scales import ChannelAffine
 from quantkit.engine.lowering.conversions import dequantization
 from quantkit.engine.lowering.look_ups import LookUp
 from quantkit.engine.lowering.output_quantizers import OutputQuantizer
+from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.operator import Operator, Shape, UnsupportedError, supported
 from quantkit.engine.plan import Action, Layout, Operation, Step, Tensor, four_axes
@@ -49,7 +49,7 @@ class Lowering:
         self.levels: dict[tuple[ir.Value, Affine], Tensor] = {}
         self.by_channel: dict[ir.Value, tuple[Tensor, ChannelAffine]] = {}
         self.look_ups: dict[Tensor, LookUp] = {}
-        self.views: dict[Tensor, tuple[Tensor, View]] = {}
+        self.views = Views(self.steps)
         # The operator of each layer, pool and Resize, and the nodes that a layer computes along with its own.
         self.operators: dict[ir.Node, Operator] = {}
         self.taken_in: set[ir.Node] = set()

@@ -1,21 +1,22 @@
-"""Operators for the few layers that a quantized model leaves in float32, so that they need not leave the engine.
+"""Operators for what a quantized model leaves in float32, so that they need not leave the engine.
 
 Each fixes the order of its roundings, so every CPU gives the same result.
 """
 
 from dataclasses import dataclass
-from math import factorial, log
+from functools import cached_property
+from math import prod
+from typing import ClassVar
 
 import numpy as np
 
-from quantkit.engine.ops.activation import NO_CLAMP, Clamp
-from quantkit.engine.ops.operator import Shape, frozen, image_shape, require, supported
+from quantkit.engine.ops.formula import REDUCTIONS, Formula
+from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
+from quantkit.numerics.rounding import fma
 
-# exp(t) = 2^n * exp(t - n * ln 2). The first part of ln 2 has so few bits that its product with n is exact.
-EXP_LIMIT, LOG2_E, LN2_PARTS = 87.0, 1 / log(2), (355 / 512, log(2) - 355 / 512)
-EXP_SERIES = tuple(1 / factorial(power) for power in range(7, -1, -1))
+MAP_TYPES = ("float32", "uint8", "int8", "uint16", "int16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,50 +55,77 @@ class FloatConvolution:
         return sums
 
 
-@dataclass(frozen=True)
-class FloatUnary:
-    """clamp(x * gain + offset), then its sigmoid if `logistic`, then times x if `gated`, as in hard-swish and SiLU.
+@dataclass(frozen=True, eq=False)
+class FloatMap:
+    """A formula of inputs that broadcast. Integers are read as floats, and an integer result must be whole and fit."""
 
-    There is one gain and offset, or one for each channel.
-    """
+    MOST_TENSORS: ClassVar[int] = 4
 
-    gain: tuple[float, ...] = (1.0,)
-    offset: tuple[float, ...] = (0.0,)
-    clamp: Clamp = NO_CLAMP
-    gated: bool = False
-    logistic: bool = False
-    types = ("float32", "float32")
+    formula: Formula
+    types: tuple[str, ...]
+
+    @classmethod
+    def fits(cls, formula: Formula) -> bool:
+        """Whether a kernel has room for the inputs, and the constants that differ along more than the last axis."""
+        inputs = {node.leaf for node in formula.parts if node.op == "input"}
+        large = [node for node in formula.parts if node.op == "constant" and node.leaf.size > node.leaf.shape[3]]
+        return len(inputs) + len(large) <= cls.MOST_TENSORS
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(node.op in REDUCTIONS for node in self.formula.parts)
+
+    def full_shape(self, *shapes: Shape) -> Shape:
+        """What the inputs and constants broadcast to."""
+        return np.broadcast_shapes(*shapes, *(node.leaf.shape for node in self.formula.parts if node.op == "constant"))
 
     def output_shape(self, *shapes: Shape) -> Shape:
-        shape = image_shape(*shapes)
-        require({len(self.gain), len(self.offset)} <= {1, shape[3]}, f"Expected 1 or {shape[3]} gains and offsets.")
-        return shape
+        widths: dict[Formula, int] = {}
+        for node in self.formula.parts:
+            own = shapes[node.leaf] if node.op == "input" else np.shape(node.leaf)
+            widths[node] = 1 if node.op in REDUCTIONS else max((1, *own[3:], *map(widths.__getitem__, node.operands)))
+        return *self.full_shape(*map(image_shape, shapes))[:3], widths[self.formula]
 
     def reference(self, *inputs: Array) -> Array:
-        (x,) = inputs
-        gain, offset = np.array(self.gain, np.float32), np.array(self.offset, np.float32)
-        y = np.clip(x * gain + offset, np.float32(self.clamp.low), np.float32(self.clamp.high))
-        y = _sigmoid(y) if self.logistic else y
-        return np.asarray(y * x if self.gated else y)
+        return self.formula.evaluate(inputs).astype(self.types[-1])
 
 
 @dataclass(frozen=True)
-class FloatBinary:
-    """The sum or the product of a tensor and a second, which has its shape or one pixel for each image."""
+class FloatMatMul:
+    """Matrices that broadcast along the first two axes. A sum takes one fused multiply-add for each term."""
 
-    multiplies: bool
     types = ("float32", "float32", "float32")
 
     def output_shape(self, *shapes: Shape) -> Shape:
-        first, second = map(image_shape, shapes)
-        supported(
-            second in (first, (first[0], 1, 1, first[3])), f"Shape {list(second)} does not go with {list(first)}."
-        )
-        return first
+        left, right = map(image_shape, shapes)
+        require(left[3] == right[2] > 0, f"Shapes {list(left)} and {list(right)} cannot be multiplied.")
+        return *np.broadcast_shapes(left[:2], right[:2]), left[2], right[3]
 
     def reference(self, *inputs: Array) -> Array:
-        first, second = inputs
-        return np.asarray(first * second if self.multiplies else first + second)
+        (left, right), sums = inputs, np.zeros((), np.float32)
+        for index in range(left.shape[3]):
+            sums = fma(left[..., index, None], right[..., None, index, :], sums)
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class FloatConcat:
+    """Rows side by side. A part is a constant matrix, or None for the next input, which is [rows, 1, 1, columns]."""
+
+    parts: tuple[Array | None, ...]
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return ("float32",) * (1 + sum(part is None for part in self.parts))
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        sizes = [*shapes, *(part.shape for part in self.parts if part is not None)]
+        require(all(prod(size[:-1]) == sizes[0][0] for size in sizes), f"Shapes {sizes} cannot be joined.")
+        return sizes[0][0], 1, 1, sum(size[-1] for size in sizes)
+
+    def reference(self, *inputs: Array) -> Array:
+        given = iter(inputs)
+        return np.concatenate([next(given) if part is None else part[:, None, None] for part in self.parts], 3)
 
 
 @dataclass(frozen=True)
@@ -114,14 +142,3 @@ class FloatMean:
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return np.asarray(x.cumsum(2)[:, :, -1:].cumsum(1)[:, -1:] / np.float32(x.shape[1] * x.shape[2]))
-
-
-def _sigmoid(x: Array) -> Array:
-    """From float32 sums, products and one quotient, as libraries' exponentials differ in their last bits."""
-    exponent = np.clip(-x, -EXP_LIMIT, EXP_LIMIT)
-    doublings = np.rint(exponent * LOG2_E)
-    rest = exponent - doublings * LN2_PARTS[0] - doublings * LN2_PARTS[1]
-    series = np.zeros_like(rest)
-    for coefficient in EXP_SERIES:
-        series = series * rest + coefficient
-    return np.asarray(1 / (np.ldexp(series, np.nan_to_num(doublings).astype(np.int32)) + 1))

@@ -1,6 +1,7 @@
-"""Operators that move 8-bit values: Concat, channel gather, Pad and Transpose."""
+"""Operators that move values. All but Gather are for 8 bits."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -57,6 +58,26 @@ class GatherChannels:
 
     def reference(self, *inputs: Array) -> Array:
         return inputs[0][..., list(self.channels)]
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """Output [row, column] is the input's value number rows[row] + columns[column]. Neither is negative."""
+
+    dtype: str
+    rows: Array
+    columns: Array
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return self.dtype, self.dtype
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        require(self.rows.max() + self.columns.max() < prod(*shapes), "A value to gather lies past the input.")
+        return len(self.rows), 1, 1, len(self.columns)
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.take(inputs[0], self.rows[:, None, None, None] + self.columns)
 
 
 @dataclass(frozen=True)

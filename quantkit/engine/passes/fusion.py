@@ -8,18 +8,17 @@ from collections.abc import Collection
 
 from quantkit.engine.ops.arithmetic import Binary
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatUnary
+from quantkit.engine.ops.floats import FloatConvolution, FloatMap
 from quantkit.engine.ops.table import Table
 from quantkit.engine.plan import Kernel, Task, Tensor
 
 
 def replaceable_inputs(task: Task) -> list[Tensor]:
     """The inputs that the task's output may be written over."""
-    if not isinstance(task.work, Kernel) or not isinstance(
-        task.work.operator, Table | Binary | FloatUnary | FloatBinary
-    ):
+    if not isinstance(task.work, Kernel) or not isinstance(task.work.operator, Table | Binary | FloatMap):
         return []
-    return [tensor for tensor in task.inputs if tensor.shape == task.outputs[0].shape]
+    (y,), (*shapes, own) = task.outputs, task.kernel_shapes
+    return [x for x, shape in zip(task.inputs, shapes, strict=True) if (shape, x.nbytes) == (own, y.nbytes)]
 
 
 def in_fused_order(tasks: list[Task], kept: Collection[Tensor]) -> list[Task]:

@@ -44,7 +44,7 @@ def owners(tasks: Sequence[Task]) -> dict[Tensor, Tensor]:
 def plan_memory(tasks: Sequence[Task], inputs: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor, int]:
     """The offset of each tensor. `inputs` are written before the first task, and `kept` read after the last.
 
-    Those among them that are not 8-bit have no offset: they are arrays of their own.
+    Those among them that are not 8-bit have no offset: they are arrays of their own, as are their aliases.
     """
     owner, arena = {tensor: tensor for tensor in inputs} | owners(tasks), _Arena()
     last_read = {owner[tensor]: index for index, task in enumerate(tasks) for tensor in task.inputs}

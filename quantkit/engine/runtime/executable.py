@@ -7,6 +7,7 @@ from typing import Any
 
 from quantkit.engine.lowering.float_regions import with_native_floats
 from quantkit.engine.lowering.source import Source
+from quantkit.engine.passes.float_fusion import with_formulas_fused
 from quantkit.engine.passes.fusion import in_fused_order
 from quantkit.engine.passes.layout import assign_layouts
 from quantkit.engine.passes.scheduling import with_float_nodes_grouped
@@ -31,7 +32,7 @@ class Executable:
         if source.taps_only:
             plan = plan.only([name_of(value) for value in source.taps])
         tasks, self._outputs = assign_layouts(with_float_nodes_grouped(plan))
-        groups = self._grouped(tasks)
+        groups = self._grouped(with_formulas_fused(tasks, self._outputs.values()))
         last_read = {tensor: turn for turn, group in enumerate(groups) for t in group for tensor in t.inputs}
         last_read |= dict.fromkeys(self._outputs.values(), len(groups))
         self.stages: list[Stage] = []

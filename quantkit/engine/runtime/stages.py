@@ -12,7 +12,7 @@ from quantkit.engine.kernels import steps as native
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.kernels.threads import never_freed_in_a_child
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.passes.memory import is_levels, plan_memory
+from quantkit.engine.passes.memory import is_levels, owners, plan_memory
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import bodies
@@ -50,8 +50,14 @@ class KernelStage:
     ) -> None:
         offsets = plan_memory(tasks, inputs, outputs)
         self._wide_inputs = [tensor for tensor in inputs if not is_levels(tensor)]
-        self._wide_outputs = [tensor for tensor in outputs if not is_levels(tensor)]
-        memories = {tensor: index for index, tensor in enumerate([*self._wide_inputs, *self._wide_outputs], 1)}
+        owner = {tensor: tensor for tensor in inputs} | owners(tasks)
+        wide = [tensor for tensor in outputs if not is_levels(tensor)]
+        # Of outputs that are the same bytes, one is written and the others are copies.
+        written_as = {owner[tensor]: tensor for tensor in (*wide, *self._wide_inputs)}
+        self._wide_outputs = [tensor for tensor in wide if written_as[owner[tensor]] is tensor]
+        self._copies = {x: written_as[owner[x]] for x in wide if x not in self._wide_outputs}
+        indices = {owner[tensor]: index for index, tensor in enumerate([*self._wide_inputs, *self._wide_outputs], 1)}
+        memories = {tensor: indices[own] for tensor, own in owner.items() if own in indices}
 
         def place(tensor: Tensor, shape: tuple[int, ...]) -> native.Tensor:
             return native.Tensor(shape, str(tensor.dtype), offsets.get(tensor, 0), memories.get(tensor, 0))
@@ -87,6 +93,7 @@ class KernelStage:
             held.write(memories, values[tensor].reshape(held.shape))
         self._program.run(memories)
         values.update(zip(self._wide_outputs, results, strict=True))
+        values.update({tensor: values[same].copy() for tensor, same in self._copies.items()})
 
 
 class NumpyStage:

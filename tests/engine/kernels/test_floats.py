@@ -1,10 +1,23 @@
 import numpy as np
+import pytest
 
 from quantkit.engine.kernels.steps import Step
-from quantkit.engine.ops.activation import Clamp
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
+from quantkit.engine.ops import functions
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMatMul, FloatMean
+from quantkit.engine.ops.formula import Formula, apply
+from quantkit.engine.ops.movement import Gather
 from quantkit.engine.ops.window import Window
-from tests.engine.kernels.harness import check_kernel, clamp, every_cpu, numbers, pick, placed, run_steps, window
+from quantkit.numerics.affine import Affine
+from tests.engine.kernels.harness import (
+    check_kernel,
+    every_cpu,
+    levels,
+    numbers,
+    pick,
+    placed,
+    run_steps,
+    window,
+)
 
 
 def reals(rng, *shape):
@@ -23,25 +36,53 @@ def test_convolution(cpu):
 
 
 @every_cpu
-def test_elementwise_and_mean(cpu):
+def test_mean_product_concat_and_gather(cpu):
     rng = np.random.default_rng(1)
-    for _ in range(15):
-        x, threads = reals(rng, pick(rng, 1, 3), *numbers(rng, 1, 40, 3)), pick(rng, 1, 3)
+    for _ in range(12):
+        x, threads = reals(rng, pick(rng, 1, 2), 3, *numbers(rng, 1, 70, 2)), pick(rng, 1, 3)
         check_kernel(FloatMean(), [x], cpu, threads)
-        x.flat[:3] = np.nan, 1e6, -1e6
-        gain, offset = (tuple(reals(rng, pick(rng, 1, x.shape[3]))) for _ in range(2))
-        check_kernel(FloatUnary(gain, offset, clamp(rng), *map(bool, numbers(rng, 0, 1, 2))), [x], cpu, threads)
-        second = reals(rng, *pick(rng, x.shape, (len(x), 1, 1, x.shape[3])))
-        check_kernel(FloatBinary(pick(rng, False, True)), [x, second], cpu, threads)
+        right = reals(rng, pick(rng, 1, 2), pick(rng, 1, 3), x.shape[3], pick(rng, 5, 64, 81))
+        check_kernel(FloatMatMul(), [x, right], cpu, threads)
+        rows = x.reshape(-1, 1, 1, x.shape[3])
+        check_kernel(FloatConcat((None, reals(rng, len(rows), 3), None)), [rows, rows[..., :2] * 2], cpu, threads)
+        places = np.arange(x.size).reshape(x.shape).transpose(pick(rng, (0, 1, 3, 2), (2, 0, 1, 3), (3, 2, 1, 0)))
+        gather = places[..., 0].ravel(), places[0, 0, 0]
+        for values in (x, x.view(np.uint8)[..., ::4]):
+            check_kernel(Gather(values.dtype.name, *gather), [values.copy()], cpu, threads)
 
 
-def test_a_unary_op_is_fused_into_its_convolution():
+X, Y = Formula.input(0), Formula.input(1)
+
+
+@every_cpu
+def test_formulas_with_any_broadcast(cpu):
+    rng = np.random.default_rng(3)
+    for _ in range(40):
+        shape = pick(rng, 1, 2), *numbers(rng, 1, 6, 2), pick(rng, 1, 3, 16, 40, 64, 197)
+        x, y, constant = reals(rng, *shape), *(reals(rng, *(pick(rng, 1, size) for size in shape)) for _ in range(2))
+        x.flat[:3] = (np.nan, 1e6, -1e6)[: x.size]
+        formula = functions.gelu(X) * Formula.constant(constant) + Y
+        check_kernel(FloatMap(formula, ("float32",) * 3), [x, y], cpu, pick(rng, 1, 3))
+
+
+@every_cpu
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+def test_rows_that_are_reduced_between_quantizers(cpu, dtype):
+    rng, affine = np.random.default_rng(4), Affine(0.02, 3, dtype)
+    for columns in (1, 5, 16, 40, 197):
+        real, x = functions.dequantized(X, affine), levels(rng, (2, 1, 7, columns), dtype)
+        rows = functions.standardized(real, columns, 1e-5) + functions.softmax(real)
+        check_kernel(FloatMap(functions.quantized(rows, affine, False), (dtype, dtype)), [x], cpu, 2)
+        check_kernel(FloatMap(apply("least", real), (dtype, "float32")), [x], cpu, 2)
+
+
+def test_a_formula_is_fused_into_its_convolution():
     rng = np.random.default_rng(2)
     layer = FloatConvolution(reals(rng, 250, 64, 1, 1), reals(rng, 250), Window((1, 1)))
-    unary, x = FloatUnary(tuple(reals(rng, 250)), (0.5,), Clamp(0, 1), gated=True), reals(rng, 2, 3, 3, 64)
+    gate = FloatMap(X * functions.sigmoid(X * Formula.constant(reals(rng, 250))), ("float32", "float32"))
+    x = reals(rng, 2, 3, 3, 64)
     source, target = placed(x.shape, x.dtype, 0), placed((2, 3, 3, 250), x.dtype, 1)
-    actual, program = run_steps(
-        [Step(layer, (source,), target), Step(unary, (target,), target)], {source: x}, threads=2
-    )
+    steps = [Step(layer, (source,), target), Step(gate, (target,), target)]
+    actual, program = run_steps(steps, {source: x}, threads=2)
     assert program.kernels[1] == "fused"
-    np.testing.assert_array_equal(actual, unary.reference(layer.reference(x)))
+    np.testing.assert_array_equal(actual, gate.reference(layer.reference(x)))

@@ -22,7 +22,7 @@ def test_a_float_model_is_one_session(sample):
 
 
 def test_heads_at_different_depths_share_a_session():
-    tail = "y = Softmax(c) d = Softmax<axis=1>(c) e = QDQ<8, 0>(d) f = Conv(e, v) g = QDQ<3, 128>(f) z = Softmax(g)"
+    tail = "y = Hardmax(c) d = Hardmax<axis=1>(c) e = QDQ<8, 0>(d) f = Conv(e, v) g = QDQ<3, 128>(f) z = Hardmax(g)"
     found = check(with_tail(tail + " early = Sin(x)", "float[] y, float[] z, float[] early"), tolerance=1e-6)
     assert (sessions(found), len(found.layers)) == (2, 2)
 
@@ -62,13 +62,13 @@ FLOAT_BLOCK = """
 """
 
 
-@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Sigmoid", 0), ("Tanh", 1)])
-def test_float_layers_stay_in_the_engine_if_all_that_are_connected_can(last, in_sessions):
+@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Sigmoid", 0), ("Sin", 1)])
+def test_float_layers_stay_in_the_engine(last, in_sessions):
     constants = {"k": (4, 1, 1), "depthwise": (4, 1, 3, 3), "pointwise": (4, 4, 1, 1), "bias": (4,)}
     model = with_tail(FLOAT_BLOCK.format(last=last), image_axes=integers(2, -1), high=np.float32(2), **constants)
     found = check(model, H=5)
     assert sessions(found) == in_sessions and steps(found)["conv"] == 3 and not steps(found)["layout"]
-    assert len({node.session for node in found.float_nodes}) == 1
+    assert [node.op_type for node in found.float_nodes if node.session] == ["Sin"] * in_sessions
 
 
 def test_nodes_that_only_copy_do_not_leave_the_engine():

@@ -94,6 +94,6 @@ def test_a_channel_shuffle_with_computed_shapes_is_one_copy():
     assert steps(check(model, N=1, H=3, W=5)) == {"Quantize": 1, "convolution": 2, "GatherChannels": 1, "Dequantize": 1}
 
 
-def test_rows_too_long_for_a_gather_are_moved_by_numpy(monkeypatch):
+def test_rows_too_long_for_a_gather_need_no_index_for_each_value(monkeypatch):
     monkeypatch.setattr("quantkit.engine.lowering.rearrangement._LONGEST_ROW", 4)
-    assert steps(check(after_a_convolution("d = DepthToSpace<blocksize=2>(c)")))["gather"] == 1
+    assert steps(check(after_a_convolution("d = DepthToSpace<blocksize=2>(c)")))["Gather"] == 1

@@ -13,7 +13,7 @@ from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conv_transpose import ConvTranspose, output_first
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatConvolution, FloatMean, FloatUnary
+from quantkit.engine.ops.floats import FloatConvolution, FloatMean
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Coordinates, Nearest, Resize
 from quantkit.engine.ops.weights import Weights
@@ -134,14 +134,7 @@ def test_float_operators():
         w, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((12, 6 // groups, *own.kernel), 12))
         expected = onnx_runtime("Conv", x, w, bias, group=groups, **geometry(own))
         np.testing.assert_allclose(FloatConvolution(w, bias, own, groups).reference(nhwc(x)), expected, atol=1e-4)
-    hard_swish = FloatUnary((1 / 6,), (0.5,), Clamp(0, 1), gated=True)
-    for op_type, operator in (("HardSwish", hard_swish), ("GlobalAveragePool", FloatMean())):
-        np.testing.assert_allclose(operator.reference(nhwc(x)), onnx_runtime(op_type, x), atol=1e-6)
-
-
-def test_sigmoid_is_right_to_float32_precision():
-    x = np.linspace(-80, 80, 9999, dtype=np.float32).reshape(1, 1, 1, -1)
-    np.testing.assert_allclose(FloatUnary(logistic=True).reference(x), 1 / (1 + np.exp(-x, dtype=float)), rtol=3e-7)
+    np.testing.assert_allclose(FloatMean().reference(nhwc(x)), onnx_runtime("GlobalAveragePool", x), atol=1e-6)
 
 
 def test_quantize_with_onnx_rounding():

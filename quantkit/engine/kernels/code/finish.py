@@ -6,7 +6,6 @@ from typing import Literal
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, I32, I64, Emitter, Value
 from quantkit.engine.kernels.code.vectors import (
-    ROUNDER,
     ROUNDER_BITS,
     fma,
     narrowed,
@@ -14,6 +13,7 @@ from quantkit.engine.kernels.code.vectors import (
     rounded_away,
     store_first,
 )
+from quantkit.numerics.rounding import ROUNDER
 
 Form = Literal[
     "int32", "float32", "float", "quotient", "line", "line by fma", "single", "double", "single by fma", "double by fma"

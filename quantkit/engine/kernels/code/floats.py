@@ -1,35 +1,10 @@
-"""Kernels on float32 tensors, which have no slack and so are read to the byte. Counts and pitches are in bytes."""
+"""Kernels on float32 tensors, which have no slack and so are read to the byte. Pitches are in bytes."""
+
+import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.emitter import F32, I32, Emitter, Value, Variable
-from quantkit.engine.kernels.code.vectors import ROUNDER, ROUNDER_BITS, load_floats, store_first
-
-
-def map_floats(
-    b: Emitter,
-    cpu: Cpu,
-    gated: bool,
-    exponential: tuple[float, ...] | None,
-    *,
-    source: Value,
-    target: Value,
-    pitch: Value,
-    gains: Value,
-    gain_pitch: Value,
-    offsets: Value,
-    offset_pitch: Value,
-    rows: Value,
-    columns: Value,
-    bounds: Value,
-) -> None:
-    """clamp(x * gain + offset), its sigmoid if there is an `exponential`, times x if `gated`. NaNs stay."""
-    low, high = (b.load(bounds + at, F32).splat(cpu.lanes) for at in (0, 4))
-    with b.loop(rows) as row, b.loop(columns, cpu.width) as column:
-        starts = source + row * pitch, gains + row * gain_pitch, offsets + row * offset_pitch
-        x, gain, offset = (load_floats(cpu, start + column, columns - column) for start in starts)
-        y = high.at_most(low.at_least(x * gain + offset))
-        y = _sigmoid(y, *exponential) if exponential else y
-        store_first(cpu, target + row * pitch + column, y * x if gated else y, columns - column)
+from quantkit.engine.kernels.code.emitter import F32, Emitter, Value, Variable
+from quantkit.engine.kernels.code.vectors import fma, load_floats, store_first
 
 
 def mean_of_floats(
@@ -47,13 +22,72 @@ def mean_of_floats(
         store_first(cpu, target + channel, total.value / (height * width).to(F32), pitch - channel)
 
 
-def _sigmoid(x: Value, limit: float, log2_e: float, ln2_high: float, ln2_low: float, *coefficients: float) -> Value:
-    exponent = x.like(limit).at_most(x.like(-limit).at_least(x * -1.0))
-    shifted = exponent * log2_e + ROUNDER
-    doublings = shifted - ROUNDER
-    rest = exponent - doublings * ln2_high - doublings * ln2_low
-    series = x.like(coefficients[0])
-    for coefficient in coefficients[1:]:
-        series = series * rest + coefficient
-    power = ((shifted.view(I32) + (127 - ROUNDER_BITS)) << 23).view(F32)
-    return x.like(1.0) / (series * power + 1.0)
+def multiply_matrices(
+    b: Emitter,
+    cpu: Cpu,
+    tile_rows: int,
+    vectors: int,
+    *,
+    left: Value,
+    left_pitch: Value,
+    right: Value,
+    right_pitch: Value,
+    target: Value,
+    target_pitch: Value,
+    rows: Value,
+    depth: Value,
+    size: Value,
+) -> None:
+    """At least `tile_rows` rows times a panel of `size` bytes a row, which `right` holds padded to whole vectors."""
+    with b.loop(rows, tile_rows) as start:
+        # The last tile overlaps the one before.
+        own = [start.at_most(rows - tile_rows) + row for row in range(tile_rows)]
+        sources = [left + row * left_pitch for row in own]
+        sums = [[Variable(b.constant(0.0, F32).splat(cpu.lanes)) for _ in range(vectors)] for _ in own]
+        with b.loop(depth) as step:
+            weights = [b.load(right + step * right_pitch + v * cpu.width, F32, cpu.lanes) for v in range(vectors)]
+            for totals, source in zip(sums, sources, strict=True):
+                x = b.load(source + step * 4, F32).splat(cpu.lanes)
+                for total, weight in zip(totals, weights, strict=True):
+                    total.value = fma(cpu, x, weight, total.value)
+        for (*whole, last), row in zip(sums, own, strict=True):
+            destination, done = target + row * target_pitch, len(whole) * cpu.width
+            for v, total in enumerate(whole):
+                b.store(destination + v * cpu.width, total.value)
+            store_first(cpu, destination + done, last.value, size - done)
+
+
+def copy_runs(
+    b: Emitter, cpu: Cpu, *, source: Value, row_offsets: Value, rows: Value, size: Value, target: Value, pitch: Value
+) -> None:
+    """target[row] = the `size` bytes at source + row_offsets[row]. `size` is a multiple of four."""
+    with b.loop(rows) as row:
+        origin, destination = source + b.offset(row_offsets, row), target + row * pitch
+        with b.loop(size, cpu.width) as done:
+            store_first(cpu, destination + done, load_floats(cpu, origin + done, size - done), size - done)
+
+
+def transpose_floats(
+    b: Emitter,
+    cpu: Cpu,
+    *,
+    source: Value,
+    column_offsets: Value,
+    rows: Value,
+    columns: Value,
+    target: Value,
+    pitch: Value,
+) -> None:
+    """target[row, column] = source[column_offsets[column] + row], for at least one vector of rows and of columns."""
+    side = cpu.lanes
+    with b.loop(columns, side) as first_column, b.loop(rows, side) as first_row:
+        # The last blocks overlap those before.
+        row, column = first_row.at_most(rows - side), first_column.at_most(columns - side)
+        block = [b.load(source + b.offset(column_offsets, column + i) + row * 4, F32, side) for i in range(side)]
+        halves = np.arange(2 * side).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, -1)
+        for _ in range(side.bit_length() - 1):
+            block = [
+                low.pick(half, high) for low, high in zip(block, block[side // 2 :], strict=False) for half in halves
+            ]
+        for index, values in enumerate(block):
+            b.store(target + (row + index) * pitch + column * 4, values)

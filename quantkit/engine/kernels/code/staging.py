@@ -75,9 +75,10 @@ def transpose_blocks(b: Emitter, cpu: Cpu, *, source: Value, rows: Value, column
             b.store(target + (column + index).at_most(columns - 1) * rows + row, block[index])
 
 
-def gather_bytes(
+def gather_values(
     b: Emitter,
     cpu: Cpu,
+    size: int,
     *,
     source: Value,
     row_offsets: Value,
@@ -85,12 +86,14 @@ def gather_bytes(
     column_offsets: Value,
     columns: Value,
     target: Value,
+    pitch: Value,
 ) -> None:
-    """target[row, column] = source[row_offsets[row] + column_offsets[column]]."""
+    """target[row, column] = the `size` bytes at source + row_offsets[row] + column_offsets[column]."""
+    kind = {1: I8, 2: I16, 4: I32}[size]
     with b.loop(rows) as row:
-        origin, destination = source + b.offset(row_offsets, row), target + row * columns
+        origin, destination = source + b.offset(row_offsets, row), target + row * pitch
         with b.loop(columns) as column:
-            b.store(destination + column, b.load(origin + b.offset(column_offsets, column), I8))
+            b.store(destination + column * size, b.load(origin + b.offset(column_offsets, column), kind))
 
 
 def shuffle_channels(

@@ -6,11 +6,10 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
-from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, VOID, Emitter, Operand, Value, Variable
+from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, VOID, Emitter, Operand, Type, Value, Variable
 from quantkit.numerics.affine import Array
+from quantkit.numerics.rounding import ROUNDER
 
-# Adding this to a float32 below 2^22 rounds it to an integer, halves to even, and leaves that in the low bits.
-ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = 0x4B400000
 
 
@@ -59,12 +58,12 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return count.b.vector(range(lanes), I8) < count.at_most(lanes).at_least(0).to(I8)
 
 
-def load_first(address: Value, lanes: int, count: Value) -> Value:
-    """A float32 vector of which only the first `count` lanes are read."""
+def load_first(address: Value, lanes: int, count: Value, kind: Type = F32) -> Value:
+    """A vector of which only the first `count` lanes are read."""
     b = address.b
-    zeros = b.constant(0.0, F32).splat(lanes)
-    pointer = Value(b, b.pointer(address, F32))
-    return b.call(f"llvm.masked.load.v{lanes}f32.p0", zeros.raw.type, pointer, first_lanes(count, lanes), zeros)
+    zeros, pointer = b.constant(0, kind).splat(lanes), Value(b, b.pointer(address, kind))
+    name = f"llvm.masked.load.v{lanes}{kind.intrinsic_name}.p0"
+    return b.call(name, zeros.raw.type, pointer, first_lanes(count, lanes), zeros)
 
 
 def load_floats(cpu: Cpu, address: Value, count: Value) -> Value:

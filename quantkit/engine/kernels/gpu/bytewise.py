@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, stored
-from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import Operator, Shape
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
@@ -71,6 +71,11 @@ def take_channels(x: Image, y: Image, channels: Array, padding: int = 0) -> Disp
 
 def gather_channels(operator: GatherChannels, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
     return [take_channels(inputs[0], y, np.array(operator.channels))]
+
+
+def gather_values(operator: Gather, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
+    none = np.zeros(1, int)
+    return [_gather_offsets(inputs[0], y, [operator.rows, none, none, operator.columns])]
 
 
 def transpose(operator: Transpose, inputs: Sequence[Image], y: Image) -> list[Dispatch]:

@@ -11,7 +11,7 @@ from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Slot
 from quantkit.engine.kernels.gpu.pooling import pool
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import Operator
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize
@@ -21,6 +21,7 @@ _PLANNERS: dict[type, Callable[[Any, Sequence[Image], Image], list[Dispatch]]] =
     Add: bytewise.look_up,
     AveragePool: pool,
     Concat: bytewise.concat,
+    Gather: bytewise.gather_values,
     GatherChannels: bytewise.gather_channels,
     MaxPool: pool,
     Mul: bytewise.look_up,
@@ -43,6 +44,8 @@ class GpuStep:
 def has_shader(operator: Operator) -> bool:
     """What rounds in float32 more than once stays on the CPU, since a GPU may round it differently."""
     interpolates = isinstance(operator, Resize) and operator.mode != "nearest"
+    if isinstance(operator, Gather):
+        return operator.dtype in ("uint8", "int8")
     return isinstance(operator, Convolution) or (type(operator) in _PLANNERS and not interpolates)
 
 

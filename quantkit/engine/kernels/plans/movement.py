@@ -47,7 +47,7 @@ def plan_concat(concat: Concat, step: Step, machine: Machine) -> KernelPlan:
     return KernelPlan("copy of rows", [tasks])
 
 
-def plan_gather(operator: GatherChannels, step: Step, machine: Machine) -> KernelPlan:
+def plan_channel_gather(operator: GatherChannels, step: Step, machine: Machine) -> KernelPlan:
     """A slice is a copy, a shuffle picks from a few vectors, and anything else goes byte by byte."""
     (x,), y, cpu, wanted = step.inputs, step.output, machine.cpu, np.array(operator.channels)
     starts, indices = _pieces(wanted)

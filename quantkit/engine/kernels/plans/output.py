@@ -6,12 +6,11 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.finish import Form
-from quantkit.engine.kernels.code.vectors import ROUNDER
 from quantkit.engine.kernels.plans.calls import Span, terms
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.output_stage import OutputStage, Requantize, ToFloat
 from quantkit.numerics.affine import Array
-from quantkit.numerics.rounding import round_once, round_twice
+from quantkit.numerics.rounding import ROUNDER, round_once, round_twice
 
 _MOST_CHANNELS_TO_TRY = 32
 

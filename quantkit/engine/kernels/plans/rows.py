@@ -7,7 +7,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code import elementwise
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.staging import gather_bytes
+from quantkit.engine.kernels.code.staging import gather_values
 from quantkit.engine.kernels.code.tables import look_up_bytes
 from quantkit.engine.kernels.code.vectors import lookup_entries
 from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, call, constant
@@ -88,15 +88,20 @@ def look_up_rows(cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, 
     )
 
 
-def gather(cpu: Cpu, target: Span, source: Span, rows: Offsets, columns: Offsets) -> Call:
-    """target[row, column] = source[rows[row] + columns[column]]."""
+def gather(
+    cpu: Cpu, target: Span, source: Span, rows: Offsets, columns: Offsets, size: int = 1, pitch: int = 0
+) -> Call:
+    """target[row, column] = the `size` bytes at source[rows[row] + columns[column]]. Rows are dense unless pitched."""
+    written = Rows(target, pitch or columns.count * size)
     return call(
-        gather_bytes,
+        gather_values,
         cpu,
-        source=source.holding(rows.reach() + columns.reach() + 1),
+        size,
+        source=source.holding(rows.reach() + columns.reach() + size),
         row_offsets=rows.span,
         rows=rows.count,
         column_offsets=columns.span,
         columns=columns.count,
-        target=target.holding(rows.count * columns.count),
+        target=written.holding(rows.count, columns.count * size),
+        pitch=written.pitch,
     )

@@ -11,8 +11,11 @@ from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
-from quantkit.engine.kernels.plans.floats import float_regions, plan_float_mean
-from quantkit.engine.kernels.plans.movement import plan_concat, plan_gather, plan_pad, plan_transpose
+from quantkit.engine.kernels.plans.floats import plan_float_mean
+from quantkit.engine.kernels.plans.formula import formula_regions, plan_formula
+from quantkit.engine.kernels.plans.gather import plan_float_concat, plan_gather
+from quantkit.engine.kernels.plans.movement import plan_channel_gather, plan_concat, plan_pad, plan_transpose
+from quantkit.engine.kernels.plans.products import plan_product
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.plans.tables import table_regions
@@ -21,8 +24,8 @@ from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatBinary, FloatConvolution, FloatMean, FloatUnary
-from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMatMul, FloatMean
+from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize
@@ -32,8 +35,12 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     AveragePool: plan_pool,
     Concat: plan_concat,
     Dequantize: plan_dequantize,
+    FloatConcat: plan_float_concat,
+    FloatMap: plan_formula,
+    FloatMatMul: plan_product,
     FloatMean: plan_float_mean,
-    GatherChannels: plan_gather,
+    Gather: plan_gather,
+    GatherChannels: plan_channel_gather,
     MaxPool: plan_pool,
     Pad: plan_pad,
     Quantize: plan_quantize,
@@ -42,8 +49,7 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
 }
 _ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
     Add: arithmetic_regions,
-    FloatBinary: float_regions,
-    FloatUnary: float_regions,
+    FloatMap: formula_regions,
     Mul: arithmetic_regions,
     Table: table_regions,
 }
@@ -65,7 +71,7 @@ def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[KernelPlan]:
             epilogue = [_regions(part, machine) for part in later]
             fused = len(epilogue)
             yield plan_convolution(operator, step, machine, epilogue)
-        elif type(operator) in _ELEMENTWISE:
+        elif type(operator) not in _PLANNERS:
             yield _plan_elementwise(step, machine)
         else:
             yield _PLANNERS[type(operator)](operator, step, machine)
@@ -84,7 +90,14 @@ def _plan_elementwise(step: Step, machine: Machine) -> KernelPlan:
 
 def _can_follow(convolution: Step, step: Step) -> bool:
     """Whether the step only rewrites the convolution's output in place."""
-    return type(step.operator) in _ELEMENTWISE and _same_place(step.output, convolution.output)
+    by_value = type(step.operator) in _ELEMENTWISE and not (
+        isinstance(step.operator, FloatMap) and step.operator.reduces
+    )
+    return (
+        by_value
+        and _same_place(step.output, convolution.output)
+        and step.output.shape[3] == convolution.output.shape[3]
+    )
 
 
 def _check_overlap(step: Step) -> None:
@@ -94,4 +107,4 @@ def _check_overlap(step: Step) -> None:
 
 
 def _same_place(first: Tensor, second: Tensor) -> bool:
-    return all(getattr(first, field) == getattr(second, field) for field in ("memory", "offset", "shape", "nbytes"))
+    return all(getattr(first, field) == getattr(second, field) for field in ("memory", "offset", "nbytes"))

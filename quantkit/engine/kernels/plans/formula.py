@@ -1,0 +1,177 @@
+"""The calls of a formula's kernel, for a whole tensor or for the regions of a convolution's output."""
+
+from collections.abc import Iterator
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.formula import Instruction, map_floats
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    KernelPlan,
+    Machine,
+    Span,
+    call,
+    constant,
+    readable,
+    scratch,
+    writable,
+)
+from quantkit.engine.kernels.plans.regions import Region, RegionPlan
+from quantkit.engine.kernels.plans.sizes import round_up, split
+from quantkit.engine.kernels.steps import ALIGNMENT, Step
+from quantkit.engine.ops.floats import FloatMap
+from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES, Formula
+from quantkit.engine.ops.operator import Shape
+from quantkit.numerics.affine import Array
+
+_SLOTS = "first", "second", "third", "fourth"
+# Short rows are joined up to about this many values, so that the loop over rows costs little.
+_JOINED_VALUES = 256
+# A value that later passes need is kept in scratch if it takes more primitives than this.
+_CHEAP = 3
+
+
+class _Operand(NamedTuple):
+    span: Span
+    shape: Shape
+    dtype: str
+
+
+def formula_regions(operator: FloatMap, step: Step, cpu: Cpu) -> RegionPlan:
+    """For a formula without reductions, or for regions of whole rows."""
+    return _Calls(operator, step, cpu, merging=False).region
+
+
+def plan_formula(operator: FloatMap, step: Step, machine: Machine) -> KernelPlan:
+    """Bands of rows, or parts of the one row that all values make where every operand has the same shape."""
+    calls = _Calls(operator, step, machine.cpu, merging=not operator.reduces)
+    rows, columns = prod(calls.shape[:3]), calls.shape[3]
+    threads = machine.threads_for(rows * columns * len(calls.code) / 3 / machine.cpu.lanes)
+    if rows == 1 and not operator.reduces:
+        regions = [Region(range(1), part) for part in split(columns, threads, ALIGNMENT)]
+    else:
+        regions = [Region(band, range(columns)) for band in split(rows, threads)]
+    return KernelPlan("float32 formula", [[calls.region(region) for region in regions]])
+
+
+class _Calls:
+    """A formula as instructions, with its leaves sorted into scalars, values by channel and tensors."""
+
+    def __init__(self, operator: FloatMap, step: Step, cpu: Cpu, merging: bool) -> None:
+        parts, self.cpu = operator.formula.parts, cpu
+        leaves = [node for node in parts if node.op in ("input", "constant")]
+        shapes = [step.inputs[node.leaf].shape if node.op == "input" else node.leaf.shape for node in leaves]
+        shapes.append(step.output.shape)
+        shapes = _merged(shapes) if merging else shapes
+        self.shape = np.broadcast_shapes(*shapes)
+        self.target = _Operand(writable(step.output), shapes[-1], step.output.dtype)
+        self.slots: dict[object, _Operand] = {}
+        scalars: list[float] = []
+        channels: list[Array] = []
+        code = {}
+        for node, shape in zip(leaves, shapes, strict=False):
+            if node.op == "constant" and prod(shape) == 1:
+                code[node] = Instruction("scalar", (), False, len(scalars))
+                scalars.append(node.leaf.item())
+            elif node.op == "constant" and prod(shape[:3]) == 1:
+                code[node] = Instruction("channel", (), True, len(channels))
+                channels.append(node.leaf.ravel())
+            else:
+                x, key = (step.inputs[node.leaf], node.leaf) if node.op == "input" else (None, node)
+                self.slots[key] = _Operand(
+                    readable(x) if x else constant(node.leaf), shape, x.dtype if x else "float32"
+                )
+                code[node] = Instruction("slot", (), shape[3] > 1, list(self.slots).index(key), self.slots[key].dtype)
+        self.code = _instructions(parts, code)
+        self.run = _linear_rows(self.shape, [own.shape for own in self.slots.values()])
+        joinable = not operator.reduces and all(own.shape in (self.shape, (1,) * 4) for own in self.slots.values())
+        columns, whole = self.shape[3], SUM_LANES // gcd(self.shape[3], SUM_LANES)
+        self.joined = whole * max(_JOINED_VALUES // (whole * columns), 1) if joinable else 1
+        width = round_up(self.joined * columns, SUM_LANES) + SUM_LANES
+        table = np.array([np.resize(values, width) for values in channels], np.float32)
+        self.scalars, self.channels, self.pitch = constant(np.array(scalars, np.float32)), constant(table), 4 * width
+        self.has_channels = bool(channels)
+        self.kept = scratch(self.pitch * sum(own.kept is not None for own in self.code))
+
+    def region(self, region: Region) -> list[Call]:
+        pixels, channels = region
+        if self.joined > 1 and len(channels) == self.shape[3]:
+            rows, rest = divmod(len(pixels), self.joined)
+            pieces = (pixels.start, rows, self.joined), (pixels.stop - rest, 1, rest)
+            return [self._call(first, count, channels, joined) for first, count, joined in pieces if count and joined]
+        return [self._call(first, count, channels, 1) for first, count in _cut(pixels, self.run)]
+
+    def _call(self, first: int, rows: int, channels: range, joined: int) -> Call:
+        columns = len(channels) * joined
+        arguments: dict[str, Span | int] = {f"{name}{part}": 0 for name in _SLOTS for part in ("", "_pitch")}
+        position = np.unravel_index(first, self.shape[:3])
+        for name, (span, shape, dtype) in (("target", self.target), *zip(_SLOTS, self.slots.values(), strict=False)):
+            size, varies = np.dtype(dtype).itemsize, shape[3] > 1
+            start = int(np.ravel_multi_index(position, shape[:3], mode="clip")) * shape[3] + channels.start * varies
+            pitch = shape[3] * joined * size * _advances(self.shape, shape)
+            reach = (rows - 1) * pitch + size * (columns if varies else 1)
+            arguments |= {name: span.at(start * size).holding(reach), f"{name}_pitch": pitch}
+        by_channel = self.channels.at(4 * channels.start) if self.has_channels else 0
+        arguments |= {"scalars": self.scalars, "channels": by_channel, "table_pitch": self.pitch, "kept": self.kept}
+        return call(map_floats, self.cpu, self.code, self.target.dtype, rows=rows, columns=columns, **arguments)
+
+
+def _instructions(parts: list[Formula], leaves: dict[Formula, Instruction]) -> tuple[Instruction, ...]:
+    numbers = {node: index for index, node in enumerate(parts)}
+    code: list[Instruction] = []
+    for node in parts:
+        operands = tuple(numbers[operand] for operand in node.operands)
+        varies = any(code[operand].varies for operand in operands)
+        if node.op in REDUCTIONS:
+            # A row of one value is its own sum.
+            code.append(Instruction(node.op, operands, False) if varies else Instruction("max", operands * 2, False))
+        else:
+            code.append(leaves.get(node) or Instruction(node.op, operands, varies, node.leaf or 0))
+    computed: set[int] = set()
+    for end in (*(own.operands[0] for own in code if own.op in REDUCTIONS), len(code) - 1):
+        for index in _varying(code, end, computed) & computed:
+            if code[index].kept is None and sum(bool(code[own].operands) for own in _varying(code, index)) > _CHEAP:
+                code[index] = code[index]._replace(kept=sum(own.kept is not None for own in code))
+        computed |= _varying(code, end)
+    return tuple(code)
+
+
+def _varying(code: list[Instruction], end: int, known: set[int] | None = None) -> set[int]:
+    """What a pass over a row needs for an instruction, without looking behind those that are known."""
+    needed = {end}
+    for index in range(end, -1, -1):
+        if index in needed and code[index].varies and index not in (known or ()):
+            needed.update(code[index].operands)
+    return {index for index in needed if code[index].varies}
+
+
+def _merged(shapes: list[Shape]) -> list[Shape]:
+    """The last two axes as one, for as long as no operand is broadcast along just one of them."""
+    for _ in range(3):
+        full = np.broadcast_shapes(*shapes)
+        if all(prod(shape[2:]) in (1, prod(full[2:])) for shape in shapes):
+            shapes = [(1, *shape[:2], prod(shape[2:])) for shape in shapes]
+    return shapes
+
+
+def _advances(full: Shape, shape: Shape) -> bool:
+    """Whether an operand moves on from one row to the next."""
+    return next((shape[axis] > 1 for axis in (2, 1, 0) if full[axis] > 1), False)
+
+
+def _linear_rows(full: Shape, shapes: list[Shape]) -> int:
+    """How many rows on end each operand either moves on or stays."""
+    rows = 1
+    for axis in (axis for axis in (2, 1, 0) if full[axis] > 1):
+        if any((shape[axis] > 1) != _advances(full, shape) for shape in shapes):
+            break
+        rows *= full[axis]
+    return rows
+
+
+def _cut(rows: range, run: int) -> Iterator[tuple[int, int]]:
+    for start in range(rows.start // run * run, rows.stop, run):
+        yield max(start, rows.start), min(start + run, rows.stop) - max(start, rows.start)

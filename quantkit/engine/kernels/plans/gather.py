@@ -1,0 +1,88 @@
+"""Copies of any pattern: as runs, as transposed blocks, or one value at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.floats import copy_runs, transpose_floats
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    KernelPlan,
+    Machine,
+    Offsets,
+    Span,
+    Task,
+    call,
+    constant,
+    readable,
+    writable,
+)
+from quantkit.engine.kernels.plans.rows import Rows, gather
+from quantkit.engine.kernels.plans.sizes import split
+from quantkit.engine.kernels.steps import Step
+from quantkit.engine.ops.floats import FloatConcat
+from quantkit.engine.ops.movement import Gather
+from quantkit.numerics.affine import Array
+
+
+def plan_gather(operator: Gather, step: Step, machine: Machine) -> KernelPlan:
+    """Bands of rows."""
+    size = np.dtype(operator.dtype).itemsize
+    source, target = readable(step.inputs[0]), Rows(writable(step.output), len(operator.columns) * size)
+    bands = split(len(operator.rows), machine.threads_for(step.output.nbytes / 16), machine.cpu.lanes)
+    copies = (
+        copied(machine.cpu, target.at(own.start), source, operator.rows[own], operator.columns, size) for own in bands
+    )
+    return KernelPlan("copy", [list(map(list, copies))])
+
+
+def plan_float_concat(concat: FloatConcat, step: Step, machine: Machine) -> KernelPlan:
+    """Each part is copied into its columns of the output."""
+    y, inputs, column = step.output, iter(step.inputs), 0
+    rows = y.shape[0]
+    target, bands = Rows(writable(y), y.nbytes // rows), split(rows, machine.threads_for(y.nbytes / 16))
+    tasks: list[Task] = [[] for _ in bands]
+    for given in concat.parts:
+        part = next(inputs) if given is None else given
+        source, size = constant(part) if isinstance(part, np.ndarray) else readable(part), part.nbytes // rows
+        for task, band in zip(tasks, bands, strict=True):
+            task.append(_runs(machine.cpu, target.at(band.start, column), source, np.array(band) * size, size))
+        column += size
+    return KernelPlan("copy of rows", [tasks])
+
+
+def copied(cpu: Cpu, target: Rows, source: Span, rows: Array, columns: Array, size: int) -> Iterator[Call]:
+    """target[row, column] = source[rows[row] + columns[column]], for values of `size` bytes."""
+    if (np.diff(columns) == 1).all() and len(columns) * size % 4 == 0:
+        yield _runs(cpu, target, source, (rows + columns[0]) * size, len(columns) * size)
+        return
+    offsets, starts = Offsets(columns * size), [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    if size != 4 or min(len(columns), *np.diff(starts)) < cpu.lanes:
+        yield gather(cpu, target.span, source, Offsets(rows * size), offsets, size, target.pitch)
+        return
+    for start, count in zip(starts, np.diff(starts).tolist(), strict=False):
+        yield call(
+            transpose_floats,
+            cpu,
+            source=source.at(int(rows[start]) * size).holding(offsets.reach() + count * size),
+            column_offsets=offsets.span,
+            rows=count,
+            columns=len(columns),
+            target=target.at(start).holding(count, len(columns) * size),
+            pitch=target.pitch,
+        )
+
+
+def _runs(cpu: Cpu, target: Rows, source: Span, starts: Array, size: int) -> Call:
+    offsets = Offsets(starts)
+    return call(
+        copy_runs,
+        cpu,
+        source=source.holding(offsets.reach() + size),
+        row_offsets=offsets.span,
+        rows=len(starts),
+        size=size,
+        target=target.holding(len(starts), size),
+        pitch=target.pitch,
+    )

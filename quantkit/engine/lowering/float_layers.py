@@ -1,0 +1,120 @@
+"""Float layers, products, global means and Concat on the engine's float32 operators."""
+
+from math import prod
+
+import numpy as np
+
+from quantkit.engine.lowering import float_formulas
+from quantkit.engine.lowering.float_node import FloatNode
+from quantkit.engine.lowering.windows import window_of
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMatMul, FloatMean
+from quantkit.engine.ops.operator import Operator, Shape, supported
+from quantkit.engine.ops.window import Window
+from quantkit.engine.plan import (
+    NEEDS_NHWC,
+    NEEDS_ORIGINAL,
+    TAKES_EITHER,
+    Choices,
+    Kernel,
+    Layout,
+    Layouts,
+    Operation,
+    Step,
+    Tensor,
+    four_axes,
+)
+from quantkit.graph.edit import attribute, is_op, optional_input, required_input
+from quantkit.numerics.affine import Array
+
+
+def convolution(site: FloatNode) -> list[Step]:
+    x, node = site.tensor(), site.node
+    window = window_of(node, _weight_shape(site)[2:], x.shape)
+
+    def build() -> FloatConvolution:
+        weights = np.asarray(site.constant(1))
+        weights = weights.reshape(*weights.shape[:2], *window.kernel)
+        return FloatConvolution(weights, _bias(site, len(weights)), window, attribute(node, "group", 1))
+
+    return _step(site, site.source.remember((node, window), build), NEEDS_NHWC, [x])
+
+
+def matrix_product(site: FloatNode) -> list[Step]:
+    """A Gemm or MatMul with weights is a 1x1 convolution."""
+    x, y, node = site.tensor(), site.output, site.node
+    if is_op(node, "MatMul") and node.inputs[1] not in site.source.constants:
+        return _product(site, x, site.tensor(1))
+    plain = attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1 and not attribute(node, "transA")
+    supported(plain and len(_weight_shape(site)) == 2 and len(x.shape) > 1, "It is no plain layer.")
+
+    def build() -> FloatConvolution:
+        weights = np.asarray(site.constant(1))
+        weights = weights if attribute(node, "transB") else weights.T
+        return FloatConvolution(weights[..., None, None], _bias(site, len(weights)), Window((1, 1)))
+
+    shapes = tuple((prod(own.shape[:-1]), 1, 1, own.shape[-1]) for own in (x, y))
+    return _step(site, site.source.remember((node, FloatConvolution), build), NEEDS_ORIGINAL, [x], shapes)
+
+
+def _product(site: FloatNode, left: Tensor, right: Tensor) -> list[Step]:
+    supported(min(len(left.shape), len(right.shape)) > 1, "It multiplies by a vector.")
+    batch, shapes = site.output.shape[:-2], []
+    for x in (left, right, site.output):
+        own = (1,) * (len(batch) + 2 - len(x.shape)) + x.shape
+        supported(prod(own[1:-2]) in (1, prod(batch[1:])), "It broadcasts over more than two axes.")
+        shapes.append((prod(own[:-2][:1]), prod(own[1:-2]), *own[-2:]))
+    return _step(site, FloatMatMul(), NEEDS_ORIGINAL, [left, right], tuple(shapes))
+
+
+def mean(site: FloatNode) -> list[Step]:
+    x = site.tensor()
+    rank, axes = len(x.shape), list(range(2, len(x.shape)))
+    if is_op(site.node, "ReduceMean"):
+        given = site.constant(1)
+        axes = sorted(axis % rank for axis in (attribute(site.node, "axes", ()) if given is None else given.tolist()))
+    if rank > 2 and axes == list(range(2, rank)):
+        return _step(site, FloatMean(), NEEDS_NHWC, [x], (four_axes(Layout.NHWC.shape(x.shape)), _pixel(x.shape[:2])))
+    if rank > 2 and axes == list(range(1, rank - 1)):
+        shapes = four_axes(x.shape), _pixel((x.shape[0], x.shape[-1]))
+        return _step(site, FloatMean(), NEEDS_ORIGINAL, [x], shapes)
+    supported(is_op(site.node, "ReduceMean"), "It has no image.")
+    return float_formulas.reduction(site)
+
+
+def concat(site: FloatNode) -> list[Step]:
+    parts, y = [part for part in site.operands if prod(part.shape)], site.output
+    tensors, rank = [part for part in parts if isinstance(part, Tensor)], len(y.shape)
+    supported(y.dtype == "float32", "It is not in float32.")
+
+    def build(layouts: Layouts) -> Kernel:
+        order = layouts[0].order(rank)
+        rows = prod(y.shape[axis] for axis in order[: order.index(attribute(site.node, "axis") % rank)])
+        given = (None if isinstance(part, Tensor) else part.transpose(order).reshape(rows, -1) for part in parts)
+        return Kernel(FloatConcat(tuple(given)), tuple(_pixel((rows, prod(x.shape) // rows)) for x in (*tensors, y)))
+
+    return [Step(site.step.name, Operation(TAKES_EITHER, build), tuple(tensors), (y,))]
+
+
+def _pixel(shape: Shape) -> Shape:
+    return shape[0], 1, 1, shape[1]
+
+
+def _weight_shape(site: FloatNode) -> Shape:
+    """Operators are shared among plans, so their weights may not follow from the input's shape."""
+    given = [value for index in (1, 2) if (value := optional_input(site.node, index)) is not None]
+    supported(all(value in site.source.constants for value in given), "Its weights are computed.")
+    return site.source.constants.shape(required_input(site.node, 1))
+
+
+def _bias(site: FloatNode, channels: int) -> Array:
+    bias = np.zeros(1) if (given := site.constant(2)) is None else given
+    supported(bias.size == prod(bias.shape[-1:]) in (1, channels), "Its bias is not one value for each channel.")
+    return np.broadcast_to(bias.ravel(), channels)
+
+
+def _step(
+    site: FloatNode, operator: Operator, choices: Choices, inputs: list[Tensor], shapes: tuple[Shape, ...] | None = None
+) -> list[Step]:
+    supported(operator.types == tuple(x.dtype for x in (*inputs, site.output)), "It is not in float32.")
+    kernel = Kernel(operator, shapes)
+    return [Step(site.step.name, Operation(choices, lambda _: kernel), tuple(inputs), (site.output,))]

@@ -1,0 +1,121 @@
+"""Float32 arithmetic as a graph of primitives, each rounded once, so that numpy and every CPU give the same bits.
+
+Values have four axes and broadcast against each other. A reduction works along the last axis.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quantkit.numerics import rounding
+from quantkit.numerics.affine import Array
+
+# A sum runs in this many interleaved parts on every CPU, which are then added pairwise.
+SUM_LANES = 16
+REDUCTIONS = ("sum", "largest", "least")
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A primitive of its `operands`, or a leaf: an "input" by its number, a "constant" array or a "literal" float."""
+
+    op: str
+    operands: tuple["Formula", ...] = ()
+    leaf: Any = None
+
+    @classmethod
+    def input(cls, index: int) -> "Formula":
+        return cls("input", leaf=index)
+
+    @classmethod
+    def constant(cls, values: Array | Sequence[float] | float) -> "Formula":
+        """Unlike a literal, a constant is no part of a kernel's code, so layers that differ in it share a kernel."""
+        array = np.asarray(values, np.float32)
+        return cls("constant", leaf=array.reshape((1,) * (4 - array.ndim) + array.shape))
+
+    def __add__(self, other: "Term") -> "Formula":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Term") -> "Formula":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: "Term") -> "Formula":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: "Term") -> "Formula":
+        return apply("divide", self, other)
+
+    @cached_property
+    def parts(self) -> list["Formula"]:
+        """Every node once, each after its operands."""
+        found: dict[Formula, None] = {}
+
+        def visit(node: Formula) -> None:
+            if node not in found:
+                for operand in node.operands:
+                    visit(operand)
+                found[node] = None
+
+        visit(self)
+        return list(found)
+
+    def with_inputs(self, replacements: Mapping[int, "Formula"] | Sequence["Formula"]) -> "Formula":
+        """The formula with another one in the place of each input."""
+        new: dict[Formula, Formula] = {}
+        for node in self.parts:
+            if node.op == "input":
+                new[node] = replacements[node.leaf]
+            else:
+                new[node] = Formula(node.op, tuple(new[own] for own in node.operands)) if node.operands else node
+        return new[self]
+
+    def evaluate(self, inputs: Sequence[Array]) -> Array:
+        """In numpy."""
+        values: dict[Formula, Array] = {}
+        with np.errstate(all="ignore"):
+            for node in self.parts:
+                if node.operands:
+                    values[node] = _PRIMITIVES[node.op](*(values[own] for own in node.operands))
+                else:
+                    values[node] = np.asarray(inputs[node.leaf] if node.op == "input" else node.leaf, np.float32)
+        return values[self]
+
+
+Term = Formula | float
+
+
+def apply(op: str, *operands: Term) -> Formula:
+    """One of the primitives below."""
+    return Formula(op, tuple(x if isinstance(x, Formula) else Formula("literal", leaf=float(x)) for x in operands))
+
+
+def _sum(x: Array) -> Array:
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % SUM_LANES)])
+    parts = padded.reshape(*x.shape[:-1], -1, SUM_LANES).cumsum(-2)[..., -1, :]
+    while parts.shape[-1] > 1:
+        parts = np.add(*np.split(parts, 2, -1))
+    return parts
+
+
+_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "fma": rounding.fma,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    # Both give the second operand if either is a NaN.
+    "max": lambda a, b: np.where(a > b, a, b),
+    "min": lambda a, b: np.where(a < b, a, b),
+    "if negative": lambda x, then, otherwise: np.where(x < 0, then, otherwise),
+    # The float whose exponent field is the operand's lowest bits.
+    "as exponent": lambda x: (x.view(np.int32) << 23).view(np.float32),
+    "sum": _sum,
+    # Both pass over NaNs.
+    "largest": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf),
+    "least": lambda x: np.fmin.reduce(x, -1, keepdims=True, initial=np.inf),
+}

@@ -1,0 +1,106 @@
+"""Activations, norms and quantizers as formulas. A NaN stays a NaN, except where it is quantized."""
+
+from collections.abc import Sequence
+from math import e, log2, pi, sqrt
+
+import numpy as np
+
+from quantkit.engine.ops.formula import Formula, Term, apply
+from quantkit.numerics.affine import Affine
+from quantkit.numerics.rounding import ROUNDER
+
+# Minimax polynomials, highest power first. 2^x on [-1/2, 1/2], with a relative error of 1e-7:
+_EXP2 = (0.00132647436, 0.00967151858, 0.0555073358, 0.240222424, 0.693147004, 1.0)
+# log2 of the normal distribution's tail beyond x, on [0, 6], fitted so that GELU and erf are within 1e-6:
+_LOG2_TAIL = (-0.00051215681, 0.00735595776, -0.0524943173, -0.45929423, -1.15108466, -1.0)
+_TAIL_END = 6.0
+
+
+def clamp(x: Formula, low: Term | None, high: Term | None) -> Formula:
+    raised = x if low is None else apply("max", low, x)
+    return raised if high is None else apply("min", high, raised)
+
+
+def exp(x: Formula) -> Formula:
+    return _exp2(clamp(x * log2(e), -127, 128))
+
+
+def sigmoid(x: Formula) -> Formula:
+    return apply("divide", 1, _exp2(clamp(x * -log2(e), -127, 128)) + 1)
+
+
+def tanh(x: Formula) -> Formula:
+    """Near zero the quotient would cancel, so the series takes over."""
+    series = x * _polynomial(x * x, (-17 / 315, 2 / 15, -1 / 3, 1))
+    return apply("if negative", apply("abs", x) - 0.2, series, apply("fma", sigmoid(x + x), 2, -1))
+
+
+def erf(x: Formula) -> Formula:
+    size = apply("fma", _tail(clamp(apply("abs", x) * sqrt(2), None, _TAIL_END)), -2, 1)
+    return apply("if negative", x, size * -1, size)
+
+
+def gelu(x: Formula) -> Formula:
+    """Relu, less |x| times the tail beyond |x|."""
+    distance = clamp(apply("abs", x), None, _TAIL_END)
+    return clamp(x, 0, None) - distance * _tail(distance)
+
+
+def gelu_by_tanh(x: Formula) -> Formula:
+    return x * sigmoid(x * _polynomial(x * x, (0.044715 * sqrt(8 / pi), sqrt(8 / pi))))
+
+
+def softmax(x: Formula) -> Formula:
+    powers = _exp2(clamp((x - apply("largest", x)) * log2(e), -127, None))
+    return powers * apply("divide", 1, apply("sum", powers))
+
+
+def mean(x: Formula, count: int) -> Formula:
+    return apply("sum", x) / Formula.constant(count)
+
+
+def standardized(x: Formula, count: int, epsilon: float) -> Formula:
+    """LayerNorm before its gain and bias."""
+    centred = x - mean(x, count)
+    return centred * apply("divide", 1, apply("sqrt", mean(centred * centred, count) + Formula.constant(epsilon)))
+
+
+def nearest(x: Formula) -> Formula:
+    """The nearest integer, halves to even. From 2^23 on, every float32 is one."""
+    size = apply("abs", x)
+    size = apply("if negative", size - 2**23, size + 2**23 - 2**23, size)
+    return apply("if negative", x, size * -1, size)
+
+
+def level(steps: Formula, zero_point: Formula, levels: tuple[int, int]) -> Formula:
+    """The nearest whole number of steps, plus the zero point, saturated. A NaN gives the lowest level."""
+    low, high = (apply("subtract", end, zero_point) for end in levels)
+    return apply("min", apply("max", steps, low), high) + ROUNDER + (zero_point - ROUNDER)
+
+
+def quantized(x: Formula, affine: Affine, divides: bool) -> Formula:
+    """ONNX divides by the scale, and ACL multiplies by its reciprocal."""
+    scale = np.float32(affine.scale)
+    steps = x / Formula.constant(float(scale)) if divides else x * Formula.constant(float(1 / scale))
+    return level(steps, Formula.constant(affine.zero_point), affine.levels)
+
+
+def dequantized(levels: Formula, affine: Affine) -> Formula:
+    return (levels - Formula.constant(affine.zero_point)) * Formula.constant(affine.scale)
+
+
+def _exp2(x: Formula) -> Formula:
+    """For x from -127, which gives 0, to 128, which gives infinity."""
+    shifted = x + (ROUNDER + 127)
+    return _polynomial(x - (shifted - (ROUNDER + 127)), _EXP2) * apply("as exponent", shifted)
+
+
+def _tail(distance: Formula) -> Formula:
+    return _exp2(_polynomial(distance, _LOG2_TAIL))
+
+
+def _polynomial(x: Formula, coefficients: Sequence[float]) -> Formula:
+    value = apply("fma", x, *coefficients[:2])
+    for coefficient in coefficients[2:]:
+        value = apply("fma", value, x, coefficient)
+    return value

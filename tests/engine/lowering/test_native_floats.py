@@ -1,0 +1,88 @@
+"""Float nodes on the engine's own operators, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from quantkit import Engine
+from tests.engine.models import Dequantized, check, dyadic, integers, qdq_model, sessions, steps, weights
+from tests.graph.support import random_feed
+
+CONSTANTS = {
+    "w": weights(6, 4, 1, 1),
+    "gains": dyadic(6, 1, 1),
+    "row": dyadic(20),
+    "whole": dyadic(1, 6, 5, 20),
+    "positive": np.abs(dyadic(6)) + 1,
+    "matrix": dyadic(20, 7),
+    "blocked": Dequantized(
+        np.arange(-70, 70, dtype=np.int8).reshape(20, 7), dyadic(5, 7) / 16, 0, "axis=0, block_size=4"
+    ),
+    "token": dyadic(2, 6, 1, 20),
+    "two": np.float32(2),
+    "last": integers(-1),
+    "channels": integers(1),
+    "image": integers(2, 3),
+    "flat": integers(2, 3, 2, 100),
+    "across": integers(2, 4, 150),
+    "step": np.float32(2**-9),
+    "wide": np.int16(-7),
+    "steps": np.float32(2.0 ** -np.arange(6)),
+    "zeros": np.arange(6, dtype=np.uint8),
+}
+
+
+def behind_a_layer(nodes, opset=21):
+    text = f"(float[2, 4, 5, 20] x) => (float[] y) {{ a = QDQ<4, 128>(x)  b = Conv(a, w)  {nodes} }}"
+    return qdq_model(text, opset, **{name: own for name, own in CONSTANTS.items() if name != "blocked" or opset > 20})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        *(f"y = {op}(b)" for op in ["Abs", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Round"]),
+        *(f"y = {op}(b)" for op in ["Sigmoid", "Tanh", "Softmax", "Softmax<axis=1>", 'Gelu<approximate="tanh">']),
+        *(f"y = {op}(b, {k})" for op, k in [("Sub", "row"), ("Mul", "gains"), ("Max", "whole"), ("PRelu", "gains")]),
+        "c = Abs(b)  d = Neg(c)  e = Exp(d)  f = Sqrt(e)  g = Pow(f, two)  h = Min(g, b, row)  y = Clip(h, , two)",
+        "y = BatchNormalization(b, positive, positive, positive, positive)",
+        "y = LayerNormalization(b, row, row)",
+        "c = Transpose<perm=[0, 2, 3, 1]>(b)  d = LayerNormalization(c, positive)  y = Transpose<perm=[0, 3, 1, 2]>(d)",
+        "m = ReduceMean(b, last)  c = Sub(b, m)  d = Mul(c, c)  v = ReduceMean(d, last)  s = Sqrt(v)  y = Div(c, s)",
+        "c = ReduceL2(b, image)  d = ReduceMean(c, channels)  e = Div(c, d)  y = Mul(b, e)",
+        "c = ReduceMax<keepdims=0>(b, channels)  y = ReduceMin(c)",
+        "c = ReduceSum(b, last)  d = Sigmoid(c)  y = Add(d, whole)",
+        "y = MatMul(b, matrix)",
+        "y = MatMul(b, blocked)",
+        "c = Transpose<perm=[0, 1, 3, 2]>(b)  d = MatMul(b, c)  y = Softmax(d)",
+        "y = Concat<axis=2>(token, b, b)",
+        "c = Concat<axis=1>(b, b)  d, e = Split<axis=1, num_outputs=2>(c)  y = Add(d, e)",
+        "c = Reshape(b, flat)  d = Transpose<perm=[0, 2, 1, 3]>(c)  e = Reshape(d, across)  y = Gather(e, last)",
+        "c = Abs(b)  q = QuantizeLinear(c, step, wide)  y = DequantizeLinear(q, step, wide)",
+        "c = Abs(b)  q = QuantizeLinear(c, steps, zeros)  d = DequantizeLinear(q, steps, zeros)  y = Softmax(d)",
+        "q, s, z = DynamicQuantizeLinear(b)  y = DequantizeLinear(q, s, z)",
+    ],
+)
+def test_float_nodes_need_no_session(nodes):
+    found = check(behind_a_layer(nodes), tolerance=2e-5)
+    assert sessions(found) == 0 and not steps(found)["layout"]
+
+
+def test_a_chain_of_formulas_and_its_quantizer_are_one_kernel():
+    spelled = "c = Div(b, two)  d = Erf(c)  e = Add(d, two)  f = Mul(b, e)  g = Mul(f, gains)  h = QDQ<3, 128>(g)"
+    found = steps(check(behind_a_layer(spelled + "  y = GlobalMaxPool(h)")))
+    assert (found["FloatMap"], found["Quantize"], found["erf"]) == (1, 1, 1)
+
+
+def test_only_what_lies_between_two_nodes_of_a_session_joins_it():
+    found = check(behind_a_layer("c = Abs(b)  d = Sin(c)  e = Neg(d)  f = Cos(e)  y = Abs(f)"), tolerance=1e-6)
+    assert [node.session for node in found.float_nodes] == [None, 1, 1, 1, None]
+
+
+def test_outputs_that_are_the_same_bytes_share_no_memory():
+    text = """(float[2, 4, 5, 20] x) => (float[] y, float[] z, float[] same) {
+        a = QDQ<4, 128>(x)  b = Conv(a, w)  y = Abs(b)  z = Reshape(y, flat)  same = Flatten(x)
+    }"""
+    model = qdq_model(text, w=CONSTANTS["w"], flat=CONSTANTS["flat"])
+    feed = random_feed(model)
+    check(model, feed)
+    y, z, same = Engine(model, 1).run(None, feed)
+    assert not np.shares_memory(y, z) and not np.shares_memory(same, feed["x"])
