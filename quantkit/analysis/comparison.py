@@ -2,38 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, overload
 
 import onnx_ir as ir
 
 from quantkit.analysis.diagnostics.input_range import range_warnings
+from quantkit.analysis.diagnostics.outputs import output_warnings
 from quantkit.analysis.diagnostics.saturation import saturation_warnings
 from quantkit.analysis.layerwise.layers import layer_errors
-from quantkit.analysis.models import NamedModel, check_comparable, numeric_outputs
-from quantkit.analysis.outputs import OutputsJob, OutputTotals
-from quantkit.analysis.report.page import write_report
-from quantkit.analysis.report.verdict import db_text
-from quantkit.analysis.results import Classification, Comparison, LayerError, OutputError
+from quantkit.analysis.models import NamedModel, check_comparable
+from quantkit.analysis.outputs import OutputsJob
+from quantkit.analysis.results import Comparison, LayerError
 from quantkit.analysis.samples import Samples, open_samples
+from quantkit.analysis.thresholds import check_thresholds, failures
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.latency import measure_speed
+from quantkit.evaluation.results import Evaluation
 from quantkit.evaluation.runtimes import Runtime
+from quantkit.evaluation.tasks.means import MetricFunction
 from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, is_quantized, source_files
 from quantkit.graph.normalize import normalize
+from quantkit.graph.record import recorded_target
 from quantkit.graph.session import runnable_ops
 from quantkit.options.comparison import ComparisonOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import declarations, flag, resolve
 from quantkit.options.engine import EngineOptions
+from quantkit.options.evaluation import EvaluationOptions
 from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.opening import open_workers
+from quantkit.targets.registry import TARGETS
+from quantkit.targets.target import Target
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4
+_LARGE_SAMPLE = 1 << 22  # Input values: an image of about 1200 pixels square.
 
 
 @overload
@@ -45,6 +52,7 @@ def compare(
     quantized: ModelSource | Several,
     data: Any,
     *,
+    metric: MetricFunction | None = None,
     report: PathLike | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -53,13 +61,14 @@ def compare(
 ) -> Comparison | list[Comparison]:
     """Measure what quantization did. A list of models, or a dict of them by name, gives a list of results.
 
-    `options` are those of `quantkit compare`, and `report` is an HTML file to write. A missed threshold raises nothing:
-    it is in the result's `failures`. An `executor`, or the address of a Dask `scheduler`, shares out the samples.
+    `options` are those of `quantkit compare`, and `report` is an HTML file to write. `metric(expected, actual)` takes
+    one sample's outputs by name and gives 0 to 100. A missed threshold raises nothing: it is in the result's
+    `failures`. An `executor`, or the address of a Dask `scheduler`, shares out the samples.
     """
-    reading, settings, engine = resolve(options, DataOptions, ComparisonOptions, EngineOptions)
-    runtime = _runtime(settings, engine, options)
-    reference = NamedModel.of(float_model, "float model")
-    candidates = _candidates(quantized)
+    groups = resolve(options, DataOptions, ComparisonOptions, EngineOptions, EvaluationOptions)
+    reading, settings, engine, judging = groups
+    reference, candidates = NamedModel.of(float_model, "float model"), _candidates(quantized)
+    runtimes = _runtimes(candidates, settings, engine, options)
     for candidate in candidates:
         check_comparable(reference, candidate)
     files = [path for side in (reference, *candidates) for path in source_files(side.model)]
@@ -68,30 +77,36 @@ def compare(
         check_output(report, inputs)
         check_kind(report, ".html")
 
-    runnable, outputs = _runnable(reference.model), numeric_outputs(reference.model)
-    samples = open_samples(runnable, outputs, data, reading, max(settings.layer_samples, _CHECKED_SAMPLES))
-    if settings.max_drop is not None and samples.few[0].labels is None:
-        raise OptionError("--max-drop needs labels. Give --labels, or use --min-sqnr, which needs none.")
-    job = OutputsJob(runnable, [candidate.model for candidate in candidates], runtime, outputs, samples.scores)
+    runnable = _runnable(reference.model)
+    samples = open_samples(runnable, data, reading, max(settings.layer_samples, _CHECKED_SAMPLES), judging.task, metric)
+    check_thresholds(settings, samples.scorer)
+    runs = [(candidate.model, runtime) for candidate, runtime in zip(candidates, runtimes, strict=True)]
+    large = sum(array.size for array in samples.few[0].feed.values()) > _LARGE_SAMPLE * samples.few[0].count
+    job = OutputsJob(replace(samples.scorer, keeps_batches=report is not None), runnable, runs, large)
     with open_workers(data, executor, scheduler) as workers:
-        totals, seen = map_merge(job, samples.batches, workers, "Comparing", progress)
+        evaluations = [score.result() for score in map_merge(job, samples.batches, workers, "Comparing", progress)[0]]
 
-    study = _Study(reference, job, settings, samples, seen, progress)
-    results = [study.result(candidate, total) for candidate, total in zip(candidates, totals, strict=True)]
+    study = _Study(reference, runnable, settings, samples, progress)
+    results = list(map(study.result, candidates, runtimes, evaluations))
     if report is not None:
-        write_report(results, report, inputs)
+        from quantkit.analysis.report.page import write_report  # Only a report needs its libraries.
+
+        write_report(results, job, report, inputs)
     return results if isinstance(quantized, list | tuple | Mapping) else results[0]
 
 
-def _runtime(settings: ComparisonOptions, engine: EngineOptions, given: Mapping[str, Any]) -> Runtime:
+def _runtimes(
+    candidates: Sequence[NamedModel], settings: ComparisonOptions, engine: EngineOptions, given: Mapping[str, Any]
+) -> list[Runtime]:
+    """Unless the user chooses, each file runs in the arithmetic of the target that it was made for."""
     if given.get("threads") is not None:
         raise OptionError("A comparison has no --threads: it uses all cores, and times each model on one.")
-    if settings.runtime == "engine":
-        return Runtime(engine)
+    targets = (TARGETS.get(recorded_target(candidate.model) or "", Target) for candidate in candidates)
+    in_engine = [(settings.runtime or target.runtime) == "engine" for target in targets]
     for name in declarations(EngineOptions):
-        if given.get(name) is not None:
+        if given.get(name) is not None and not any(in_engine):
             raise OptionError(f"{flag(name)} is an option of the engine. Add --runtime engine, or leave it out.")
-    return Runtime(None)
+    return [Runtime(engine if chosen else None) for chosen in in_engine]
 
 
 def _candidates(quantized: Any) -> list[NamedModel]:
@@ -117,81 +132,59 @@ class _Study:
     """The part of a comparison that needs only a few samples, and so runs in this process."""
 
     reference: NamedModel
-    job: OutputsJob
+    runnable: ir.Model
     settings: ComparisonOptions
     samples: Samples
-    seen: int
     progress: Progress | None
 
     @cached_property
     def normalized(self) -> ir.Model:
         return normalize(self.reference.model, self.samples.few[0].feed)
 
-    def result(self, candidate: NamedModel, totals: OutputTotals) -> Comparison:
-        samples, outputs = self.samples, totals.errors()
-        classes = totals.classes.result(samples.scores, samples.classes) if samples.scores else None
-        feeds = [batch.feed for batch in samples.few]
-        latency, float_latency, share = measure_speed(self.job.reference, candidate.model, self.job.runtime, feeds[0])
-        layers, layer_samples, note = self._layers(candidate.model)
+    def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
+        speed = measure_speed(self.runnable, candidate.model, runtime, self.samples.few[0].feed)
+        layers, layer_samples, note = self._layers(candidate.model, runtime)
         return Comparison(
             model=candidate.name,
             float_model=self.reference.name,
-            runtime=self.settings.runtime,
-            samples=self.seen,
-            sqnr_db=min(output.sqnr_db for output in outputs),
-            outputs=outputs,
-            classification=classes,
+            runtime="engine" if runtime.engine else "onnxruntime",
+            samples=evaluation.samples,
+            grade=evaluation.grade,
+            metric=evaluation.metric,
+            sqnr_db=evaluation.sqnr_db,
+            outputs=evaluation.outputs,
+            parts=evaluation.parts,
+            shape_changes=evaluation.shape_changes,
+            classification=evaluation.classification,
+            worst_samples=evaluation.worst_samples,
             size_bytes=candidate.size_bytes,
             float_size_bytes=self.reference.size_bytes,
-            latency_ms=latency,
-            float_latency_ms=float_latency,
-            int8_percent=100 * share,
+            latency_ms=speed.latency_ms,
+            float_latency_ms=speed.float_latency_ms,
+            int8_percent=100 * speed.integer_share,
             layer_samples=layer_samples,
             layers=layers,
-            warnings=(
-                *range_warnings(candidate.model, feeds),
-                *saturation_warnings(self.job, candidate.model, samples.few[:_CHECKED_SAMPLES]),
-                *_warnings(candidate, totals),
-            ),
-            notes=tuple(filter(None, (samples.label_note, note))),
-            failures=_failures(self.settings, outputs, classes),
+            warnings=(*self._warnings(candidate, runtime), *output_warnings(evaluation)),
+            notes=tuple(filter(None, (self.samples.label_note, note))),
+            failures=failures(self.settings, evaluation),
         )
 
-    def _layers(self, model: ir.Model) -> tuple[tuple[LayerError, ...], int, str]:
+    def _layers(self, model: ir.Model, runtime: Runtime) -> tuple[tuple[LayerError, ...], int, str]:
         """The layers, the samples behind them, and why there are none if that is so."""
         batches = self.samples.few[: self.settings.layer_samples]
         if not batches:
             return (), 0, ""
         try:
-            layers = layer_errors(self.normalized, model, self.job.runtime, batches, self.progress)
+            layers = layer_errors(self.normalized, model, runtime, self.samples.scorer.parts, batches, self.progress)
         except ModelError as error:
             return (), 0, f"The layers could not be measured one by one. {error}"
         return layers, sum(batch.count for batch in batches), ""
 
-
-def _warnings(candidate: NamedModel, totals: OutputTotals) -> list[str]:
-    warnings = [] if is_quantized(candidate.model) else [f"{candidate.name} has no quantized tensors or weights."]
-    warnings += [
-        f"Output {name!r} is empty or zero on every sample, so its figures prove nothing. Use samples that fill it."
-        for name, energy in totals.energies.items()
-        if not energy.signal and not energy.largest_error
-    ]
-    return warnings + [
-        f"Output {output.name!r} differs in shape from the float model's in {output.shape_mismatches} calls. "
-        "It is compared position by position, with zeros for what is missing, which overstates the error."
-        for output in totals.errors()
-        if output.shape_mismatches
-    ]
-
-
-def _failures(
-    settings: ComparisonOptions, outputs: Sequence[OutputError], classes: Classification | None
-) -> tuple[str, ...]:
-    failures = [
-        f"Output {output.name!r} has an SQNR of {db_text(output.sqnr_db)}, below --min-sqnr {settings.min_sqnr:g}."
-        for output in outputs
-        if settings.min_sqnr is not None and output.sqnr_db < settings.min_sqnr
-    ]
-    if settings.max_drop is not None and classes and classes.top1 and round(classes.top1.drop, 9) > settings.max_drop:
-        failures.append(f"Top-1 drops by {classes.top1.drop:.2f} points, more than --max-drop {settings.max_drop:g}.")
-    return tuple(failures)
+    def _warnings(self, candidate: NamedModel, runtime: Runtime) -> list[str]:
+        if not is_quantized(candidate.model):
+            return [f"{candidate.name} has no quantized tensors or weights."]
+        scorer, few = self.samples.scorer, self.samples.few
+        warnings = range_warnings(candidate.model, [batch.feed for batch in few])
+        if runtime.engine is None:
+            warnings += saturation_warnings(scorer, self.runnable, candidate.model, few[:_CHECKED_SAMPLES])
+        return warnings

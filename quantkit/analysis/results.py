@@ -1,53 +1,14 @@
 """What a comparison returns: plain values, ready to print or plot. Shares are in percent."""
 
-import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
+from quantkit.evaluation.results import ARRAYS, Classification, Grade, Metric, OutputError, SampleError
 from quantkit.numerics.affine import Array
+from quantkit.strict_json import strict
 
-# JSON has no infinity. This stands for it, so that scripts can still compare the figure with a threshold.
-JSON_INFINITY = 999.0
 # Float arithmetic in another order differs by about this much.
 EXACT_DB = 90.0
-_FOR_PLOTS = {"for_plots": True}
-
-
-@dataclass(frozen=True)
-class OutputError:
-    """One output against the float model's. Where their shapes differ, what is missing counts as zero."""
-
-    name: str
-    sqnr_db: float
-    cosine: float
-    largest_error: float
-    shape_mismatches: int
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Both models on the same samples. `drop` is in points, with its paired 95% confidence interval."""
-
-    float_percent: float
-    quantized_percent: float
-    drop: float
-    drop_low: float
-    drop_high: float
-
-    @property
-    def is_significant(self) -> bool:
-        """Whether the interval rules out that the two models are equally accurate."""
-        return self.drop_low > 0 or self.drop_high < 0
-
-
-@dataclass(frozen=True)
-class Classification:
-    """How often both models pick the same class and, with labels, the right one."""
-
-    output: str
-    agreement_percent: float
-    top1: Accuracy | None
-    top5: Accuracy | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +20,8 @@ class QuantizedTensor:
     high: float
     clipped_percent: float
     range_used_percent: float
-    counts: Array = field(repr=False, metadata=_FOR_PLOTS)
-    edges: Array = field(repr=False, metadata=_FOR_PLOTS)
+    counts: Array = field(repr=False, metadata=ARRAYS)
+    edges: Array = field(repr=False, metadata=ARRAYS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +39,9 @@ class LayerError:
     """A node with what is fused to it, such as its activation. `depth` counts layers in the order of execution.
 
     `own_sqnr_db` is the error that it adds to exact inputs, `output_sqnr_db` what that error alone does to the worst
-    output, and `accumulated_sqnr_db` all the error in `tensor`, its result. `exclude` is the value that leaves it
-    in float, for `quantize`, and `option` the same for a shell. Its result is rounded as long as one of `readers` runs
-    in integers, so for a layer that has no weights or is `in_float` already, they name those too.
+    part of the outputs, and `accumulated_sqnr_db` all the error in `tensor`, its result. `exclude` is the value that
+    leaves it in float, for `quantize`, and `option` the same for a shell. Its result is rounded as long as one of
+    `readers` runs in integers, so for a layer that has no weights or is `in_float` already, they name those too.
     """
 
     name: str
@@ -97,23 +58,29 @@ class LayerError:
     exclude: tuple[str, ...]
     option: str
     quantized_tensors: tuple[QuantizedTensor, ...]
-    weights: WeightRanges | None = field(repr=False, metadata=_FOR_PLOTS)
+    weights: WeightRanges | None = field(repr=False, metadata=ARRAYS)
 
 
 @dataclass(frozen=True)
 class Comparison:
     """One quantized model against the float one.
 
-    `sqnr_db` is the worst output's, `layers` come worst first, and `failures` tells of each threshold that was missed.
+    `sqnr_db` is the worst part's, and None if the outputs are only class numbers. `layers` come by their own error,
+    worst first, and `failures` tells of each threshold that was missed.
     """
 
     model: str
     float_model: str
     runtime: str
     samples: int
-    sqnr_db: float
+    grade: Grade
+    metric: Metric
+    sqnr_db: float | None
     outputs: tuple[OutputError, ...]
+    parts: tuple[OutputError, ...]
+    shape_changes: int
     classification: Classification | None
+    worst_samples: tuple[SampleError, ...]
     size_bytes: int
     float_size_bytes: int
     latency_ms: float
@@ -137,12 +104,10 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints: all but the arrays."""
-        return {"passed": self.passed, "speedup": self.speedup, **_plain(self)}
+        return dict(strict({"passed": self.passed, "speedup": self.speedup, **_plain(self)}))
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.metadata != _FOR_PLOTS}
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return math.copysign(JSON_INFINITY, value) if isinstance(value, float) and math.isinf(value) else value
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.metadata != ARRAYS}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -13,12 +13,13 @@ from quantkit.errors import BudgetError
 from quantkit.options.comparison import ComparisonOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.engine import EngineOptions
+from quantkit.options.evaluation import EvaluationOptions
 
 if TYPE_CHECKING:
     from quantkit.analysis.results import Comparison
 
 
-@with_options(ComparisonOptions, EngineOptions, DataOptions, without=("threads",))
+@with_options(ComparisonOptions, EvaluationOptions, EngineOptions, DataOptions, without=("threads",))
 def compare(
     float_model: Annotated[Path, typer.Argument(metavar="FLOAT", help="The float ONNX model.")],
     quantized: Annotated[list[Path], typer.Argument(help="Models made from it, by any quantizer.")],
@@ -51,16 +52,17 @@ def compare(
 
 def _show(results: "list[Comparison]", worst: int) -> None:
     from quantkit.analysis.report.tables import layer_table, model_table, output_table
-    from quantkit.analysis.report.verdict import Verdict
+    from quantkit.analysis.report.verdict import Verdict, by_harm
 
     for position, result in enumerate(results):
         verdict = Verdict.of(result)
         say("\n" * bool(position) + plain(f"{result.model}: {verdict.headline}."))
         for line in (verdict.accuracy, verdict.speed, *map(" ".join, verdict.layers), *result.notes):
             say(f"  {plain(line)}")
-        say()
-        say_table(*output_table(result))
-        if layers := result.layers[:worst]:
+        if result.parts:
+            say()
+            say_table(*output_table(result))
+        if layers := by_harm(result.layers)[:worst]:
             say(f"\nThe {len(layers)} worst of {len(result.layers)} layers, on {result.layer_samples} samples:")
             say_table(*layer_table(layers))
     if len(results) > 1:

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from quantkit.strict_json import strict
+
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -52,9 +54,8 @@ def warn(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    """Write strict JSON to stdout. Infinities and NaN, which JSON lacks, become null."""
-    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
-    print(json.dumps(strict, indent=2), flush=True)
+    """Write strict JSON to stdout."""
+    print(json.dumps(strict(value), indent=2), flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> None:

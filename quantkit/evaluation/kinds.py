@@ -131,7 +131,7 @@ def _segmentation(output: _Output, told: bool) -> Task | None:
     channels = array.shape[output.channel_axis]
     if channels == 1:
         return ClassMap(output.name, threshold=0.5 * _within_0_and_1(array)) if told or source == "Sigmoid" else None
-    upsampled = channels >= _FEWEST_MAP_CLASSES and is_resized(output.value) and source == "Conv"
+    upsampled = channels >= _FEWEST_MAP_CLASSES and is_resized(output.value) and source in ("Add", "Conv")
     chances = source in _SOFTMAX and np.allclose(
         (np.exp(array) if source == "LogSoftmax" else array).sum(output.channel_axis), 1, atol=0.01
     )
@@ -173,7 +173,9 @@ _KINDS: dict[TaskName, tuple[Callable[[_Output, bool], Task | None], str]] = {
 }
 
 
-def find_task(model: ir.Model, example: Mapping[str, Array], parts: Sequence[Part], told: TaskName | None) -> Task:
+def find_task(
+    model: ir.Model, example: Mapping[str, Array], parts: Sequence[Part], told: TaskName | None, labelled: bool
+) -> Task:
     """The task of the first output that fits the kind that the user has `told`, or else any kind."""
     arrays = {name: array for name, array in example.items() if is_numeric(array)}
     outputs = [
@@ -183,7 +185,7 @@ def find_task(model: ir.Model, example: Mapping[str, Array], parts: Sequence[Par
     ]
     if told == "values":
         return Task()
-    task = next(_fitting(outputs, told), None)
+    task = next(_fitting(outputs, told or ("classification" if labelled else None)), None)
     if task is None and told:
         shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
         raise OptionError(

@@ -7,7 +7,7 @@ from quantkit.graph.edit import is_op, nodes_needed, required_input
 RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _KEEPING_MEANING = (*RESHAPING_OPS, "Cast", "Concat", "Gather", "Identity", "Slice", "Split", "Transpose")
 _RESIZING_OPS = ("Resize", "Upsample")
-_SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK")
+SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 
 
 def last_ops(value: ir.Value) -> list[str]:
@@ -33,4 +33,4 @@ def is_resized(value: ir.Value) -> bool:
 
 def is_selected(graph: ir.Graph, value: ir.Value) -> bool:
     """Whether a threshold or a ranking chose the value's rows, so that rounding may change their order or number."""
-    return any(is_op(node, *_SELECTING_OPS) for node in nodes_needed(graph, [value]))
+    return any(is_op(node, *SELECTING_OPS) for node in nodes_needed(graph, [value]))

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from quantkit.data.dataset import Feed
+from quantkit.data.dataset import Batch
 from quantkit.numerics.affine import Array
 
 Grade = Literal["close", "different", "broken"]
+# Marks the fields that JSON leaves out.
+ARRAYS = {"arrays": True}
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,12 @@ class Metric:
 
 @dataclass(frozen=True)
 class SampleError:
-    """One sample's drop in the metric and its worst part's SQNR. `feed` is its input, if the scorer keeps those."""
+    """One sample's drop in the metric and its worst part's SQNR. `batch` holds it, if the scorer keeps those."""
 
     name: str
     drop: float | None
     sqnr_db: float | None
-    feed: Feed | None = field(default=None, repr=False, compare=False)
+    batch: Batch | None = field(default=None, repr=False, compare=False, metadata=ARRAYS)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Evaluation:
     """A quantized model against the float one.
 
     `sqnr_db` is the worst part's, and None if the outputs are only class numbers. `shape_changes` counts the samples
-    in which an output changed its shape. `per_sample` holds energies, as [sample, part, (signal, noise)].
+    in which an output changed its shape, and `empty_outputs` were empty or zero throughout, in both models.
+    `per_sample` holds energies, as [sample, part, (signal, noise)].
     """
 
     samples: int
@@ -95,6 +98,7 @@ class Evaluation:
     outputs: tuple[OutputError, ...]
     parts: tuple[OutputError, ...]
     shape_changes: int
+    empty_outputs: tuple[str, ...]
     worst_samples: tuple[SampleError, ...]
     per_sample: Array = field(repr=False, compare=False)
 

@@ -1,4 +1,4 @@
-"""The two things that can run a quantized model, behind one interface. Each call uses one thread."""
+"""The two things that can run a quantized model, behind one interface."""
 
 from collections.abc import Callable, Iterable, Sequence, Sized
 from concurrent.futures import Executor
@@ -45,16 +45,22 @@ class Runtime:
         """Whether the work leaves the calling thread."""
         return self.engine is not None and self.engine.device == "gpu"
 
-    def open(self, model: ir.Model) -> Runner:
-        """Get a loaded model ready to run."""
+    def open(self, model: ir.Model, arena: bool = True, threads: int = 1) -> Runner:
+        """Get a loaded model ready to run. Without `arena`, ONNX Runtime is slower, but frees its memory."""
         if self.engine is None:
-            session = Session(model, config=EXACT_KERNELS if self.exact else None, whole=True)
+            session = Session(
+                model, None, threads, config=EXACT_KERNELS if self.exact else None, whole=True, arena=arena
+            )
             return Runner(session.run, partial(integer_share, model))
         from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
 
-        engine = Engine(model, **asdict(replace(self.engine, threads=1)))
-        names = [name_of(value) for value in model.graph.outputs]
-        return Runner(lambda feed: dict(zip(names, engine.run(names, feed), strict=True)), engine.integer_share)
+        engine = Engine(model, **asdict(replace(self.engine, threads=threads)))
+        inputs, names = ([name_of(value) for value in side] for side in (model.graph.inputs, model.graph.outputs))
+
+        def run(feed: Feed) -> dict[str, Array]:
+            return dict(zip(names, engine.run(names, {name: feed[name] for name in inputs}), strict=True))
+
+        return Runner(run, engine.integer_share)
 
 
 def score_models(

@@ -27,12 +27,12 @@ _MOST_SAMPLE_ENERGIES = 4096
 
 @dataclass(frozen=True)
 class Scorer:
-    """What to measure in one model's outputs. With `keeps_feeds`, the worst samples come with their inputs."""
+    """What to measure in one model's outputs. With `keeps_batches`, the worst samples come with their inputs."""
 
     outputs: tuple[str, ...]
     parts: tuple[Part, ...]
     task: Task
-    keeps_feeds: bool = False
+    keeps_batches: bool = False
 
     @classmethod
     def of(
@@ -41,13 +41,18 @@ class Scorer:
         example: Mapping[str, Array],
         task: TaskName | None = None,
         metric: MetricFunction | None = None,
+        labelled: bool = False,
     ) -> "Scorer":
-        """`example` holds the float model's outputs for one batch. The user's own `metric` replaces the task's."""
+        """`example` holds the float model's outputs for one batch. The user's own `metric` replaces the task's.
+
+        If the user has `labelled` the samples, a row of numbers is taken for class scores, whatever it looks like.
+        """
         if metric is not None and not callable(metric):
             raise OptionError("metric= takes a function of (expected, actual). To choose a built-in one, give task=.")
         parts = output_parts(model, example)
         outputs = tuple(name for name, array in example.items() if is_numeric(array))
-        return cls(outputs, tuple(parts), find_task(model, example, parts, task) if metric is None else Custom(metric))
+        found = find_task(model, example, parts, task, labelled) if metric is None else Custom(metric)
+        return cls(outputs, tuple(parts), found)
 
     @property
     def classes(self) -> int | None:
@@ -57,6 +62,21 @@ class Scorer:
     def new_score(self) -> "Score":
         """A score of no samples."""
         return Score(self)
+
+    def split(self, batch: Batch, expected: Outputs, actual: Outputs) -> Iterator[tuple[tuple[str, ...], Sample]]:
+        """A batch by sample, each with its name. It stays whole if an output has no batch axis."""
+        sides = [{name: np.asarray(side[name]) for name in self.outputs} for side in (expected, actual)]
+        size = batch.count + batch.filler
+        if size == 1 or any(array.shape[:1] != (size,) for side in sides for array in side.values()):
+            wanted, got = ({name: batch.real(array) for name, array in side.items()} for side in sides)
+            yield batch.names, Sample(batch.feed, wanted, got, batch.labels)
+            return
+        for row, name in enumerate(batch.names):
+            feed, wanted, got = (
+                {key: array[row : row + 1] if array.shape[:1] == (size,) else array for key, array in side.items()}
+                for side in (batch.feed, *sides)
+            )
+            yield (name,), Sample(feed, wanted, got, None if batch.labels is None else batch.labels[row : row + 1])
 
 
 @dataclass
@@ -70,18 +90,20 @@ class Score:
     _unordered: dict[Part, ErrorEnergy] = field(default_factory=lambda: defaultdict(ErrorEnergy))
     # Samples by the output whose shape changed, and under None those in which any did.
     _reshaped: Counts = field(default_factory=Counts)
+    _filled: set[str] = field(default_factory=set)
     _energies: list[list[tuple[float, float]]] = field(default_factory=list)
     _worst: list[SampleError] = field(default_factory=list)
 
     def add(self, batch: Batch, expected: Outputs, actual: Outputs) -> None:
         """Count one batch, given the outputs of the float model and the quantized one."""
-        for names, sample in _samples(batch, self.scorer.outputs, expected, actual):
-            self.merge(self._of_sample(names, sample))
+        for names, sample in self.scorer.split(batch, expected, actual):
+            self.merge(self._of_sample(names, sample, batch))
 
-    def _of_sample(self, names: tuple[str, ...], sample: Sample) -> "Score":
+    def _of_sample(self, names: tuple[str, ...], sample: Sample, batch: Batch) -> "Score":
         scorer, score = self.scorer, Score(self.scorer, len(names), self.scorer.task.count(sample))
         changed = [name for name in scorer.outputs if sample.expected[name].shape != sample.actual[name].shape]
         score._reshaped.update(dict.fromkeys([*changed, None] if changed else [], len(names)))
+        score._filled = {name for name in scorer.outputs if sample.expected[name].any() or sample.actual[name].any()}
         for part in scorer.parts:
             wanted, got = sample.expected[part.output], sample.actual[part.output]
             wanted, got = part.of(wanted), part.of(got) if got.ndim == wanted.ndim else got
@@ -92,7 +114,7 @@ class Score:
         score._energies = [[(float(e.signal), math.inf if e.is_ruined else float(e.noise)) for e in errors]]
         # The task's first figure compares with the float model, and so does not blame a sample for its label.
         drop, sqnr = scorer.task.metrics(score._counts)[0].drop, min((e.sqnr_db for e in errors), default=None)
-        score._worst = [SampleError(", ".join(names), drop, sqnr, sample.feed if scorer.keeps_feeds else None)]
+        score._worst = [SampleError(", ".join(names), drop, sqnr, batch if scorer.keeps_batches else None)]
         return score
 
     def merge(self, other: "Score") -> None:
@@ -100,6 +122,7 @@ class Score:
         self.samples += other.samples
         self._counts.update(other._counts)
         self._reshaped.update(other._reshaped)
+        self._filled |= other._filled
         for mine, theirs in ((self._errors, other._errors), (self._unordered, other._unordered)):
             for part, error in theirs.items():
                 mine[part].merge(error)
@@ -121,6 +144,7 @@ class Score:
             outputs=tuple(self._error(name, name, error) for name, error in wholes.items()),
             parts=parts,
             shape_changes=self._reshaped[None],
+            empty_outputs=tuple(name for name in self.scorer.outputs if name not in self._filled),
             worst_samples=tuple(self._worst),
             per_sample=np.reshape(self._energies, (len(self._energies), len(parts), 2)),
         )
@@ -141,23 +165,6 @@ class Score:
         grades = [metric_grade(first, fallback), *map(sure_grade, others)]
         grades += [grade for part, grade in by_sqnr.items() if not task.covers(part)]
         return "broken" if any(error.is_ruined for error in self._errors.values()) else worst(grades)
-
-
-def _samples(
-    batch: Batch, outputs: tuple[str, ...], expected: Outputs, actual: Outputs
-) -> Iterator[tuple[tuple[str, ...], Sample]]:
-    sides = [{name: np.asarray(side[name]) for name in outputs} for side in (expected, actual)]
-    size = batch.count + batch.filler
-    if size == 1 or any(array.shape[:1] != (size,) for side in sides for array in side.values()):
-        wanted, got = ({name: batch.real(array) for name, array in side.items()} for side in sides)
-        yield batch.names, Sample(batch.feed, wanted, got, batch.labels)
-        return
-    for row, name in enumerate(batch.names):
-        feed, wanted, got = (
-            {key: array[row : row + 1] if array.shape[:1] == (size,) else array for key, array in side.items()}
-            for side in (batch.feed, *sides)
-        )
-        yield (name,), Sample(feed, wanted, got, None if batch.labels is None else batch.labels[row : row + 1])
 
 
 def _largest_first(values: Array) -> Array:

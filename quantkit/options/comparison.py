@@ -12,9 +12,11 @@ Runtime = Literal["onnxruntime", "engine"]
 class ComparisonOptions:
     """The runtime and the thresholds, which mean the same as the budgets of `quantize`."""
 
-    runtime: Runtime = option("onnxruntime", "What runs the quantized model. The float one runs in ONNX Runtime.")
+    runtime: Runtime | None = option(
+        None, "What runs the quantized model: unless given, the engine for an acl file, and else ONNX Runtime."
+    )
     layer_samples: int = option(16, "Samples for the per-layer errors; 0 skips them.", minimum=0)
-    min_sqnr: float | None = option(None, "Fail if any output's SQNR is below this.", metavar="DB")
+    min_sqnr: float | None = option(None, "Fail if the SQNR of any part of an output is below this.", metavar="DB")
     max_drop: float | None = option(
-        None, "Fail if top-1 drops by more than this. Needs labels.", metavar="POINTS", minimum=0
+        None, "Fail if the task metric, or with labels top-1, drops by more than this.", metavar="POINTS", minimum=0
     )

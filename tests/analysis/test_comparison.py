@@ -7,8 +7,10 @@ import onnxruntime
 import pytest
 
 import quantkit
+from quantkit.analysis import comparison
 from quantkit.analysis.report.verdict import Verdict
 from quantkit.errors import ModelError, OptionError
+from quantkit.graph.record import TARGET_KEY
 from tests.analysis.networks import DATA, chain, float_model, qdq_model
 
 FLOAT, QUANTIZED = float_model(chain()), qdq_model(chain())
@@ -57,6 +59,13 @@ def test_layers_and_iterators_do_not_change_the_headline():
     streamed = quantkit.compare(FLOAT, QUANTIZED, iter(DATA), layer_samples=3)
     assert (streamed.outputs, streamed.samples, streamed.layer_samples) == (plain.outputs, len(DATA), 3)
     assert streamed.layers and not plain.layers and plain.classification is None
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "engine"])
+def test_threads_that_share_one_run_change_no_figure(runtime, monkeypatch):
+    apart = quantkit.compare(FLOAT, QUANTIZED, DATA, layer_samples=0, runtime=runtime)
+    monkeypatch.setattr(comparison, "_LARGE_SAMPLE", 0)
+    assert quantkit.compare(FLOAT, QUANTIZED, DATA, layer_samples=0, runtime=runtime).outputs == apart.outputs
 
 
 def test_the_engine_is_the_runtime_that_is_measured():
@@ -120,7 +129,7 @@ def test_the_verdict_says_plainly_when_int8_is_slower():
         ((FLOAT, qdq_model(chain([None]))), {}, ModelError, "no output 'conv4.out'"),
         ((FLOAT, model_of("(float[1] a) => (float[1] b)", "b = Neg(a)")), {}, ModelError, "takes 'a'"),
         ((FLOAT, []), {}, OptionError, "at least one"),
-        ((FLOAT, QUANTIZED), {"max_drop": 1}, OptionError, "needs labels"),
+        ((FLOAT, QUANTIZED), {"max_drop": 1}, OptionError, "needs a task metric"),
         ((FLOAT, QUANTIZED), {"labels": [0] * len(DATA)}, OptionError, "needs a classifier"),
         ((FLOAT, QUANTIZED), {"rounding": "onnx"}, OptionError, "--runtime engine"),
     ],
@@ -172,3 +181,65 @@ def test_saturation_is_pointed_out_where_it_happens(target, runtime):
     warnings = quantkit.compare(model, quantized, DATA, runtime=runtime, layer_samples=0).warnings
     assert ["saturate" in warning for warning in warnings] == [True] * int(saturates)
     assert target == "acl" or not saturates
+
+
+def test_an_acl_file_runs_in_the_engine_unless_told_otherwise():
+    acl = qdq_model(chain())
+    onnx.helper.set_model_props(acl, {TARGET_KEY: "acl"})
+    results = quantkit.compare(FLOAT, [acl, QUANTIZED], DATA, layer_samples=0, rounding="acl-24")
+    assert [result.runtime for result in results] == ["engine", "onnxruntime"]
+    assert quantkit.compare(FLOAT, acl, DATA, layer_samples=0, runtime="onnxruntime").runtime == "onnxruntime"
+
+
+def test_a_class_map_has_a_grade_and_a_drop_but_no_sqnr(cli, tmp_path):
+    signature = "(float[N, 2, 1, 8] x) => (int64[N, 1, 1, 8] y)"
+    onnx.save(model_of(signature, "y = ArgMax<axis = 1>(x)"), tmp_path / "float.onnx")
+    onnx.save(model_of(signature, f"{rounded('x', 1.0)} y = ArgMax<axis = 1>(r)"), tmp_path / "int8.onnx")
+    np.save(tmp_path / "x.npy", np.float32([[[[0] * 8], [[-1, -1, -1, -1, 0.2, 1, 1, 1]]]] * 40))
+    command = "compare", tmp_path / "float.onnx", tmp_path / "int8.onnx", "--data", tmp_path / "x.npy"
+    result = json.loads(cli(*command, "--json").stdout)
+    assert (result["grade"], result["sqnr_db"]) == ("different", None)
+    assert result["metric"]["value"] == pytest.approx(100 * (4 / 5 + 3 / 4) / 2)
+    assert [cli(*command, "--report", tmp_path / "page.html", "--max-drop", most).code for most in (22, 23)] == [1, 0]
+    assert "Use --max-drop" in cli(*command, "--min-sqnr", 20).stderr
+
+
+def test_min_sqnr_holds_for_scores_beside_boxes_and_max_drop_needs_boxes():
+    signature = "(float[1, 4, 64] x) => (float[1, 8, 64] y)"
+    tail = "k = Constant<value_float = 300.0>() b = Add(x, k) c = Sigmoid({}) y = Concat<axis = 1>(b, c)"
+    exact, coarse = (
+        model_of(signature, tail.format("x")),
+        model_of(signature, f"{rounded('x', 2.0)} {tail.format('r')}"),
+    )
+    result = quantkit.compare(exact, coarse, np.full((2, 4, 64), -2.9, "f"), min_sqnr=40, max_drop=1)
+    assert result.outputs[0].sqnr_db > 60 and result.layers[0].output_sqnr_db == pytest.approx(result.sqnr_db)
+    assert result.sqnr_db == pytest.approx(-20 * np.log10((1 + np.exp(2.9)) / (1 + np.exp(2)) - 1), 1e-4)
+    assert "'y[:, 4:8]'" in result.failures[0] and "cannot be checked" in result.failures[1]
+
+
+def test_infinities_in_an_output_are_reported():
+    signature = "(float[1, 20, 10] x) => (float[1, 20, 10] y)"
+    x = np.full((1, 20, 10), 9, np.float32)
+    x[0, 0, :2] = 0, 0.1
+    result = quantkit.compare(
+        model_of(signature, "y = Log(x)"), model_of(signature, f"{rounded('x', 1.0)} y = Log(r)"), x
+    )
+    assert result.sqnr_db == np.inf and "has 2 infinite values" in result.warnings[-1]
+
+
+def test_int8_weights_that_two_layers_share_do_not_stop_the_saturation_check():
+    signature = "(float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y)"
+    exact, model = (
+        model_of(signature, body)
+        for body in (
+            "a = Conv(x, w) y = Conv(a, w)",
+            f"""{rounded("x", 0.05)} w = DequantizeLinear(levels, step, even) a = Conv(r, w)
+            aq = QuantizeLinear(a, step, even) ad = DequantizeLinear(aq, step, even) b = Conv(ad, w)
+            bq = QuantizeLinear(b, step, even) y = DequantizeLinear(bq, step, even)""",
+        )
+    )
+    levels = 127 * np.eye(8, dtype=np.int8)[:, :, None, None]
+    exact.graph.initializer.append(onnx.numpy_helper.from_array(levels / np.float32(127), "w"))
+    constants = {"levels": levels, "step": np.float32(1 / 127), "even": np.int8(0)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items())
+    assert quantkit.compare(exact, model, DATA / 4, layer_samples=0).grade == "close"

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import quantkit
+from quantkit.analysis.layerwise import runner
+from quantkit.analysis.report.verdict import Verdict
 from quantkit.graph.rescaling import METADATA_KEY, encode_factors
 from tests.analysis.networks import DATA, chain, equalized, float_model, operator_model, qdq_model, spoiled
 from tests.random_models import random_model
@@ -216,3 +218,24 @@ def test_a_layers_own_weights_are_shown_beside_a_gate_and_behind_a_reshape(optio
     worst = layers_of(spoiled(quantized, "conv1_weight_scale", 2), model, runtime=runtime)[0]
     assert (worst.name, worst.ops) == ("conv1", ("Conv", "HardSwish"))
     np.testing.assert_allclose(worst.weights.file_high, 2 * before.weights.file_high)
+
+
+def test_the_first_advice_is_the_layer_that_does_most_harm():
+    layers = chain((None, None, None))
+    layers[1].weights[:] = np.diag([1] + [1e-3] * 7)
+    layers[2].weights[:] = np.diag([1e-3] + [1] * 7)
+    layers[1].bias[:] = layers[2].bias[:] = 0
+    result = quantkit.compare(float_model(layers), qdq_model(layers), DATA)
+    assert result.layers[0].name == "conv2"
+    assert [blame.option for blame in Verdict.of(result).layers] == ["--exclude conv1", "--exclude conv2"]
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "engine"])
+def test_measuring_in_groups_to_save_memory_changes_no_figure(runtime, monkeypatch):
+    def figures():
+        layers = layers_of(qdq_model(equalized(LAYERS, FACTORS)), runtime=runtime, layer_samples=4)
+        return [(layer.name, layer.own_sqnr_db, layer.output_sqnr_db, layer.accumulated_sqnr_db) for layer in layers]
+
+    whole = figures()
+    monkeypatch.setattr(runner, "_GROUP_VALUES", 2 * DATA[0].size)
+    assert len(whole) == 6 and figures() == whole

@@ -89,7 +89,7 @@ def test_progress_and_notes_leave_stdout_to_strict_json(cli, register):
         say_json({"sqnr_db": float("inf"), "name": HOSTILE_NAME})
 
     finished = cli("probe")
-    assert json.loads(finished.stdout) == {"sqnr_db": None, "name": HOSTILE_NAME}
+    assert json.loads(finished.stdout) == {"sqnr_db": 999, "name": HOSTILE_NAME}
     assert finished.stderr.splitlines() == ["Stage 0 0/1000", "Stage 1 1/1000", "Compiling"]
 
 

@@ -6,25 +6,30 @@ results is the layer's own doing: its weights, its arithmetic and the range of i
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.layerwise.matching import Counterpart
 from quantkit.data.dataset import Feed
-from quantkit.evaluation.runtimes import Runtime
-from quantkit.graph.edit import remove_unused, required_input, values_by_name
+from quantkit.evaluation.runtimes import Run, Runtime
+from quantkit.graph.edit import is_used, name_of, remove_unused, required_input, values_by_name
 from quantkit.graph.names import Names
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 
 
 def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
-    """A copy of the model whose outputs are these tensors."""
+    """A copy of the model whose outputs are these tensors, and whose inputs are those that they need."""
     model = model.clone()
     values = values_by_name(model.graph)
     model.graph.outputs.clear()
     model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
     remove_unused(model.graph)
+    for value in [value for value in model.graph.inputs if not is_used(value)]:
+        model.graph.inputs.remove(value)
     return model
 
 
@@ -36,60 +41,82 @@ class _Cut:
         self.values = values_by_name(self.model.graph)
         self._names = Names.of_tensors(self.model.graph)
 
-    def feed_readers(self, value: ir.Value, like: Array, but: ir.Node | None = None) -> str | None:
+    def feed_readers(self, value: ir.Value, dtype: str, rank: int, but: ir.Node | None = None) -> str | None:
         """The name of the new input, or None if nothing would read it."""
         uses = [use for use in value.uses() if use.node is not but]
         if not uses:
             return None
-        name, dtype = self._names.fresh(f"{value.name}/given"), ir.DataType.from_numpy(like.dtype)
-        given = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape([None] * like.ndim))
+        name, kind = self._names.fresh(f"{value.name}/given"), ir.DataType.from_numpy(np.dtype(dtype))
+        given = ir.Value(name=name, type=ir.TensorType(kind), shape=ir.Shape([None] * rank))
         self.model.graph.inputs.append(given)
         for node, index in uses:
             node.replace_input_with(index, given)
         return name
 
 
+class _Inputs(NamedTuple):
+    """The inputs that stand for one checkpoint: in the float model, and in the file after and before its quantizer."""
+
+    exact: str | None
+    stored: str | None
+    unrounded: str | None
+
+
+@dataclass(frozen=True)
+class IsolatedLayers:
+    """Some layers of both cut models, opened. They compute `results` from the checkpoints in `sources`."""
+
+    exact: Run
+    rounded: Run
+    results: Sequence[Counterpart]
+    sources: Mapping[str, tuple[Counterpart, _Inputs]]
+
+    def run(self, feed: Feed, truth: Mapping[str, Array]) -> dict[str, tuple[Array, Array]]:
+        """The float layer's result and the quantized layer's, by checkpoint. `truth` holds the float tensors."""
+        exact_feed, rounded_feed = dict(feed), dict(feed)
+        for source, inputs in self.sources.values():
+            levels = source.encode(truth[source.name])
+            if inputs.exact:
+                exact_feed[inputs.exact] = source.decode(levels)
+            if inputs.stored:
+                rounded_feed[inputs.stored] = levels
+            if inputs.unrounded:
+                rounded_feed[inputs.unrounded] = source.rescaled(source.decode(levels))
+        expected, actual = self.exact(exact_feed), self.rounded(rounded_feed)
+        del exact_feed, rounded_feed  # Each is as large as all these layers' activations.
+        return {result.name: (expected[result.name], result.decode(actual[result.stored])) for result in self.results}
+
+
 class Isolation:
-    """The two cut models. `example` holds a value of each checkpoint's float tensor."""
+    """The two cut models. `shapes` are those of the checkpoints' float tensors."""
 
     def __init__(
         self,
         normalized: ir.Model,
         quantized: ir.Model,
-        runtime: Runtime,
         results: Sequence[Counterpart],
-        example: Mapping[str, Array],
+        shapes: Mapping[str, Sequence[int]],
     ) -> None:
         exact = _Cut(normalized, [result.name for result in results])
         rounded = _Cut(quantized, [result.stored for result in results])
-        self._inputs: dict[str, tuple[str | None, str | None, str | None]] = {}
+        self._exact, self._rounded, self._inputs = exact.model, rounded.model, dict[str, _Inputs]()
         for result in results:
-            real, stored = example[result.name], rounded.values[result.stored]
+            rank, stored = len(shapes[result.name]), rounded.values[result.stored]
             source, unrounded = stored.producer(), None
             if result.affine and source and source.op_type == "QuantizeLinear":
                 # Float nodes, such as a residual Add, may read the tensor ahead of its quantizer.
-                unrounded = rounded.feed_readers(required_input(source), real, but=source)
-            self._inputs[result.name] = (
-                exact.feed_readers(exact.values[result.name], real),
-                rounded.feed_readers(stored, result.encode(real)),
+                unrounded = rounded.feed_readers(required_input(source), "float32", rank, but=source)
+            self._inputs[result.name] = _Inputs(
+                exact.feed_readers(exact.values[result.name], "float32", rank),
+                rounded.feed_readers(stored, result.affine.dtype if result.affine else "float32", rank),
                 unrounded,
             )
-        self._exact, self._rounded = Session(exact.model, arena=False).run, runtime.open(rounded.model).run
 
-    def run(
-        self, feed: Feed, truth: Mapping[str, Array], results: Sequence[Counterpart]
-    ) -> dict[str, tuple[Array, Array]]:
-        """The float layer's result and the quantized layer's, by checkpoint. `truth` holds the float tensors."""
-        exact_feed, rounded_feed = dict(feed), dict(feed)
-        for result in results:
-            exact, stored, unrounded = self._inputs[result.name]
-            levels = result.encode(truth[result.name])
-            if exact:
-                exact_feed[exact] = result.decode(levels)
-            if stored:
-                rounded_feed[stored] = levels
-            if unrounded:
-                rounded_feed[unrounded] = result.rescaled(result.decode(levels))
-        expected, actual = self._exact(exact_feed), self._rounded(rounded_feed)
-        del exact_feed, rounded_feed  # Each is as large as all the model's activations.
-        return {result.name: (expected[result.name], result.decode(actual[result.stored])) for result in results}
+    def open(self, names: Sequence[str], results: Mapping[str, Counterpart], runtime: Runtime) -> IsolatedLayers:
+        """The layers that end at the checkpoints `names`, of all the `results`."""
+        exact = with_outputs(self._exact, names)
+        rounded = with_outputs(self._rounded, [results[name].stored for name in names])
+        read = {name_of(value) for model in (exact, rounded) for value in model.graph.inputs}
+        sources = {name: (results[name], inputs) for name, inputs in self._inputs.items() if read.intersection(inputs)}
+        chosen = [results[name] for name in names]
+        return IsolatedLayers(Session(exact, arena=False).run, runtime.open(rounded, arena=False).run, chosen, sources)

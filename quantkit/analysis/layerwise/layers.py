@@ -13,11 +13,17 @@ from quantkit.analysis.models import numeric_outputs
 from quantkit.analysis.results import EXACT_DB, LayerError
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
+from quantkit.evaluation.parts import Part
 from quantkit.evaluation.runtimes import Runtime
 
 
 def layer_errors(
-    normalized: ir.Model, quantized: ir.Model, runtime: Runtime, batches: Sequence[Batch], progress: Progress | None
+    normalized: ir.Model,
+    quantized: ir.Model,
+    runtime: Runtime,
+    parts: Sequence[Part],
+    batches: Sequence[Batch],
+    progress: Progress | None,
 ) -> tuple[LayerError, ...]:
     """The layers that have weights or add error, worst first."""
     checkpoints = find_checkpoints(normalized, quantized)
@@ -39,7 +45,7 @@ def layer_errors(
             statistics = (
                 trial if passing == suspects.keys() else runner.measure({name: suspects[name] for name in passing})
             )
-    return _worst_first(statistics, runner.output_errors(statistics, outputs), outlines, readers)
+    return _worst_first(statistics, runner.output_errors(statistics, parts), outlines, readers)
 
 
 def _worst_first(

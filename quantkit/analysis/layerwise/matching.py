@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from quantkit.analysis.layerwise.levels import level_tensors
+from quantkit.evaluation.origins import SELECTING_OPS
 from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes
 from quantkit.graph.edit import (
     attribute,
@@ -22,7 +23,7 @@ from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Affine, Array
 
 # Past these, the two models may hold different rows of different lengths.
-_SELECTING_OPS = ("ArgMax", "ArgMin", "Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+_SELECTING_OPS = ("ArgMax", "ArgMin", *SELECTING_OPS)
 # Sigmoid is within half a percent of its limits beyond this, and Tanh beyond half of it.
 _SIGMOID_FLAT = 5.5
 
@@ -60,6 +61,11 @@ class Checkpoint:
 
     result: Counterpart
     before_activation: tuple[Counterpart, ...] = ()
+
+    @property
+    def tensors(self) -> tuple[Counterpart, ...]:
+        """All of them, in the order of execution."""
+        return (*self.before_activation, self.result)
 
 
 def find_checkpoints(normalized: ir.Model, quantized: ir.Model) -> list[Checkpoint]:

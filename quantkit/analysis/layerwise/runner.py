@@ -1,31 +1,41 @@
 """The runs behind the per-layer errors. They have sessions of their own, and so cannot touch the headline figures."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.analysis.layerwise.injection import ErrorInjection
-from quantkit.analysis.layerwise.isolation import Isolation, with_outputs
+from quantkit.analysis.layerwise.isolation import IsolatedLayers, Isolation, with_outputs
 from quantkit.analysis.layerwise.matching import Checkpoint, Counterpart
+from quantkit.analysis.layerwise.shapes import alike_in_shape
 from quantkit.analysis.layerwise.statistics import LayerStatistics
-from quantkit.analysis.outputs import OutputTotals
 from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
-from quantkit.evaluation.runtimes import Runtime
+from quantkit.evaluation.parts import Part
+from quantkit.evaluation.runtimes import Run, Runtime
 from quantkit.graph.edit import values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
+from quantkit.numerics.metrics import ErrorEnergy
 from quantkit.parallel.workers import thread_count
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 # Injecting an error costs a run of the float model for each layer and batch. One large image tells enough.
 _INJECTION_RUNS, _INJECTION_BATCHES, _INJECTION_VALUES = 320, 4, 1 << 26
+# Layers are measured in groups whose tensors hold about this many values, since each is held about five times over.
+_GROUP_VALUES = 1 << 24
 
 
 class LayerwiseRunner:
-    """Both models, opened whole and cut into layers."""
+    """Both models, cut into layers."""
 
     def __init__(
         self,
@@ -36,14 +46,13 @@ class LayerwiseRunner:
         batches: Sequence[Batch],
         progress: Progress | None,
     ) -> None:
-        self._normalized, self._batches, self._progress = normalized, batches, progress
-        tensors = [tensor.name for point in checkpoints for tensor in (*point.before_activation, point.result)]
-        self._exact = Session(normalized, tensors, arena=False).run
-        self._rounded = runtime.open(with_outputs(quantized, [point.result.stored for point in checkpoints])).run
-        example = self._exact(batches[0].feed)
-        self._values_a_batch = sum(tensor.size for tensor in example.values() if isinstance(tensor, np.ndarray))
-        self.checkpoints = _alike_in_shape(checkpoints, example, self._rounded(batches[0].feed))
-        self._isolation = Isolation(normalized, quantized, runtime, [p.result for p in self.checkpoints], example)
+        self._normalized, self._quantized, self._runtime = normalized, quantized, runtime
+        self._batches, self._progress = batches, progress
+        self.checkpoints, shapes = alike_in_shape(checkpoints, normalized, quantized, batches[0].feed)
+        self._sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        # Each run at once holds activations of its own, so on a large sample the threads share one run instead.
+        self._runs_at_once = thread_count() if sum(self._sizes.values()) < _INJECTION_VALUES else 1
+        self._isolation = Isolation(normalized, quantized, [point.result for point in self.checkpoints], shapes)
 
     def measure(self, factors: Mapping[str, Array]) -> dict[str, LayerStatistics]:
         """One pass over the batches, with these channel factors beside the recorded ones."""
@@ -53,62 +62,65 @@ class LayerwiseRunner:
         ]
         floats = values_by_name(self._normalized.graph)
         statistics = {point.result.name: LayerStatistics(point, floats) for point in points}
-        for batch in self._announced("Measuring layers", self._batches):
-            self._measure_batch(batch, list(statistics.values()))
+        for group in self._groups("Measuring layers", points):
+            self._measure_group(group, statistics)
         return statistics
 
-    def _measure_batch(self, batch: Batch, statistics: list[LayerStatistics]) -> None:
-        with ThreadPoolExecutor(thread_count()) as pool:
-            stored, truth = pool.submit(self._rounded, batch.feed), self._exact(batch.feed)
-            isolated = self._isolation.run(batch.feed, truth, [stats.result for stats in statistics])
-            list(pool.map(lambda stats: stats.add(batch, truth, stored.result(), isolated), statistics))
+    def _measure_group(self, group: list[Checkpoint], statistics: Mapping[str, LayerStatistics]) -> None:
+        stored_names = [point.result.stored for point in group]
+        members = [statistics[point.result.name] for point in group]
+        layers, exact = self._open(group, {name: stats.result for name, stats in statistics.items()})
+        rounded = self._runtime.open(with_outputs(self._quantized, stored_names), arena=False).run
 
-    def output_errors(self, statistics: Mapping[str, LayerStatistics], outputs: Sequence[str]) -> dict[str, float]:
-        """The worst output's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
+        def measure(batch: Batch) -> None:
+            stored, truth = self._map(lambda run: run(batch.feed), (rounded, exact))
+            isolated = layers.run(batch.feed, truth)
+            self._map(lambda stats: stats.add(batch, truth, stored, isolated), members)
+
+        for batch in self._batches:
+            measure(batch)
+
+    def output_errors(self, statistics: Mapping[str, LayerStatistics], parts: Sequence[Part]) -> dict[str, float]:
+        """The worst part's SQNR if only that layer erred. In a very deep model, for the layers that err the most."""
+        if not parts:
+            return {}
         names = sorted(statistics, key=lambda name: statistics[name].own_sqnr_db)[:_INJECTION_RUNS]
-        affordable = min(
-            _INJECTION_RUNS // len(names), _INJECTION_VALUES // max(self._values_a_batch, 1), _INJECTION_BATCHES
-        )
-        batches = self._batches[: max(affordable, 1)]
-        injection, totals = ErrorInjection(self._normalized, names, outputs), {name: OutputTotals() for name in names}
-        for batch in self._announced("Tracing errors to the outputs", batches):
-            self._trace_batch(batch, [stats.result for stats in statistics.values()], injection, totals)
-        return {name: min(output.sqnr_db for output in total.errors()) for name, total in totals.items()}
+        affordable = min(_INJECTION_RUNS // len(names), _INJECTION_VALUES // max(sum(self._sizes.values()), 1))
+        batches = self._batches[: max(min(affordable, _INJECTION_BATCHES), 1)]
+        injection = ErrorInjection(self._normalized, names, parts, thread_count() // self._runs_at_once)
+        clean = [injection.run(batch, {}) for batch in batches]
+        errors = {name: defaultdict[Part, ErrorEnergy](ErrorEnergy) for name in names}
 
-    def _trace_batch(
-        self, batch: Batch, results: list[Counterpart], injection: ErrorInjection, totals: Mapping[str, OutputTotals]
-    ) -> None:
-        isolated, clean = self._isolation.run(batch.feed, self._exact(batch.feed), results), injection.run(batch, {})
+        def trace(batch: Batch, expected: Mapping[Part, Array], layer: tuple[str, tuple[Array, Array]]) -> None:
+            for part, actual in injection.run(batch, dict([layer])).items():
+                errors[layer[0]][part].merge(ErrorEnergy.of(expected[part], actual))
 
-        def trace(name: str) -> None:
-            expected, actual = isolated[name]
-            # An attention mask puts the same infinity on both sides, which is no error.
-            error = np.subtract(actual, expected, out=np.zeros_like(actual), where=actual != expected)
-            for output, values in injection.run(batch, {name: error}).items():
-                totals[name].add(output, clean[output], values)
+        results = {name: stats.result for name, stats in statistics.items()}
+        traced = [point for point in self.checkpoints if point.result.name in errors]
+        for group in self._groups("Tracing errors to the outputs", traced):
+            layers, exact = self._open(group, results)
+            for batch, expected in zip(batches, clean, strict=True):
+                self._map(partial(trace, batch, expected), layers.run(batch.feed, exact(batch.feed)).items())
+        return {name: min(error.sqnr_db for error in by_part.values()) for name, by_part in errors.items()}
 
-        with ThreadPoolExecutor(thread_count()) as pool:
-            list(pool.map(trace, totals))
+    def _open(self, group: list[Checkpoint], results: Mapping[str, Counterpart]) -> tuple[IsolatedLayers, Run]:
+        """The group's layers, and what gives the float tensors that they read and compute."""
+        layers = self._isolation.open([point.result.name for point in group], results, self._runtime)
+        tensors = [tensor.name for point in group for tensor in point.tensors]
+        return layers, Session(self._normalized, [*tensors, *layers.sources], arena=False).run
 
-    def _announced(self, stage: str, batches: Sequence[Batch]) -> Iterator[Batch]:
-        for done, batch in enumerate(batches, 1):
-            yield batch
-            if self._progress:
-                self._progress(stage, done, len(batches))
+    def _map(self, work: Callable[[A], B], items: Iterable[A]) -> list[B]:
+        if self._runs_at_once == 1:  # The allocator keeps what a thread has freed for that thread.
+            return list(map(work, items))
+        with ThreadPoolExecutor(self._runs_at_once) as pool:
+            return list(pool.map(work, items))
 
-
-def _alike_in_shape(
-    checkpoints: list[Checkpoint], truth: Mapping[str, Array], stored: Mapping[str, Array]
-) -> list[Checkpoint]:
-    """A tensor that shares only its name, and not its shape, with the float model's is another tensor."""
-
-    def fits(tensor: Counterpart) -> bool:
-        real = truth[tensor.name]
-        is_float = getattr(real, "dtype", None) == "float32"
-        return is_float and (tensor.factors is None or tensor.factors.shape == real.shape[1:2])
-
-    return [
-        replace(point, before_activation=tuple(filter(fits, point.before_activation)))
-        for point in checkpoints
-        if fits(point.result) and truth[point.result.name].shape == stored[point.result.stored].shape
-    ]
+    def _groups(self, stage: str, points: Sequence[Checkpoint]) -> Iterator[list[Checkpoint]]:
+        start = values = 0
+        for end, point in enumerate(points, 1):
+            values += sum(self._sizes[tensor.name] for tensor in point.tensors)
+            if values >= _GROUP_VALUES or end == len(points):
+                yield list(points[start:end])
+                start, values = end, 0
+                if self._progress:
+                    self._progress(stage, end, len(points))

@@ -1,6 +1,5 @@
 """What is summed up for one layer while the samples pass."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,8 +17,7 @@ class LayerStatistics:
 
     def __init__(self, checkpoint: Checkpoint, floats: Mapping[str, ir.Value]) -> None:
         self.result = checkpoint.result
-        tensors = (*checkpoint.before_activation, checkpoint.result)
-        self.ranges = [RangeUsage(tensor, floats[tensor.name]) for tensor in tensors if tensor.affine]
+        self.ranges = [RangeUsage(tensor, floats[tensor.name]) for tensor in checkpoint.tensors if tensor.affine]
         self.own, self.accumulated = ErrorEnergy(), ErrorEnergy()
         self._channel_sums: list[Array] = []
 
@@ -46,7 +44,7 @@ class LayerStatistics:
     @property
     def own_sqnr_db(self) -> float:
         """Against the true signal, too: a layer whose input was erased has none of its own, but is not at fault."""
-        if math.isinf(self.own.largest_error):
+        if self.own.is_ruined:
             return self.own.sqnr_db
         return decibels(float(max(self.accumulated.signal, self.own.signal)), float(self.own.noise))
 

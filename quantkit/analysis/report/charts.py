@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.analysis.report.markup import element, text
 from quantkit.analysis.report.tables import ops_text
 from quantkit.analysis.report.verdict import db_text
 from quantkit.analysis.results import LayerError, QuantizedTensor, WeightRanges
@@ -15,6 +15,20 @@ from quantkit.numerics.affine import Array
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 12, 38
 _LOWEST_DB, _HIGHEST_DB = -30, 60
 _MOST_CHANNEL_BARS = 200
+
+
+class Shape(NamedTuple):
+    """An SVG element, which the page's template writes out."""
+
+    tag: str
+    attributes: dict[str, object]
+    children: Sequence["Shape"]
+    text: str
+
+
+def _shape(tag: str, *children: Shape, text: str = "", **attributes: object) -> Shape:
+    """In attribute names, an underscore stands for a hyphen, and a trailing one is dropped."""
+    return Shape(tag, {name.rstrip("_").replace("_", "-"): v for name, v in attributes.items()}, children, text)
 
 
 def _ticks(low: float, high: float, most: int, least_step: float = 0) -> list[float]:
@@ -39,31 +53,30 @@ class _Frame:
     def y(self, value: float) -> float:
         return round(self.height - _BOTTOM - _fraction(value, self.ys) * (self.height - _TOP - _BOTTOM), 1)
 
-    def box(self, xs: Sequence[float], ys: Sequence[float], style: str) -> str:
+    def box(self, xs: Sequence[float], ys: Sequence[float], style: str) -> Shape:
         (left, right), (top, bottom) = sorted(map(self.x, xs)), sorted(map(self.y, ys))
         width, height = round(right - left, 1), max(round(bottom - top, 1), 1)
-        return element("rect", class_=style, x=left, y=top, width=width, height=height)
+        return _shape("rect", class_=style, x=left, y=top, width=width, height=height)
 
-    def dot(self, x: float, y: float, radius: float) -> str:
-        return element("circle", class_="dot", cx=self.x(x), cy=self.y(y), r=radius)
+    def dot(self, x: float, y: float, radius: float) -> Shape:
+        return _shape("circle", class_="dot", cx=self.x(x), cy=self.y(y), r=radius)
 
-    def line(self, points: Iterable[tuple[float, float]], style: str) -> str:
-        return element("polyline", class_=style, points=" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points))
+    def line(self, points: Iterable[tuple[float, float]], style: str) -> Shape:
+        return _shape("polyline", class_=style, points=" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points))
 
-    def axes(self, x_ticks: list[float], y_ticks: dict[float, str], x_title: str, y_title: str) -> str:
+    def axes(self, x_ticks: list[float], y_ticks: dict[float, str], x_title: str, y_title: str) -> Shape:
         base, middle = self.height - _BOTTOM, (self.height - _BOTTOM + _TOP) / 2
-        return "".join(
-            [
-                *(self.line([(self.xs[0], y), (self.xs[1], y)], "grid") for y in y_ticks),
-                *(_label(label, _LEFT - 6, self.y(y) + 4, "end") for y, label in y_ticks.items()),
-                *(_label(f"{x:.4g}", self.x(x), base + 16, "middle") for x in x_ticks),
-                _label(x_title, self.x(sum(self.xs) / 2), base + 33, "middle"),
-                element("g", _label(y_title, -middle, 11, "middle"), transform="rotate(-90)"),
-            ]
+        return _shape(
+            "g",
+            *(self.line([(self.xs[0], y), (self.xs[1], y)], "grid") for y in y_ticks),
+            *(_label(label, _LEFT - 6, self.y(y) + 4, "end") for y, label in y_ticks.items()),
+            *(_label(f"{x:.4g}", self.x(x), base + 16, "middle") for x in x_ticks),
+            _label(x_title, self.x(sum(self.xs) / 2), base + 33, "middle"),
+            _shape("g", _label(y_title, -middle, 11, "middle"), transform="rotate(-90)"),
         )
 
-    def svg(self, description: str, *parts: str) -> str:
-        return element("svg", *parts, viewBox=f"0 0 {self.width} {self.height}", role="img", aria_label=description)
+    def svg(self, description: str, *parts: Shape) -> Shape:
+        return _shape("svg", *parts, viewBox=f"0 0 {self.width} {self.height}", role="img", aria_label=description)
 
 
 def _fraction(value: float, ends: tuple[float, float]) -> float:
@@ -71,11 +84,11 @@ def _fraction(value: float, ends: tuple[float, float]) -> float:
     return min(max((float(value) - ends[0]) / (ends[1] - ends[0]), 0), 1)
 
 
-def _label(words: str, x: float, y: float, anchor: str, style: str = "tick") -> str:
-    return element("text", text(words), class_=style, x=round(x, 1), y=round(y, 1), text_anchor=anchor)
+def _label(words: str, x: float, y: float, anchor: str, style: str = "tick") -> Shape:
+    return _shape("text", text=words, class_=style, x=round(x, 1), y=round(y, 1), text_anchor=anchor)
 
 
-def error_by_depth(layers: Sequence[LayerError], marked: int) -> str:
+def error_by_depth(layers: Sequence[LayerError], marked: int) -> Shape:
     """Bars for own errors, dots for their effects, a line for built-up error. The first `marked` show their rank."""
     known = (db for x in layers for db in (x.own_sqnr_db, x.output_sqnr_db, x.accumulated_sqnr_db) if db is not None)
     figures = np.clip(list(known), _LOWEST_DB, _HIGHEST_DB)
@@ -91,15 +104,15 @@ def error_by_depth(layers: Sequence[LayerError], marked: int) -> str:
         style = "worst" if rank < marked else "bar"
         bar = frame.box((layer.depth - 0.38, layer.depth + 0.38), (best, layer.own_sqnr_db), style)
         effect = math.inf if layer.output_sqnr_db is None else layer.output_sqnr_db
-        dot = frame.dot(layer.depth, effect, radius) if effect < best else ""
-        parts.append(element("g", element("title", text(tip)), column, bar, dot))
+        dots = [frame.dot(layer.depth, effect, radius)] if effect < best else []
+        parts.append(_shape("g", _shape("title", text=tip), column, bar, *dots))
     parts.append(frame.line(sorted((layer.depth, layer.accumulated_sqnr_db) for layer in layers), "line"))
     for rank, layer in enumerate(layers[:marked], 1):
         parts.append(_label(str(rank), frame.x(layer.depth), frame.y(layer.own_sqnr_db) - 5, "middle", "rank"))
     return frame.svg("Error by depth", *parts)
 
 
-def histogram(tensor: QuantizedTensor) -> str:
+def histogram(tensor: QuantizedTensor) -> Shape:
     """The values on a log scale, since it is the rare ones that decide a range, over the range that was chosen."""
     edges, heights = tensor.edges, np.log10(np.maximum(tensor.counts, 0.1))
     margin = (edges[-1] - edges[0]) / 50
@@ -115,7 +128,7 @@ def histogram(tensor: QuantizedTensor) -> str:
     return frame.svg(f"Histogram of {tensor.name}", *parts)
 
 
-def weights_by_channel(weights: WeightRanges) -> str:
+def weights_by_channel(weights: WeightRanges) -> Shape:
     """A bar from each channel's least weight to its greatest. Where they are many, neighbours share one."""
     channels = len(weights.float_low)
     starts = np.arange(0, channels, -(-channels // _MOST_CHANNEL_BARS))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from quantkit.analysis.report.verdict import db_text, size_text
+from quantkit.analysis.report.verdict import db_text, metric_text, size_text
 from quantkit.analysis.results import Comparison, LayerError
 
 
@@ -16,8 +16,8 @@ class Table(NamedTuple):
 
 
 def output_table(result: Comparison) -> Table:
-    """One row an output."""
-    rows = [(o.name, db_text(o.sqnr_db), f"{o.cosine:.5f}", f"{o.largest_error:.4g}") for o in result.outputs]
+    """One row for each part of the outputs."""
+    rows = [(o.name, db_text(o.sqnr_db), f"{o.cosine:.5f}", f"{o.largest_error:.4g}") for o in result.parts]
     return Table(("Output", "SQNR", "Cosine", "Largest error"), rows, "<>>>")
 
 
@@ -34,7 +34,7 @@ def layer_table(layers: Sequence[LayerError]) -> Table:
             str(layer.depth),
             ops_text(layer),
             db_text(layer.own_sqnr_db),
-            "" if layer.output_sqnr_db is None else db_text(layer.output_sqnr_db),
+            db_text(layer.output_sqnr_db),
             db_text(layer.accumulated_sqnr_db),
             f"{layer.clipped_percent:.2f}%",
             "" if layer.range_used_percent is None else f"{layer.range_used_percent:.0f}%",
@@ -57,9 +57,13 @@ def layer_table(layers: Sequence[LayerError]) -> Table:
 
 def model_table(results: Sequence[Comparison]) -> Table:
     """One row a model. A column that no model has a figure for is left out."""
-    classes = [result.classification for result in results]
-    columns = {
+    classes, name = [result.classification for result in results], results[0].metric.name
+    columns: dict[str, Sequence[str]] = {
         "Model": [result.model for result in results],
+        "Grade": [result.grade for result in results],
+        name.capitalize() if name.islower() else name: [
+            metric_text(result) for result in results if not result.classification
+        ],
         "SQNR": [db_text(result.sqnr_db) for result in results],
         "Agreement": [f"{c.agreement_percent:.1f}%" for c in classes if c],
         "Top-1": [f"{c.top1.quantized_percent:.1f}%" for c in classes if c and c.top1],
@@ -67,5 +71,5 @@ def model_table(results: Sequence[Comparison]) -> Table:
         "In int8": [f"{result.int8_percent:.0f}%" for result in results],
         "Size": [size_text(result.size_bytes) for result in results],
     }
-    columns = {name: cells for name, cells in columns.items() if cells}
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
     return Table(list(columns), list(zip(*columns.values(), strict=True)), "<".ljust(len(columns), ">"))

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from quantkit.analysis.results import EXACT_DB, Accuracy, Comparison, LayerError
+from quantkit.analysis.results import EXACT_DB, Comparison, LayerError
+from quantkit.evaluation.results import Accuracy, Grade
+from quantkit.evaluation.tasks.base import counted
 
-Grade = Literal["good", "fair", "poor"]
 RUNTIME_NAMES = {"onnxruntime": "ONNX Runtime", "engine": "quantkit's engine"}
 
 _HEADLINES: dict[Grade, str] = {
-    "good": "Close to the float model",
-    "fair": "Noticeably different from the float model",
-    "poor": "Far from the float model",
+    "close": "Close to the float model",
+    "different": "Noticeably different from the float model",
+    "broken": "Broken: far from the float model",
 }
-# Each grade's least SQNR in dB, and the most top-1 that it may surely have lost, in points.
-_LIMITS: dict[Grade, tuple[float, float]] = {"good": (20, 1), "fair": (10, 5)}
 _SAME_SPEED = 1.05
 _CLEARLY_WORSE_DB = 3
 _MUCH_CLIPPED_PERCENT, _LITTLE_USED_PERCENT = 0.1, 25
@@ -33,7 +32,6 @@ class Blame(NamedTuple):
 class Verdict:
     """A headline, and one answer to each question."""
 
-    grade: Grade
     headline: str
     accuracy: str
     speed: str
@@ -41,17 +39,23 @@ class Verdict:
 
     @classmethod
     def of(cls, result: Comparison) -> "Verdict":
-        """The grade is a rule of thumb; the sentences hold the facts."""
-        top1 = result.classification.top1 if result.classification else None
-        lost = top1.drop_low if top1 else 0
-        met = (grade for grade, (sqnr, drop) in _LIMITS.items() if result.sqnr_db >= sqnr and lost <= drop)
-        grade: Grade = next(met, "poor")
-        return cls(grade, _HEADLINES[grade], _accuracy(result), _speed(result), _layers(result.layers))
+        """The headline gives the grade, and the sentences hold the facts."""
+        return cls(_HEADLINES[result.grade], _accuracy(result), _speed(result), _layers(result.layers))
 
 
-def db_text(sqnr_db: float) -> str:
+def db_text(sqnr_db: float | None) -> str:
     """A figure in dB, with words for no error at all and for an error that is not a number."""
+    if sqnr_db is None:
+        return ""
     return f"{sqnr_db:.1f} dB" if math.isfinite(sqnr_db) else "exact" if sqnr_db > 0 else "-inf dB"
+
+
+def metric_text(result: Comparison) -> str:
+    """The task metric's value with its unit, or nothing if there is none."""
+    name, value = result.metric.name, result.metric.value
+    if value is None or name == "PSNR":
+        return db_text(value)
+    return {"cosine": "{:.4f}", "custom": "{:.2f}"}.get(name, "{:.1f}%").format(value)
 
 
 def size_text(size: int) -> str:
@@ -67,16 +71,19 @@ def change_text(accuracy: Accuracy) -> str:
 
 
 def _accuracy(result: Comparison) -> str:
-    worst = min(result.outputs, key=lambda output: output.sqnr_db)
-    subject = f"The worst output, {worst.name}," if len(result.outputs) > 1 else "The output"
-    figure = "equals the float model's" if worst.sqnr_db == math.inf else f"has an SQNR of {db_text(worst.sqnr_db)}"
-    sentences = [f"{subject} {figure} on {result.samples:,} sample{'s' * (result.samples != 1)}."]
+    sentences = [result.metric.text]
     if classes := result.classification:
-        sentences.append(f"The top class agrees on {classes.agreement_percent:.1f}%.")
+        sentences = [
+            f"The top class agrees on {classes.agreement_percent:.1f}% of {counted(result.samples, 'sample')}."
+        ]
         for name, accuracy in (("Top-1", classes.top1), ("Top-5", classes.top5)):
             if accuracy:
                 figures = f"{accuracy.quantized_percent:.1f}% against {accuracy.float_percent:.1f}% in float"
                 sentences.append(f"{name} is {figures}: {change_text(accuracy)}.")
+    if worst := min(result.parts, key=lambda part: part.sqnr_db, default=None):
+        subject = f"The worst part of the output, {worst.name}," if len(result.parts) > 1 else "The output"
+        figure = "equals the float model's" if worst.sqnr_db == math.inf else f"has an SQNR of {db_text(worst.sqnr_db)}"
+        sentences.append(f"{subject} {figure} on {counted(result.samples, 'sample')}.")
     return " ".join(sentences)
 
 
@@ -94,18 +101,20 @@ def _speed(result: Comparison) -> str:
     )
 
 
-def costliest(layers: Sequence[LayerError]) -> LayerError | None:
-    """The layer whose error does the most to the outputs, if that is clearly not the one that adds the most."""
-    effects = {layer.output_sqnr_db: layer for layer in layers if layer.output_sqnr_db is not None}
-    first = layers[0].output_sqnr_db
-    return effects[min(effects)] if first is not None and min(effects) < first - _CLEARLY_WORSE_DB else None
+def by_harm(layers: Sequence[LayerError]) -> list[LayerError]:
+    """The layers by what their errors do to the outputs, worst first. Those that were not traced come last."""
+    return sorted(layers, key=lambda layer: math.inf if layer.output_sqnr_db is None else layer.output_sqnr_db)
 
 
 def _layers(layers: Sequence[LayerError]) -> tuple[Blame, ...]:
     if not layers or layers[0].own_sqnr_db > EXACT_DB:
         return ()
-    charges = ((layers[0], "adds the most error"), (costliest(layers), "does the most harm at the output"))
-    return tuple(_blame(layer, charge) for layer, charge in charges if layer)
+    noisiest, costliest = layers[0], by_harm(layers)[0]
+    if costliest.output_sqnr_db is None:
+        return (_blame(noisiest, "adds the most error"),)
+    first = _blame(costliest, "does the most harm at the output")
+    is_another = noisiest.own_sqnr_db < costliest.own_sqnr_db - _CLEARLY_WORSE_DB
+    return (first, _blame(noisiest, "adds the most error, but does less harm")) if is_another else (first,)
 
 
 def _blame(layer: LayerError, charge: str) -> Blame:

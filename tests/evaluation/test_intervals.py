@@ -1,13 +1,12 @@
-from collections import Counter
-
 import numpy as np
 import pytest
+from scipy import stats
 
-from quantkit.analysis.accuracy import ClassCounts, paired_accuracy
+from quantkit.evaluation.intervals import mean_interval, paired_accuracy, share_interval
 
 
 def accuracy(both, lost, gained, neither):
-    return paired_accuracy(Counter({(1, 1): both, (1, 0): lost, (0, 1): gained, (0, 0): neither}))
+    return paired_accuracy(both, lost, gained, both + lost + gained + neither)
 
 
 def test_a_few_flips_each_way_are_noise_and_many_one_way_are_not():
@@ -28,9 +27,14 @@ def test_the_interval_holds_the_true_drop_nineteen_times_in_twenty(samples, at_m
     assert 0.94 < np.mean(covered) <= at_most
 
 
-def test_ties_go_to_the_first_class_and_unsigned_scores_do_not_wrap():
-    counts = ClassCounts()
-    expected = np.uint8([[0, 9, 8, 7, 6, 5, 4], [0, 1, 2, 3, 4, 5, 6]])
-    counts.add(expected, np.uint8([[0, 9, 9, 0, 0, 0, 0], [9, 9, 9, 9, 9, 9, 9]]), np.array([1, 6]))
-    result = counts.result("scores", 7)
-    assert (result.agreement_percent, result.top1.drop, result.top5.quantized_percent) == (50, 50, 50)
+@pytest.mark.parametrize(("hits", "trials"), [(0, 1), (1, 4), (16, 16), (30, 900)])
+def test_a_shares_interval_is_wilsons(hits, trials):
+    expected = stats.binomtest(hits, trials).proportion_ci(method="wilson")
+    assert share_interval(hits / trials, trials) == pytest.approx(100 * np.array(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 8, 100])
+def test_a_means_interval_is_students(count):
+    values = np.random.default_rng(0).normal(size=count)
+    low, high = mean_interval(values.mean(), np.square(values).mean(), count)
+    assert high - low == pytest.approx(np.ptp(stats.ttest_1samp(values, 0).confidence_interval()), rel=0.02)
