@@ -5,6 +5,7 @@ import pytest
 
 from quantkit.engine.kernels.plans import factory
 from quantkit.engine.kernels.steps import Step
+from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
@@ -26,6 +27,7 @@ from tests.engine.kernels.harness import (
 )
 
 POINTWISE, THREE = Window((1, 1)), Window((3, 3), pads=(1, 1, 1, 1))
+SLIDING = (3, 1, 1), (3, 2, 1), (3, 1, 3), (5, 1, 1), (5, 2, 1)
 
 
 def check(rng, layer, size, cpu, batch=None):
@@ -65,6 +67,18 @@ def test_chains_at_the_edge_of_int16(cpu):
         weights = Weights.of((sizes.reshape(16, 12) * signs).astype(np.int8)[..., None, None], 1)
         x = np.concatenate([signs > 0, signs < 0]).astype(np.uint8) * 255
         check_kernel(Convolution(Affine(1, 0, "uint8"), weights, None, "int32", POINTWISE), [x[None, None]], cpu)
+
+
+@every_cpu
+def test_depthwise_layers_that_slide_along_the_image(cpu):
+    """Channels that fill no whole strip, and images smaller than a window, a turn of the loop or a stack of rows."""
+    rng = np.random.default_rng(9)
+    for _ in range(24):
+        channels, (side, stride, dilation) = pick(rng, 16, 40, 88, 144), pick(rng, *SLIDING)
+        geometry = Window((side, side), (stride,) * 2, numbers(rng, 0, 3, 4), (dilation,) * 2)
+        layer = convolution(rng, channels, channels, geometry, channels, "7-bit", activation=Clamp())
+        least = [max(1, geometry.span(axis) - sum(geometry.pads[axis::2])) for axis in (0, 1)]
+        check(rng, layer, np.add(least, numbers(rng, 0, 9, 2)).tolist(), cpu)
 
 
 @every_cpu

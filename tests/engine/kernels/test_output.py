@@ -29,6 +29,15 @@ def test_every_accumulator_under_multipliers_that_make_ties(cpu, rounding):
         check_kernel(counting_layer(np.ldexp(fractions, -rng.integers(1, 8, 64)), rounding), [COUNTING], cpu)
 
 
+@pytest.mark.parametrize("rounding", ["acl", "acl-24"])
+def test_results_on_both_sides_of_int16_saturate(rounding):
+    """The accumulator reaches 8320 past its bias. Each panel of 64 channels has a bias of its own."""
+    ends = np.array([32400, 32700, 32900, 65700]).repeat(64)
+    for sign in (1, -1):
+        bias = sign * (ends / 0.3123 - 8320)
+        check_kernel(counting_layer(np.full(len(ends), 0.3123), rounding, bias), [COUNTING[:, ::15]])
+
+
 @every_cpu
 @pytest.mark.parametrize("rounding", ["acl", "acl-24", "onnx"])
 def test_multipliers_and_biases_of_any_size(cpu, rounding):
@@ -42,6 +51,6 @@ def test_multipliers_and_biases_of_any_size(cpu, rounding):
 @pytest.mark.parametrize("rounding", ["acl", "acl-24"])
 def test_the_float_form_is_refused_only_where_it_would_be_wrong(rounding):
     layer = counting_layer([0.0123, 0.25, 0.7], rounding)
-    (shortcut, exact), _ = finishes(layer, CPUS[0])
+    *_, (shortcut, exact), _ = finishes(layer, CPUS[0])
     assert shortcut.form.endswith("by fma")
     assert exact.tolist() == [True, False, False]

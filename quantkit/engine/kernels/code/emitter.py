@@ -1,6 +1,6 @@
 """A thin layer over LLVM IR, so that a kernel reads like array code."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -117,6 +117,11 @@ class Value:
         """Consecutive lanes."""
         return self.pick(range(start, start + lanes))
 
+    def pinned(self) -> "Value":
+        """This x86 vector, computed here. LLVM would move the work down to its use, and hold more registers."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Value(self.b, self.b.ir.asm(signature, "", "=v,0", [self.raw], side_effect=True))
+
     def _binary(self, for_integers: str, for_floats: str, other: "Operand") -> "Value":
         operation = getattr(self.b.ir, for_floats if self.kind in (F32, F64) else for_integers)
         return Value(self.b, operation(self.raw, self.like(other).raw))
@@ -221,6 +226,20 @@ class Emitter:
         index.value += step.value if isinstance(step, Variable) else step
         self.ir.cbranch((index.value < stop).raw, body, after)
         self.ir.position_at_end(after)
+
+    @contextmanager
+    def leaving(self) -> Iterator[Callable[[Value], None]]:
+        """Gives a function that jumps to the end of this context unless its condition holds."""
+        end = self.ir.append_basic_block()
+
+        def leave_unless(condition: Value) -> None:
+            onward = self.ir.append_basic_block()
+            self.ir.cbranch(condition.raw, onward, end)
+            self.ir.position_at_end(onward)
+
+        yield leave_unless
+        self.ir.branch(end)
+        self.ir.position_at_end(end)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The one output stage, from int32 sums to stored values. plans/output.py chooses its form and parameters."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal
 
 from quantkit.engine.kernels.code.cpus import Cpu
@@ -12,12 +13,12 @@ from quantkit.engine.kernels.code.vectors import (
     rounded,
     rounded_away,
     store_first,
+    store_part,
 )
 from quantkit.numerics.rounding import ROUNDER
 
-Form = Literal[
-    "int32", "float32", "float", "quotient", "line", "line by fma", "single", "double", "single by fma", "double by fma"
-]
+_AsDefined = Literal["int32", "float32", "float", "quotient", "line", "line by fma", "single", "double"]
+Form = Literal[_AsDefined, "single by fma", "single in int16", "double by fma", "double in int16"]
 PARAMETER_COUNTS: dict[Form, int] = {
     "int32": 0,
     "float32": 2,
@@ -28,7 +29,9 @@ PARAMETER_COUNTS: dict[Form, int] = {
     "single": 4,
     "double": 4,
     "single by fma": 1,
+    "single in int16": 1,
     "double by fma": 2,
+    "double in int16": 2,
 }
 
 
@@ -43,6 +46,7 @@ class Finisher:
     def __init__(self, b: Emitter, cpu: Cpu, form: Form, bounds: Value) -> None:
         self.b, self.cpu, self.form = b, cpu, form
         self.zero_point = b.load(bounds, I32).splat(cpu.lanes)
+        self.rounder = self.zero_point.to(F32) + ROUNDER
         self.low, self.high = (
             b.load(bounds + at, F32) if form == "float32" else b.load(bounds + at, I8).splat(cpu.width) for at in (4, 8)
         )
@@ -74,11 +78,24 @@ class Finisher:
             return
         # Narrow rows share the instructions that pack them into bytes.
         together, size = 4 // vectors, vectors * cpu.lanes
-        for first in range(0, len(rows), together):
-            levels = narrowed(cpu, [value for row in rows[first : first + together] for value in row])
-            levels = levels.unsigned("max", self.low).unsigned("min", self.high)
-            for index, target in enumerate(targets[first : first + together]):
-                store_first(cpu, target, levels.part(index * size, size), channels)
+        packed = [self._levels([*chain(*rows[at : at + together])]) for at in range(0, len(rows), together)]
+        levels = [packed[row // together].part(row % together * size, size) for row in range(len(rows))]
+        with self.b.either(channels >= size) as (whole, partial):
+            with whole:
+                for target, row_levels in zip(targets, levels, strict=True):
+                    self.b.store(target, row_levels)
+            with partial:
+                for target, row_levels in zip(targets, levels, strict=True):
+                    store_part(cpu, target, row_levels, channels)
+
+    def interleaved(self, sums: Sequence[Value], parameters: Sequence[Sequence[Value]]) -> Value:
+        """Four vectors of sums as one of levels, in which each 16 bytes hold four lanes of each vector in turn."""
+        return self._levels(list(map(self._scaled, sums, parameters)), in_order=False)
+
+    def _levels(self, scaled: Sequence[Value], in_order: bool = True) -> Value:
+        if self.form.endswith("in int16"):
+            return narrowed(self.cpu, scaled, in_order, low_halves=True)
+        return narrowed(self.cpu, scaled, in_order).unsigned("max", self.low).unsigned("min", self.high)
 
     def _scaled(self, total: Value, parameters: Sequence[Value]) -> Value:
         if self.form == "int32":
@@ -96,8 +113,10 @@ class Finisher:
             return rounded(fma(self.cpu, real, factors[0], factors[1]), self.zero_point)
         if self.form == "quotient":
             return rounded_away(real / factors[0], self.zero_point)
-        if self.form == "double by fma":
+        if self.form.startswith("double"):
             real = fma(self.cpu, real, factors[0], ROUNDER) - ROUNDER
+        if self.form.endswith("in int16"):
+            return fma(self.cpu, real, factors[-1], self.rounder).view(I32)
         return fma(self.cpu, real, factors[-1], ROUNDER).view(I32) + (self.zero_point - ROUNDER_BITS)
 
     def _fixed_point(self, total: Value, multiplier: Value, left: Value, right: Value, half: Value) -> Value:

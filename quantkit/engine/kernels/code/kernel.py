@@ -62,6 +62,7 @@ def target_machine(cpu: Cpu) -> llvm.TargetMachine:
     """LLVM's code generator for an instruction set, on this operating system."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     features = ",".join(f"+{feature}" for feature in cpu.features)
     return target.create_target_machine(cpu.model, features, opt=2, jit=True)

@@ -18,8 +18,12 @@ def widened(b: Emitter, cpu: Cpu, address: Value, vectors: int = 4) -> list[Valu
     return [b.load(address + v * cpu.lanes, I8, cpu.lanes).to(I32, signed=False) for v in range(vectors)]
 
 
-def narrowed(cpu: Cpu, vectors: Sequence[Value]) -> Value:
-    """Up to four int32 vectors as one vector of bytes, saturated to [0, 255]."""
+def narrowed(cpu: Cpu, vectors: Sequence[Value], in_order: bool = True, low_halves: bool = False) -> Value:
+    """Up to four int32 vectors as one vector of bytes, saturated to [0, 255].
+
+    On x86, each 16 bytes hold four lanes of each vector in turn unless `in_order`, and with `low_halves` a lane's
+    value is the int16 in its low half.
+    """
     b = vectors[0].b
     four = [vectors[index % len(vectors)] for index in range(4)]
     if cpu.family != "x86":
@@ -30,9 +34,13 @@ def narrowed(cpu: Cpu, vectors: Sequence[Value]) -> Value:
         name = f"avx512.{operation}.512" if cpu.width == 64 else f"avx2.{operation}"
         return b.call(f"llvm.x86.{name}", low.view(kind).raw.type, low, high)
 
-    packed = pack("packuswb", pack("packssdw", four[0], four[1], I16), pack("packssdw", four[2], four[3], I16), I8)
+    def halved(low: Value, high: Value) -> Value:
+        order = 2 * np.arange(2 * cpu.lanes).reshape(2, -1, 4).swapaxes(0, 1).ravel()
+        return low.view(I16).pick(order, high.view(I16)) if low_halves else pack("packssdw", low, high, I16)
+
+    packed = pack("packuswb", halved(*four[:2]), halved(*four[2:]), I8)
     # Packing works within 16-byte lanes, which leaves groups of four bytes transposed.
-    return packed.view(I32).pick(np.arange(cpu.lanes).reshape(-1, 4).T.ravel()).view(I8)
+    return packed.view(I32).pick(np.arange(cpu.lanes).reshape(-1, 4).T.ravel()).view(I8) if in_order else packed
 
 
 def rounded(real: Value, plus: Operand = 0) -> Value:
@@ -85,7 +93,12 @@ def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:
         with whole:
             b.store(address, data)
         with partial:
-            (_store_masked if cpu.has_masks else _store_in_pieces)(address, data, count)
+            store_part(cpu, address, data, count)
+
+
+def store_part(cpu: Cpu, address: Value, data: Value, count: Value) -> None:
+    """Store the first `count` of a vector of bytes, which are some but not all."""
+    (_store_masked if cpu.has_masks else _store_in_pieces)(address, data, count)
 
 
 def _store_masked(address: Value, data: Value, count: Value) -> None:

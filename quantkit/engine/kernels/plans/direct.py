@@ -11,11 +11,10 @@ from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Ta
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
-from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
+from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.steps import Tensor
 
-# A band's input and output should stay in the L2 cache, and have enough pixels to pay for fetching the weights.
-BAND_BYTES = 96 * 1024
+# A band should have enough pixels to pay for fetching the weights.
 BAND_PIXELS = 384
 # Threads that keep to their own rows keep their data, so they share by channel only where weights far outweigh it.
 CHANNELS_A_PIXEL = 4

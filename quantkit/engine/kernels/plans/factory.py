@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
+from quantkit.engine.kernels.plans.depthwise import pack_strips, strip_tasks
 from quantkit.engine.kernels.plans.direct import pointwise_tasks, windowed_tasks
 from quantkit.engine.kernels.plans.floats import float_scheme
 from quantkit.engine.kernels.plans.output import stored
@@ -41,6 +42,9 @@ def plan_convolution(layer: Layer, step: Step, machine: Machine, epilogue: Seque
         packed = _once(pack_winograd, layer, cpu, side)
         label = f"Winograd F({side}x{side}, 3x3), {packed.panels.tile.dot.name}"
         return KernelPlan(label, [list(winograd_tasks(packed, layer, x, y, machine, epilogue))])
+    if isinstance(layer, Convolution) and _is_depthwise(layer) and (strips := _once(pack_strips, layer, cpu)):
+        label = f"depthwise, {strips[0].strip.dot.name}"
+        return KernelPlan(label, [list(strip_tasks(strips, layer, x, y, machine, epilogue))])
     scheme = _once(_scheme, layer, cpu)
     if layer.window.is_pointwise and not isinstance(layer, ConvTranspose) and scheme.name != "depthwise":
         tasks = pointwise_tasks(scheme, x, y, machine, epilogue)
@@ -55,8 +59,11 @@ def _scheme(layer: Layer, cpu: Cpu) -> Scheme:
         return float_scheme(layer, cpu)
     if isinstance(layer, ConvTranspose):
         return transposed_scheme(layer, cpu)
-    depthwise = 1 < layer.groups == layer.input_channels == layer.output_channels
-    return depthwise_scheme(layer, cpu) if depthwise else gemm_scheme(layer, cpu)
+    return depthwise_scheme(layer, cpu) if _is_depthwise(layer) else gemm_scheme(layer, cpu)
+
+
+def _is_depthwise(layer: Convolution) -> bool:
+    return not isinstance(layer, ConvTranspose) and 1 < layer.groups == layer.input_channels == layer.output_channels
 
 
 def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -> int | None:

@@ -1,13 +1,13 @@
 """Bands of an input image, copied into scratch with their padding so that no tile has an edge to mind."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import stage_lines
-from quantkit.engine.kernels.plans.calls import Call, Span, call, constant, readable, scratch
+from quantkit.engine.kernels.plans.calls import SHARED, Call, Span, call, constant, readable, scratch
 from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 
@@ -55,7 +55,7 @@ class Lines:
             .at(image * height * count)
             .holding(height * count + (0 if floats else self.cpu.width)),
             row_offsets=constant(offsets),
-            blank_row=self._blank_row.holding(count + self.cpu.width),
+            blank_row=blank_row(self.blank, count + self.cpu.width),
             lines=len(lines),
             left=self.left * size,
             count=count,
@@ -65,6 +65,12 @@ class Lines:
         )
         return staging, target
 
-    @cached_property
-    def _blank_row(self) -> Span:
-        return constant(np.full(self.source.shape[2] * self.source.pixel_size, self.blank, np.uint8))
+
+def blank_row(level: int, size: int) -> Span:
+    """At least `size` bytes of one level."""
+    return _filled(level, 1 << size.bit_length())
+
+
+@lru_cache(maxsize=256)
+def _filled(level: int, size: int) -> Span:
+    return constant(np.full(size, level, np.uint8), SHARED)

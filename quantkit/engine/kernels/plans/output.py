@@ -1,6 +1,6 @@
 """An output stage in the form that kernels run: the cheapest that provably gives the same levels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -65,13 +65,28 @@ def finishes(layer: Convolution, cpu: Cpu) -> list[tuple[Finish, Array]]:
         # The slightest excess over the power of two sends halves away from zero.
         factors = stage.multiplier / 2**31, np.ldexp(1 + 2**-23, -stage.shift.clip(0))
         shortcut = Finish("double by fma", tuple(x.astype(np.float32) for x in factors), plain.bounds)
-    return [(shortcut, _agreeing(stage, shortcut, *layer.accumulator_range)), always]
+    agreeing = _agreeing(stage, shortcut, *layer.accumulator_range)
+    forms = [(shortcut, agreeing), always]
+    # AVX-512 takes the low halves of two vectors in one instruction, and packing those is all the clamp there is.
+    if cpu.has_masks and stage.high - stage.low == 255:
+        least, greatest = layer.accumulator_range
+        fits = np.maximum(-least, greatest) * stage.scale < 2**15 - 257
+        # The zero point joins the sum before it is rounded, and an odd one would send a half the other way.
+        no_halves = (_odd_part(stage) > 2**9) | (stage.rule == "double")
+        rounds_alike = no_halves | (stored(stage.zero_point, stage.dtype) % 2 == 0)
+        form: Form = "single in int16" if stage.rule == "single" else "double in int16"
+        forms.insert(0, (replace(shortcut, form=form), agreeing & fits & rounds_alike))
+    return forms
+
+
+def _odd_part(stage: Requantize) -> Array:
+    return np.asarray(stage.multiplier // np.maximum(stage.multiplier & -stage.multiplier, 1))
 
 
 def _agreeing(stage: Requantize, shortcut: Finish, least: Array, greatest: Array) -> Array:
     """docs/arithmetic.md proves most channels by their multiplier alone; a few more are worth trying."""
     possible = (stage.shift >= 1) & (np.maximum(-least, greatest) * stage.scale < 2**21) & (stage.multiplier > 0)
-    odd_part = stage.multiplier // np.maximum(stage.multiplier & -stage.multiplier, 1)
+    odd_part = _odd_part(stage)
     if stage.rule == "single":
         agreeing = possible & (odd_part > 2**9) & (stage.shift <= 14)
     else:

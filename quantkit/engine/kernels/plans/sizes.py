@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+# A band's input and output should stay in the L2 cache.
+BAND_BYTES = 96 * 1024
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
