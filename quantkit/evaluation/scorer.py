@@ -157,9 +157,10 @@ class Score:
         """The metric leads. The SQNR decides what the metric leaves open, and grades the parts that it leaves out."""
         task, by_sqnr = self.scorer.task, dict[Part, Grade]()
         for part, error in self._errors.items():
-            # Two rows that change places are a large error by position, and none to the user.
+            # Two rows that change places are a large error by position, and perhaps none to the user.
             grade = part_grade(part, self._unordered.get(part, error))
-            by_sqnr[part] = worst([grade, "different"]) if self._reshaped[part.output] else grade
+            has_moved = self._reshaped[part.output] or part_grade(part, error) != "close"
+            by_sqnr[part] = worst([grade, "different"]) if has_moved else grade
         fallback = worst(grade for part, grade in by_sqnr.items() if task.covers(part))
         first, *others = task.metrics(self._counts)
         grades = [metric_grade(first, fallback), *map(sure_grade, others)]

@@ -69,6 +69,7 @@ def test_rows_that_change_places_or_number_are_counted_but_not_broken():
     result = evaluate(model, expected, actual)
     assert (result.samples, result.shape_changes, result.grade) == (3, 1, "different")
     assert result.per_sample[:, 0].tolist() == [[8105, 0], [8105, 89**2 + 88**2 + 4], [8105, 1 + 89**2 + 88**2]]
+    assert evaluate(model, expected[2:], actual[2:]).grade == "different"
     assert evaluate(model, expected, [np.zeros(0, "f")] * 3).grade == "broken"
 
 
