@@ -138,7 +138,7 @@ def quantizer(site: FloatNode) -> list[Step]:
         terms = [term if isinstance(term, Tensor) else term.reshape(-1, *(1,) * trailing) for term in terms]
     supported(levels.dtype != "float32" and all(len(t.shape) <= len(x.shape) for t in terms), "Its ranks do not fit.")
     if quantizes:
-        return [site.mapped(lambda x, s, z: f.level(x / s, z, level_range(str(y.dtype))), [x, *terms])]
+        return [site.mapped(lambda x, s, z: apply("level", x / s, z, *level_range(str(y.dtype))), [x, *terms])]
     return [site.mapped(lambda x, scale, zero_point: (x - zero_point) * scale, [x, *terms])]
 
 
@@ -158,14 +158,14 @@ def dynamic_quantizer(site: FloatNode) -> list[Step]:
 
     def quantized(x: Formula, scale: Formula, zero_point: Formula) -> Formula:
         steps = x / scale if site.source.rounding == "onnx" else x * apply("divide", 1, scale)
-        return f.level(steps, zero_point, (0, 255))
+        return apply("level", steps, zero_point, 0, 255)
 
     return [
         extreme("least", "min", least),
         extreme("largest", "max", largest),
         site.mapped(step_size, [least, largest], output=scale),
         site.mapped(
-            lambda low, s: f.level(low * -1 / s, Formula.constant(0), (0, 255)), [least, scale], output=zero_point
+            lambda low, s: apply("level", low * -1 / s, 0, 0, 255), [least, scale], output=zero_point
         ),
         site.mapped(quantized, [x, scale, zero_point], output=y),
     ]

@@ -114,6 +114,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "if negative": lambda x, then, otherwise: np.where(x < 0, then, otherwise),
     # The float whose exponent field is the operand's lowest bits.
     "as exponent": lambda x: (x.view(np.int32) << 23).view(np.float32),
+    # The nearest whole number of steps, plus a zero point, within the ends of a type. A NaN gives the lowest level.
+    "level": lambda steps, zero_point, low, high: np.fmin(np.fmax(np.rint(steps) + zero_point, low), high),
     "sum": _sum,
     # Both pass over NaNs.
     "largest": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf),

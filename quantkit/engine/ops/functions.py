@@ -72,17 +72,11 @@ def nearest(x: Formula) -> Formula:
     return apply("if negative", x, size * -1, size)
 
 
-def level(steps: Formula, zero_point: Formula, levels: tuple[int, int]) -> Formula:
-    """The nearest whole number of steps, plus the zero point, saturated. A NaN gives the lowest level."""
-    low, high = (apply("subtract", end, zero_point) for end in levels)
-    return apply("min", apply("max", steps, low), high) + ROUNDER + (zero_point - ROUNDER)
-
-
 def quantized(x: Formula, affine: Affine, divides: bool) -> Formula:
     """ONNX divides by the scale, and ACL multiplies by its reciprocal."""
     scale = np.float32(affine.scale)
     steps = x / Formula.constant(float(scale)) if divides else x * Formula.constant(float(1 / scale))
-    return level(steps, Formula.constant(affine.zero_point), affine.levels)
+    return apply("level", steps, Formula.constant(affine.zero_point), *affine.levels)
 
 
 def dequantized(levels: Formula, affine: Affine) -> Formula:

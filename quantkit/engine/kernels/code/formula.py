@@ -1,18 +1,26 @@
-"""The kernel of a formula. It goes row by row, with one pass for each reduction and one for the result."""
+"""The kernel of a formula: one pass over the rows for each reduction, and one for the result.
 
-from collections.abc import Callable
+It takes a block of rows through each pass before the next, so that no row waits for its own reduction, and what is
+the same along a row is computed for all of them at once, one row a lane.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value, Variable
-from quantkit.engine.kernels.code.vectors import first_lanes, fma, load_first, store_first
+from quantkit.engine.kernels.code.vectors import first_lanes, fma, load_first, narrowed, rounded, store_first
 from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES
 from quantkit.numerics.rounding import ROUNDER
 
-# Vectors that go through the primitives side by side, so that one's latency hides behind the others.
-_UNROLLED = 4
-# What is the same along a row is computed in the narrowest vector.
-_FEWEST_LANES = 4
+BLOCK_ROWS = SUM_LANES
+# Vectors go through the primitives side by side, so that one's latency hides behind the others. On a Zen 5, GELU
+# took 13 cycles a vector in fours and 10 in eights, which need AVX-512's 32 registers.
+_WIDE, _WIDEST = 4, 8
 _TYPES = {"float32": F32, "uint8": I8, "int8": I8, "uint16": I16, "int16": I16}
 
 
@@ -57,123 +65,169 @@ def map_floats(
 ) -> None:
     """The rows of `channels` and of `kept` are `table_pitch` bytes apart and have slack, which other floats lack."""
     slots = (first, first_pitch), (second, second_pitch), (third, third_pitch), (fourth, fourth_pitch)
-    state = _Rows(cpu, code, columns, lambda index: channels + table_pitch * index, lambda i: kept + table_pitch * i)
+    block = _Block(cpu, code, slots, columns, _Table(channels, table_pitch), _Table(kept, table_pitch))
     for index, own in enumerate(code):
         if own.op in ("literal", "scalar"):
             number = b.constant(own.place, F32) if own.op == "literal" else b.load(scalars + 4 * int(own.place), F32)
-            state.uniform[index] = number.splat(_FEWEST_LANES)
-        elif not own.varies and own.op in _PRIMITIVES and set(own.operands) <= set(state.uniform):
-            state.compute_uniform(index)
-    with b.loop(rows) as row:
-        state.slots = [start + row * pitch for start, pitch in slots]
+            block.fixed[index] = number.splat(BLOCK_ROWS)
+        elif own.operands and set(own.operands) <= set(block.fixed):
+            block.fixed[index] = _PRIMITIVES[own.op](cpu, *(block.fixed[x] for x in own.operands))
+    with b.loop(rows, BLOCK_ROWS) as start:
+        block.start, block.count = start, (rows - start).at_most(BLOCK_ROWS)
         for index, own in enumerate(code):
-            if not own.varies and index not in state.uniform:
-                state.compute_uniform(index)
-        state.write(target + row * target_pitch, output_type)
+            if not own.varies and index not in block.fixed:
+                block.compute_by_row(index)
+        block.write(_Table(target, target_pitch), output_type)
 
 
-class _Rows:
-    """The values of one row."""
+class _Table(NamedTuple):
+    start: Value
+    pitch: Value
+
+    def row(self, index: Value | int) -> Value:
+        return self.start + self.pitch * index
+
+
+class _Place(NamedTuple):
+    """Lanes of one row of the block, of which only `count` are real if that is given."""
+
+    row: Value
+    column: Value
+    lanes: int
+    count: Value | None
+
+
+class _Block:
+    """The values of `count` rows from `start` on. `by_row` has the address of those that differ only by row."""
+
+    start: Value
+    count: Value
 
     def __init__(
         self,
         cpu: Cpu,
         code: tuple[Instruction, ...],
+        slots: tuple[tuple[Value, Value], ...],
         columns: Value,
-        channels: Callable[[int], Value],
-        kept: Callable[[int], Value],
+        channels: _Table,
+        kept: _Table,
     ) -> None:
         self.b, self.cpu, self.code, self.columns = columns.b, cpu, code, columns
-        self.channels, self.kept = channels, kept
-        self.slots: list[Value] = []
-        self.uniform: dict[int, Value] = {}
+        self.slots, self.channels, self.kept = [_Table(*slot) for slot in slots], channels, kept
+        self.kept_count = sum(own.kept is not None for own in code)
+        self.fixed: dict[int, Value] = {}
+        self.by_row: dict[int, Value] = {}
         self.in_scratch: set[int] = set()
 
-    def compute_uniform(self, index: int) -> None:
-        own = self.code[index]
+    def compute_by_row(self, index: int) -> None:
+        own, b = self.code[index], self.b
+        self.by_row[index] = address = b.stack(4 * BLOCK_ROWS)
         if own.op == "slot":
-            loaded = self.b.load(self.slots[int(own.place)], _TYPES[own.dtype]).splat(_FEWEST_LANES)
-            self.uniform[index] = _as_float(loaded, own.dtype)
+            b.store(address, b.constant(1, F32).splat(BLOCK_ROWS))
+            with b.loop(self.count) as row:
+                stored = b.load(self.slots[int(own.place)].row(self.start + row), _TYPES[own.dtype])
+                b.store(address + row * 4, _as_float(stored, own.dtype))
         elif own.op in REDUCTIONS:
-            self.uniform[index] = self._reduced(own.op, own.operands[0])
+            b.store(address, self._reduced(own.op, own.operands[0]))
         else:
-            self.uniform[index] = _PRIMITIVES[own.op](self.cpu, *(self.uniform[x] for x in own.operands))
+            operands = (self.fixed.get(x) or b.load(self.by_row[x], F32, BLOCK_ROWS) for x in own.operands)
+            b.store(address, _PRIMITIVES[own.op](self.cpu, *operands))
 
-    def write(self, target: Value, dtype: str) -> None:
-        last, size = len(self.code) - 1, _size(dtype)
+    def write(self, target: _Table, dtype: str) -> None:
+        b, cpu, last, size = self.b, self.cpu, len(self.code) - 1, _size(dtype)
         if not self.code[last].varies:
-            store_first(self.cpu, target, _as_stored(self.uniform[last], dtype), self.b.constant(size))
+            with b.loop(self.count) as row:
+                values = _as_stored(self._value(last, _Place(row, row, 4, None), {}), dtype)
+                store_first(cpu, target.row(self.start + row), values, b.constant(size))
             return
+        with self._pass(), b.loop(self.count) as row:
+            for place in self._places(row, cpu.lanes):
+                address, values = target.row(self.start + row) + place.column * size, self._stored(last, place, dtype)
+                if place.count is None:
+                    b.store(address, values)
+                else:
+                    store_first(cpu, address, values, place.count * size)
 
-        def store(column: Value, values: Value, count: Value | None) -> None:
-            if count is None:
-                self.b.store(target + column * size, _as_stored(values, dtype))
-            else:
-                store_first(self.cpu, target + column * size, _as_stored(values, dtype), count * size)
-
-        self._sweep(last, (_UNROLLED * self.cpu.lanes, self.cpu.lanes), store)
+    def _stored(self, index: int, place: _Place, dtype: str) -> Value:
+        """Packing into bytes saturates anyway, which spares the last level its clamp."""
+        if self.code[index].op != "level" or _size(dtype) > 1:
+            return _as_stored(self._value(index, place, {}), dtype)
+        known: dict[int, Value] = {}
+        steps, zero_point = (self._value(operand, place, known) for operand in self.code[index].operands[:2])
+        levels, lanes = rounded(steps, rounded(zero_point, 128 * (dtype == "int8"))), self.cpu.lanes
+        vectors = [levels.part(at, lanes) for at in range(0, place.lanes, lanes)]
+        packed = [narrowed(self.cpu, vectors[at : at + 4]) for at in range(0, len(vectors), 4)]
+        return self.b.join(packed).part(0, place.lanes)
 
     def _reduced(self, op: str, operand: int) -> Value:
-        neutral, combine = _REDUCERS[op]
-        total = Variable(self.b.constant(neutral, F32).splat(SUM_LANES))
+        """Each row leaves a vector of partial results. Folding two in halves gives one with the halves of both."""
+        b, (neutral, combine), size = self.b, _REDUCERS[op], 4 * SUM_LANES
+        partial, blank = b.stack(BLOCK_ROWS * size), b.constant(neutral, F32).splat(SUM_LANES)
+        with b.when(self.count < BLOCK_ROWS), b.loop(BLOCK_ROWS) as row:
+            b.store(partial + row * size, blank.like(1.0))
+        with self._pass(), b.loop(self.count) as row:
+            total = Variable(blank)
+            for place in self._places(row, SUM_LANES):
+                values = self._value(operand, place, {})
+                if place.count is not None:
+                    values = first_lanes(place.count, SUM_LANES).where(values, neutral)
+                parts = [values.part(start, SUM_LANES) for start in range(0, values.lanes, SUM_LANES)]
+                if op != "sum" and len(parts) > 1:
+                    # Only a sum depends on the order, so the others keep the total out of most steps.
+                    parts = [reduce(lambda found, part: combine(part, found), parts, blank)]
+                for part in parts:
+                    total.value = combine(part, total.value)
+            b.store(partial + row * size, total.value)
+        vectors = [b.load(partial + row * size, F32, SUM_LANES) for row in range(BLOCK_ROWS)]
+        while len(vectors) > 1:
+            low, high = np.arange(2 * SUM_LANES).reshape(-1, 2, len(vectors) // 2).swapaxes(0, 1).reshape(2, -1)
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [combine(first.pick(low, second), first.pick(high, second)) for first, second in pairs]
+        return vectors[0]
 
-        def take(_: Value, values: Value, count: Value | None) -> None:
-            values = values if count is None else first_lanes(count, SUM_LANES).where(values, neutral)
-            parts = [values.part(start, SUM_LANES) for start in range(0, values.lanes, SUM_LANES)]
-            # Only a sum depends on the order, so the others keep the total out of most steps.
-            while op != "sum" and len(parts) > 1:
-                parts = [combine(parts[1], combine(parts[0], values.like(neutral).part(0, SUM_LANES))), *parts[2:]]
-            for part in parts:
-                total.value = combine(part, total.value)
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        self._stored_now: set[int] = set()
+        yield
+        self.in_scratch |= self._stored_now
 
-        self._sweep(operand, (max(_UNROLLED * self.cpu.lanes, 2 * SUM_LANES), SUM_LANES), take)
-        folded = total.value
-        while folded.lanes > _FEWEST_LANES:
-            folded = combine(folded.part(0, folded.lanes // 2), folded.part(folded.lanes // 2, folded.lanes // 2))
-        folded = combine(folded, folded.pick((2, 3, 0, 1)))
-        return combine(folded, folded.pick((1, 0, 3, 2)))
-
-    def _sweep(self, result: int, widths: tuple[int, int], use: Callable[[Value, Value, Value | None], None]) -> None:
-        """Hands on a row's values in wide vectors, then narrow ones, then one of which only `count` lanes are real."""
-        b, (wide, narrow), stored = self.b, widths, set[int]()
-        spread = {(index, lanes): own.pick([0] * lanes) for index, own in self.uniform.items() for lanes in widths}
-
-        def step(column: Value, lanes: int, count: Value | None) -> None:
-            values = {index: spread[index, lanes] for index in self.uniform}
-            use(column, self._vector(result, values, column, lanes, count, stored), count)
-
-        start = b.constant(0)
-        for lanes in (wide, narrow):
+    def _places(self, row: Value, narrow: int) -> Iterator[_Place]:
+        """The loops over a row: wide vectors, then narrow ones, then the rest."""
+        b, start = self.b, self.b.constant(0)
+        wide = (vectors * self.cpu.lanes for vectors in (_WIDEST, _WIDE)[not self.cpu.has_masks :])
+        for lanes in dict.fromkeys((*wide, narrow)):
             end = self.columns & -lanes
             with b.when(start < end), b.loop(end - start, lanes) as column:
-                step(start + column, lanes, None)
+                yield _Place(row, start + column, lanes, None)
             start = end
         with b.when(start < self.columns):
-            step(start, narrow, self.columns - start)
-        self.in_scratch |= stored
+            yield _Place(row, start, narrow, self.columns - start)
 
-    def _vector(
-        self, index: int, values: dict[int, Value], column: Value, lanes: int, count: Value | None, stored: set[int]
-    ) -> Value:
-        own, b = self.code[index], self.b
-        if index in values:
-            return values[index]
+    def _value(self, index: int, place: _Place, known: dict[int, Value]) -> Value:
+        if index not in known:
+            known[index] = self._computed(index, place, known)
+        return known[index]
+
+    def _computed(self, index: int, place: _Place, known: dict[int, Value]) -> Value:
+        own, b, (row, column, lanes, count) = self.code[index], self.b, place
+        if index in self.fixed:
+            return self.fixed[index].pick([0] * lanes)
+        if index in self.by_row:
+            return b.load(self.by_row[index] + row * 4, F32).splat(lanes)
         if own.op == "slot":
-            address, kind = self.slots[int(own.place)] + column * _size(own.dtype), _TYPES[own.dtype]
-            whole = count is None or kind == I8
-            loaded = b.load(address, kind, lanes) if whole or count is None else load_first(address, lanes, count, kind)
-            value = _as_float(loaded, own.dtype)
-        elif own.op == "channel":
-            value = b.load(self.channels(int(own.place)) + column * 4, F32, lanes)
-        elif own.kept is not None and index in self.in_scratch:
-            value = b.load(self.kept(own.kept) + column * 4, F32, lanes)
-        else:
-            operands = [self._vector(operand, values, column, lanes, count, stored) for operand in own.operands]
-            value = _PRIMITIVES[own.op](self.cpu, *operands)
-            if own.kept is not None:
-                b.store(self.kept(own.kept) + column * 4, value)
-                stored.add(index)
-        values[index] = value
+            address = self.slots[int(own.place)].row(self.start + row) + column * _size(own.dtype)
+            kind = _TYPES[own.dtype]
+            loaded = b.load(address, kind, lanes) if count is None or kind == I8 else load_first(address, lanes, count, kind)
+            return _as_float(loaded, own.dtype)
+        if own.op == "channel":
+            return b.load(self.channels.row(int(own.place)) + column * 4, F32, lanes)
+        address = self.kept.row(row * self.kept_count + (own.kept or 0)) + column * 4
+        if index in self.in_scratch:
+            return b.load(address, F32, lanes)
+        value = _PRIMITIVES[own.op](self.cpu, *(self._value(operand, place, known) for operand in own.operands))
+        if own.kept is not None:
+            b.store(address, value)
+            self._stored_now.add(index)
         return value
 
 
@@ -203,6 +257,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "max": lambda _, x, y: x.at_least(y),
     "min": lambda _, x, y: x.at_most(y),
     "if negative": lambda _, x, then, otherwise: (x < 0.0).where(then, otherwise),
+    "level": lambda _, x, zero, low, high: x.at_least(low - zero).at_most(high - zero) + ROUNDER + (zero - ROUNDER),
     "as exponent": lambda _, x: (x.view(I32) << 23).view(F32),
 }
 _REDUCERS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {

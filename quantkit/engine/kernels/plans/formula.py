@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.formula import Instruction, map_floats
+from quantkit.engine.kernels.code.formula import BLOCK_ROWS, Instruction, map_floats
 from quantkit.engine.kernels.plans.calls import (
     Call,
     KernelPlan,
@@ -94,7 +94,8 @@ class _Calls:
         table = np.array([np.resize(values, width) for values in channels], np.float32)
         self.scalars, self.channels, self.pitch = constant(np.array(scalars, np.float32)), constant(table), 4 * width
         self.has_channels = bool(channels)
-        self.kept = scratch(self.pitch * sum(own.kept is not None for own in self.code))
+        kept_rows = min(prod(self.shape[:3]), BLOCK_ROWS) * sum(own.kept is not None for own in self.code)
+        self.kept = scratch(self.pitch * kept_rows)
 
     def region(self, region: Region) -> list[Call]:
         pixels, channels = region
