@@ -164,9 +164,7 @@ def dynamic_quantizer(site: FloatNode) -> list[Step]:
         extreme("least", "min", least),
         extreme("largest", "max", largest),
         site.mapped(step_size, [least, largest], output=scale),
-        site.mapped(
-            lambda low, s: apply("level", low * -1 / s, 0, 0, 255), [least, scale], output=zero_point
-        ),
+        site.mapped(lambda low, s: apply("level", low * -1 / s, 0, 0, 255), [least, scale], output=zero_point),
         site.mapped(quantized, [x, scale, zero_point], output=y),
     ]
 

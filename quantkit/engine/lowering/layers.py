@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -19,9 +20,11 @@ from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution, Kind, Output
-from quantkit.engine.ops.operator import Shape, require, supported
+from quantkit.engine.ops.floats import FloatMap
+from quantkit.engine.ops.formula import Formula, apply
+from quantkit.engine.ops.operator import Shape, UnsupportedError, require, supported
 from quantkit.engine.ops.window import Window
-from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Operation, Tensor
+from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Kernel, Operation, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input, sole_consumer
 from quantkit.numerics.affine import Affine, Array
 
@@ -42,6 +45,11 @@ class _Ending:
 def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int) -> _Ending:
     """An Add of one constant a channel is a bias. Without a quantizer the output is float32."""
     value = node.outputs[0]
+    if _has_computed_zero_point(state, node):
+        reader = sole_consumer(value)
+        if reader is None or not is_op(reader, "Cast") or attribute(reader, "to") != ir.DataType.FLOAT:
+            raise UnsupportedError("Its zero point is computed at run time, and its sums are needed as integers.")
+        return _Ending(reader.outputs[0], (reader,), (), "float32")
     if node.op_type.endswith("Integer"):
         return _Ending(value, (), (), "int32")
     nodes: tuple[ir.Node, ...] = ()
@@ -62,11 +70,21 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
     return _Ending(value, nodes, tuple(biases), "float32")
 
 
+def _has_computed_zero_point(state: Lowering, node: ir.Node) -> bool:
+    """Whether this is an ...Integer layer behind a DynamicQuantizeLinear, or the like."""
+    value = optional_input(node, 2)
+    return (
+        node.op_type.endswith("Integer") and value in state.tensors and state.tensors[value].known_shape in ((), (1,))
+    )
+
+
 def _input(state: Lowering, node: ir.Node) -> Quantized:
     held = operand(state, node.inputs[0])
     supported(held.is_integer == node.op_type.endswith("Integer"), "Its input is not quantized.")
     if not held.is_integer:
         return held
+    if _has_computed_zero_point(state, node):
+        return Quantized(held.levels, Affine(1.0, held.affine.levels[0] + 128, held.affine.dtype))
     zero_point = zero_point_of(state.constants, optional_input(node, 2))
     supported(zero_point.size == 1, "Its input has several zero points.")
     return Quantized(held.levels, Affine(1.0, int(zero_point.item()), held.affine.dtype))
@@ -89,7 +107,7 @@ def _configure(
 
     def build() -> Convolution:
         constants = state.constants
-        weights = integer_weights(constants, node) if ending.output == "int32" else weights_of(constants, node)
+        weights = integer_weights(constants, node) if node.op_type.endswith("Integer") else weights_of(constants, node)
         weights, bias = with_bias(constants, ending.biases, affine, weights, ending.output == "float32")
         groups = attribute(node, "group", 1)
         return make(shared, weights, bias, ending.output, window, groups, ending.clamp, state.rounding)
@@ -98,24 +116,38 @@ def _configure(
     return layer
 
 
-def _define(state: Lowering, ending: _Ending, result: Tensor) -> None:
+def _define(state: Lowering, node: ir.Node, ending: _Ending, result: Tensor) -> None:
     state.taken_in.update(ending.nodes)
+    if _has_computed_zero_point(state, node):
+        result = _recentred(state, node, result)
     if isinstance(ending.output, Affine):
         state.define(ending.value, Quantized(result, ending.output, ending.clamp))
     else:
         state.tensors[ending.value] = result
 
 
+def _recentred(state: Lowering, node: ir.Node, sums: Tensor) -> Tensor:
+    """The layer took the middle level for the zero point. Below 2^24 this gives the true sums exactly."""
+    layer, zero_point = cast(Convolution, state.operators[node]), state.tensors[required_input(node, 2)]
+    shift = Formula.input(1) - layer.input.zero_point
+    formula = apply("fma", shift, Formula.constant(-layer.weight_totals), Formula.input(0))
+    operator = FloatMap(formula, ("float32", layer.input.dtype, "float32"))
+    action = Operation.of(operator, NEEDS_NHWC if is_op(node, "ConvInteger") else NEEDS_ORIGINAL)
+    return state.add(name_of(node), action, [sums, zero_point], sums.shape, "float32")
+
+
 def conv(state: Lowering, node: ir.Node) -> None:
     shape, (channels, *sizes) = state.shape(node.inputs[0]), _weight_shape(state, node)
     window = window_of(node, tuple(sizes[1:]), shape)
     ending = _ending(state, node, channels, 1, len(shape))
+    padded_at_run_time = any(window.pads) and _has_computed_zero_point(state, node)
+    supported(not padded_at_run_time, "Its padding holds a zero point that is computed at run time.")
     if node.inputs[0] in state.by_channel and sizes[0] == 1:
         _depthwise_by_channel(state, node, window, ending)
     elif not _as_table(state, node, window, ending):
         held = _input(state, node)
         layer = _configure(state, node, held.affine, window, ending)
-        _define(state, ending, state.add_image_operator(node, layer, held.levels))
+        _define(state, node, ending, state.add_image_operator(node, layer, held.levels))
 
 
 def _depthwise_by_channel(state: Lowering, node: ir.Node, window: Window, ending: _Ending) -> None:
@@ -127,7 +159,7 @@ def _depthwise_by_channel(state: Lowering, node: ir.Node, window: Window, ending
         levels = add_padding(state, name_of(node), levels, widths, affine.zero_point.astype(affine.dtype), 1)
         window = replace(window, pads=(0, 0, 0, 0))
     layer = _configure(state, node, affine, window, ending)
-    _define(state, ending, state.add_image_operator(node, layer, levels))
+    _define(state, node, ending, state.add_image_operator(node, layer, levels))
 
 
 def _as_table(state: Lowering, node: ir.Node, window: Window, ending: _Ending) -> bool:
@@ -140,7 +172,7 @@ def _as_table(state: Lowering, node: ir.Node, window: Window, ending: _Ending) -
         return False
     layer = _configure(state, node, held.affine, window, ending)
     look_up = LookUp(look_up.source, 1, partial(_at_each_level, layer), (look_up,))
-    _define(state, ending, add_table(state, ending.value, look_up, ending.output))
+    _define(state, node, ending, add_table(state, ending.value, look_up, ending.output))
     return True
 
 
@@ -156,7 +188,7 @@ def conv_transpose(state: Lowering, node: ir.Node) -> None:
     ending = _ending(state, node, per_group * attribute(node, "group", 1), 1, len(shape))
     make = partial(ConvTranspose, output_padding=(0, 0, *attribute(node, "output_padding", ()))[-2:])
     layer = _configure(state, node, held.affine, window, ending, make)
-    _define(state, ending, state.add_image_operator(node, layer, held.levels))
+    _define(state, node, ending, state.add_image_operator(node, layer, held.levels))
 
 
 def fully_connected(state: Lowering, node: ir.Node) -> None:
@@ -172,4 +204,4 @@ def fully_connected(state: Lowering, node: ir.Node) -> None:
     rows = prod(leading), 1, 1, depth
     kernel = Kernel(layer, (rows, layer.output_shape(rows)))
     action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
-    _define(state, ending, state.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))
+    _define(state, node, ending, state.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))

@@ -86,3 +86,17 @@ def test_outputs_that_are_the_same_bytes_share_no_memory():
     check(model, feed)
     y, z, same = Engine(model, 1).run(None, feed)
     assert not np.shares_memory(y, z) and not np.shares_memory(same, feed["x"])
+
+
+@pytest.mark.parametrize("layer", ["MatMulInteger(q, levels, z, offset)", "ConvInteger(q, filters, z)"])
+def test_layers_behind_a_dynamic_quantizer_run_in_integers(layer):
+    text = f"""(float[2, 4, 5, 20] x) => (float[] y) {{
+        q, s, z = DynamicQuantizeLinear(x)  sums = {layer}  a = Cast<to=1>(sums)
+        scales = Mul(s, two)  b = Mul(a, scales)  y = Add(b, two)
+    }}"""
+    rng = np.random.default_rng(0)
+    levels, filters = rng.integers(0, 256, (20, 7), np.uint8), rng.integers(0, 99, (3, 4, 2, 2), np.uint8)
+    model = qdq_model(text, levels=levels, filters=filters, offset=np.uint8(120), two=np.float32(2))
+    for low, high in ((-1, 3), (2, 3), (-3, -2), (0, 0)):
+        found = check(model, {"x": rng.uniform(low, high, (2, 4, 5, 20)).astype(np.float32)})
+        assert (len(found.layers), sessions(found)) == (1, 0)

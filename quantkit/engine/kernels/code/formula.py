@@ -217,7 +217,9 @@ class _Block:
         if own.op == "slot":
             address = self.slots[int(own.place)].row(self.start + row) + column * _size(own.dtype)
             kind = _TYPES[own.dtype]
-            loaded = b.load(address, kind, lanes) if count is None or kind == I8 else load_first(address, lanes, count, kind)
+            loaded = (
+                b.load(address, kind, lanes) if count is None or kind == I8 else load_first(address, lanes, count, kind)
+            )
             return _as_float(loaded, own.dtype)
         if own.op == "channel":
             return b.load(self.channels.row(int(own.place)) + column * 4, F32, lanes)
