@@ -6,9 +6,11 @@ import numpy as np
 
 from quantkit.engine.lowering import float_formulas
 from quantkit.engine.lowering.float_node import FloatNode
+from quantkit.engine.lowering.products import stacked
 from quantkit.engine.lowering.windows import window_of
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMatMul, FloatMean
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMean
 from quantkit.engine.ops.operator import Operator, Shape, supported
+from quantkit.engine.ops.products import FloatMatMul
 from quantkit.engine.ops.window import Window
 from quantkit.engine.plan import (
     NEEDS_NHWC,
@@ -57,13 +59,8 @@ def matrix_product(site: FloatNode) -> list[Step]:
 
 
 def _product(site: FloatNode, left: Tensor, right: Tensor) -> list[Step]:
-    supported(min(len(left.shape), len(right.shape)) > 1, "It multiplies by a vector.")
-    batch, shapes = site.output.shape[:-2], []
-    for x in (left, right, site.output):
-        own = (1,) * (len(batch) + 2 - len(x.shape)) + x.shape
-        supported(prod(own[1:-2]) in (1, prod(batch[1:])), "It broadcasts over more than two axes.")
-        shapes.append((prod(own[:-2][:1]), prod(own[1:-2]), *own[-2:]))
-    return _step(site, FloatMatMul(), NEEDS_ORIGINAL, [left, right], tuple(shapes))
+    operator, shapes = FloatMatMul(), stacked(left.shape, right.shape)
+    return _step(site, operator, NEEDS_ORIGINAL, [left, right], (*shapes, operator.output_shape(*shapes)))
 
 
 def mean(site: FloatNode) -> list[Step]:

@@ -55,12 +55,14 @@ class Rearrangement:
         return CONVERSION_COST if self.dtype == "float32" else 2 * CONVERSION_COST
 
     def _gathers_channels(self, offsets: list[Array]) -> bool:
-        """Whether short rows of levels each give one row, or longer ones do so without runs to copy."""
+        """Whether short rows of levels each give one row, or longer ones do so without runs to copy or transpose."""
         row = prod(map(len, offsets[self._untouched_axes(offsets) :]))
-        return self.dtype != "float32" and row <= (_SHORT_ROW if _run(offsets) >= _SHORT_RUN else _LONGEST_ROW)
+        in_blocks = _run(offsets) >= _SHORT_RUN or (len(offsets[-1]) >= _SHORT_RUN <= _run(offsets[:-1] or offsets))
+        return self.dtype != "float32" and row <= (_SHORT_ROW if in_blocks else _LONGEST_ROW)
 
     def _gather(self, offsets: list[Array]) -> Kernel:
         """The columns are the innermost axes for as far as their stride stays the same."""
+        offsets = _factored(offsets)
         inner = _even_axes(offsets)
         rows, columns = outer_sum([np.zeros(1, int), *offsets[:inner]]), outer_sum(offsets[inner:])
         operator = Gather(self.dtype, rows + columns.min(), columns - columns.min())
@@ -109,6 +111,14 @@ def _strided_runs(offsets: list[Array]) -> list[tuple[int, int]] | None:
     return runs
 
 
+def _factored(offsets: list[Array]) -> list[Array]:
+    """The last axis as two, if it is made of equal runs, as where the heads of an attention are joined."""
+    *outer, last = offsets
+    run = int(np.argmax(np.diff(last) != 1)) + 1 if len(last) > 1 else 1
+    parts = [last[::run], np.arange(run)]
+    return [*outer, *parts] if run >= _SHORT_RUN and np.array_equal(outer_sum(parts), last) else offsets
+
+
 def _even_axes(offsets: list[Array]) -> int:
     """The first of the innermost axes that make one run of one stride, or the last real axis if that is uneven."""
     last = max((index for index, axis in enumerate(offsets) if len(axis) > 1), default=0)
@@ -117,6 +127,7 @@ def _even_axes(offsets: list[Array]) -> int:
 
 def _run(offsets: list[Array]) -> int:
     """How many values on end are neighbours in the source too."""
+    offsets = _factored(offsets)
     runs = _strided_runs(offsets[_even_axes(offsets) :])
     return runs[0][0] if runs and runs[0][1] == 1 else 1
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering import elementwise, images, layers, movement, quantizers
+from quantkit.engine.lowering import elementwise, images, layers, movement, products, quantizers
 from quantkit.engine.lowering.floats import add_float_node, fold_from_shapes
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering
@@ -39,7 +39,7 @@ RULES: dict[str, Rule] = {
     "GlobalAveragePool": images.average_pool,
     "GlobalMaxPool": images.max_pool,
     "Identity": movement.identity,
-    "MatMul": layers.fully_connected,
+    "MatMul": products.mat_mul,
     "MatMulInteger": layers.fully_connected,
     "MaxPool": images.max_pool,
     "Pad": movement.pad,

@@ -14,7 +14,6 @@ from quantkit.engine.ops.formula import REDUCTIONS, Formula
 from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
-from quantkit.numerics.rounding import fma
 
 MAP_TYPES = ("float32", "uint8", "int8", "uint16", "int16")
 
@@ -88,24 +87,6 @@ class FloatMap:
 
     def reference(self, *inputs: Array) -> Array:
         return self.formula.evaluate(inputs).astype(self.types[-1])
-
-
-@dataclass(frozen=True)
-class FloatMatMul:
-    """Matrices that broadcast along the first two axes. A sum takes one fused multiply-add for each term."""
-
-    types = ("float32", "float32", "float32")
-
-    def output_shape(self, *shapes: Shape) -> Shape:
-        left, right = map(image_shape, shapes)
-        require(left[3] == right[2] > 0, f"Shapes {list(left)} and {list(right)} cannot be multiplied.")
-        return *np.broadcast_shapes(left[:2], right[:2]), left[2], right[3]
-
-    def reference(self, *inputs: Array) -> Array:
-        (left, right), sums = inputs, np.zeros((), np.float32)
-        for index in range(left.shape[3]):
-            sums = fma(left[..., index, None], right[..., None, index, :], sums)
-        return sums
 
 
 @dataclass(frozen=True, eq=False)

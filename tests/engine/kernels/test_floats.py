@@ -3,12 +3,14 @@ import pytest
 
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops import functions
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMatMul, FloatMean
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMean
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.movement import Gather
+from quantkit.engine.ops.products import FloatMatMul, MatMul
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine
 from tests.engine.kernels.harness import (
+    affine,
     check_kernel,
     every_cpu,
     levels,
@@ -43,9 +45,20 @@ def test_mean_product_concat_and_gather(cpu):
         check_kernel(FloatMean(), [x], cpu, threads)
         right = reals(rng, pick(rng, 1, 2), pick(rng, 1, 3), x.shape[3], pick(rng, 5, 64, 81))
         check_kernel(FloatMatMul(), [x, right], cpu, threads)
+        product = MatMul(affine(rng), pick(rng, affine(rng), Affine(0.5, 0, "int8")))
+        check_kernel(
+            product,
+            [levels(rng, x.shape, product.left.dtype), levels(rng, right.shape, product.right.dtype)],
+            cpu,
+            threads,
+        )
         rows = x.reshape(-1, 1, 1, x.shape[3])
         check_kernel(FloatConcat((None, reals(rng, len(rows), 3), None)), [rows, rows[..., :2] * 2], cpu, threads)
-        places = np.arange(x.size).reshape(x.shape).transpose(pick(rng, (0, 1, 3, 2), (2, 0, 1, 3), (3, 2, 1, 0)))
+        places = (
+            np.arange(x.size)
+            .reshape(x.shape)
+            .transpose(pick(rng, (0, 1, 3, 2), (2, 0, 1, 3), (3, 2, 1, 0), (0, 2, 3, 1)))
+        )
         gather = places[..., 0].ravel(), places[0, 0, 0]
         for values in (x, x.view(np.uint8)[..., ::4]):
             check_kernel(Gather(values.dtype.name, *gather), [values.copy()], cpu, threads)
@@ -68,11 +81,11 @@ def test_formulas_with_any_broadcast(cpu):
 @every_cpu
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 def test_rows_that_are_reduced_between_quantizers(cpu, dtype):
-    rng, affine = np.random.default_rng(4), Affine(0.02, 3, dtype)
+    rng, own = np.random.default_rng(4), Affine(0.02, 3, dtype)
     for columns in (1, 5, 16, 40, 197):
-        real, x = functions.dequantized(X, affine), levels(rng, (2, 1, 7, columns), dtype)
+        real, x = functions.dequantized(X, own), levels(rng, (2, 1, 7, columns), dtype)
         rows = functions.standardized(real, columns, 1e-5) + functions.softmax(real)
-        check_kernel(FloatMap(functions.quantized(rows, affine, False), (dtype, dtype)), [x], cpu, 2)
+        check_kernel(FloatMap(functions.quantized(rows, own, False), (dtype, dtype)), [x], cpu, 2)
         check_kernel(FloatMap(apply("least", real), (dtype, "float32")), [x], cpu, 2)
 
 

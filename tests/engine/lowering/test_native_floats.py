@@ -100,3 +100,10 @@ def test_layers_behind_a_dynamic_quantizer_run_in_integers(layer):
     for low, high in ((-1, 3), (2, 3), (-3, -2), (0, 0)):
         found = check(model, {"x": rng.uniform(low, high, (2, 4, 5, 20)).astype(np.float32)})
         assert (len(found.layers), sessions(found)) == (1, 0)
+
+
+def test_attention_in_integers():
+    heads = """c = QDQ<2, -4>(b)  d = Transpose<perm=[0, 1, 3, 2]>(b)  e = QDQ<1, 100>(d)  f = MatMul(c, e)
+        g = Relu(f)  h = QDQ<0, 0>(g)  i = MatMul(h, c)  j = Transpose<perm=[0, 2, 1, 3]>(i)  y = Reshape(j, across)"""
+    found = steps(check(behind_a_layer(heads)))
+    assert (found["MatMul"], found["matmul"]) == (2, 0)

@@ -89,12 +89,12 @@ class _Table(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Lanes of one row of the block, of which only `count` are real if that is given."""
+    """Lanes of one row of the block, of which only the first `real` exist if that is given."""
 
     row: Value
     column: Value
     lanes: int
-    count: Value | None
+    real: Value | None
 
 
 class _Block:
@@ -143,10 +143,10 @@ class _Block:
         with self._pass(), b.loop(self.count) as row:
             for place in self._places(row, cpu.lanes):
                 address, values = target.row(self.start + row) + place.column * size, self._stored(last, place, dtype)
-                if place.count is None:
+                if place.real is None:
                     b.store(address, values)
                 else:
-                    store_first(cpu, address, values, place.count * size)
+                    store_first(cpu, address, values, place.real * size)
 
     def _stored(self, index: int, place: _Place, dtype: str) -> Value:
         """Packing into bytes saturates anyway, which spares the last level its clamp."""
@@ -169,8 +169,8 @@ class _Block:
             total = Variable(blank)
             for place in self._places(row, SUM_LANES):
                 values = self._value(operand, place, {})
-                if place.count is not None:
-                    values = first_lanes(place.count, SUM_LANES).where(values, neutral)
+                if place.real is not None:
+                    values = first_lanes(place.real, SUM_LANES).where(values, neutral)
                 parts = [values.part(start, SUM_LANES) for start in range(0, values.lanes, SUM_LANES)]
                 if op != "sum" and len(parts) > 1:
                     # Only a sum depends on the order, so the others keep the total out of most steps.

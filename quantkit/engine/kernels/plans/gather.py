@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.floats import copy_runs, transpose_floats
+from quantkit.engine.kernels.code.floats import block_side, copy_runs, interleave_floats, transpose_runs
 from quantkit.engine.kernels.plans.calls import (
     Call,
     KernelPlan,
@@ -24,6 +24,8 @@ from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.floats import FloatConcat
 from quantkit.engine.ops.movement import Gather
 from quantkit.numerics.affine import Array
+
+_MOST_PLANES = 8
 
 
 def plan_gather(operator: Gather, step: Step, machine: Machine) -> KernelPlan:
@@ -58,20 +60,23 @@ def copied(cpu: Cpu, target: Rows, source: Span, rows: Array, columns: Array, si
         yield _runs(cpu, target, source, (rows + columns[0]) * size, len(columns) * size)
         return
     offsets, starts = Offsets(columns * size), [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
-    if size != 4 or min(len(columns), *np.diff(starts)) < cpu.lanes:
+    counts, side = np.diff(starts).tolist(), block_side(cpu, size)
+    few_planes = size == 4 and len(columns) <= _MOST_PLANES and target.pitch == 4 * len(columns)
+    if min(counts) < side or (len(columns) < side and not few_planes):
         yield gather(cpu, target.span, source, Offsets(rows * size), offsets, size, target.pitch)
         return
-    for start, count in zip(starts, np.diff(starts).tolist(), strict=False):
-        yield call(
-            transpose_floats,
-            cpu,
-            source=source.at(int(rows[start]) * size).holding(offsets.reach() + count * size),
-            column_offsets=offsets.span,
-            rows=count,
-            columns=len(columns),
-            target=target.at(start).holding(count, len(columns) * size),
-            pitch=target.pitch,
-        )
+    for start, count in zip(starts, counts, strict=False):
+        origin = source.at(int(rows[start]) * size).holding(offsets.reach() + count * size)
+        own: dict[str, Span | int] = {
+            "source": origin,
+            "rows": count,
+            "target": target.at(start).holding(count, len(columns) * size),
+        }
+        if len(columns) < side:
+            yield call(interleave_floats, cpu, len(columns), plane_offsets=offsets.span, **own)
+        else:
+            sizes = {"columns": len(columns), "pitch": target.pitch}
+            yield call(transpose_runs, cpu, size, column_offsets=offsets.span, **own, **sizes)
 
 
 def _runs(cpu: Cpu, target: Rows, source: Span, starts: Array, size: int) -> Call:

@@ -1,51 +1,109 @@
-"""Products of two activations. Each panel of the right matrix is copied to scratch, where it is aligned and padded."""
+"""Products of two activations. Each panel of the right matrix is packed into scratch just before it is used."""
 
 from itertools import product
 from math import prod
 
 import numpy as np
 
-from quantkit.engine.kernels.code.floats import multiply_matrices
-from quantkit.engine.kernels.plans.calls import KernelPlan, Machine, Task, call, readable, scratch, writable
+from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
+from quantkit.engine.kernels.code.products import multiply_matrices, pack_levels, sum_rows
+from quantkit.engine.kernels.plans.calls import (
+    Call,
+    KernelPlan,
+    Machine,
+    Span,
+    Task,
+    call,
+    constant,
+    readable,
+    scratch,
+    terms,
+    writable,
+)
 from quantkit.engine.kernels.plans.gather import copied
+from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.panels import tile_rows
 from quantkit.engine.kernels.plans.rows import Rows
-from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, split
 from quantkit.engine.kernels.steps import Step
-from quantkit.engine.ops.floats import FloatMatMul
+from quantkit.engine.ops.products import FloatMatMul, MatMul
 
 
-def plan_product(operator: FloatMatMul, step: Step, machine: Machine) -> KernelPlan:
+def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -> KernelPlan:
     """A task is one band of rows of one matrix."""
     (left, right), y, cpu = step.inputs, step.output, machine.cpu
     (*batch, rows, columns), depth = y.shape, left.shape[3]
+    product_of = _IntegerProduct(operator, cpu, depth) if isinstance(operator, MatMul) else _FloatProduct(cpu, depth)
     panels = split(columns, ceil_div(columns, len(cpu.tile_rows) * cpu.lanes), cpu.lanes)
-    threads = machine.threads_for(prod(y.shape) * depth / cpu.lanes / 2)
+    threads = machine.threads_for(prod(y.shape) / cpu.lanes * product_of.steps * product_of.dot.cycles)
     bands, tasks = split(rows, 1 if prod(batch) % threads == 0 else threads), []
     for (number, place), band in product(enumerate(np.ndindex(*batch)), bands):
         first, second = (int(np.ravel_multi_index(place, x.shape[:2], mode="clip")) for x in (left, right))
-        source = Rows(readable(left), 4 * depth).at(first * rows + band.start)
-        task: Task = []
+        source = Rows(readable(left), left.pixel_size).at(first * rows + band.start)
+        matrix = Rows(readable(right), right.pixel_size).at(second * depth)
+        task, row_terms = product_of.row_terms(source, len(band))
         for panel in panels:
-            pitch, vectors = 4 * round_up(len(panel), cpu.lanes), ceil_div(len(panel), cpu.lanes)
-            packed, starts = Rows(scratch(depth * pitch), pitch), (second * depth + np.arange(depth)) * columns
-            target = Rows(writable(y), 4 * columns).at(number * rows + band.start, 4 * panel.start)
-            task += copied(cpu, packed, readable(right), starts, np.array(panel), 4)
+            vectors = ceil_div(len(panel), cpu.lanes)
+            packed = Rows(scratch((product_of.steps + 1) * vectors * cpu.width, scratch(4 * rows)), vectors * cpu.width)
+            target = Rows(writable(y), y.pixel_size).at(number * rows + band.start, 4 * panel.start)
             multiplying = call(
                 multiply_matrices,
                 cpu,
+                product_of.dot,
+                isinstance(operator, MatMul),
                 tile_rows(cpu.tile_rows[vectors - 1], len(band)),
                 vectors,
-                left=source.holding(len(band), source.pitch),
+                left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
                 left_pitch=source.pitch,
-                right=packed.holding(depth, pitch),
-                right_pitch=pitch,
+                panel=packed.span,
                 target=target.holding(len(band), 4 * len(panel)),
                 target_pitch=target.pitch,
                 rows=len(band),
-                depth=depth,
+                steps=product_of.steps,
                 size=4 * len(panel),
+                row_terms=row_terms,
+                scale=product_of.scale,
             )
-            task.append(multiplying)
+            task += [*product_of.packing(packed, matrix, panel), multiplying]
         tasks.append(task)
-    return KernelPlan("float32 product", [tasks])
+    return KernelPlan(f"product, {product_of.dot.name}", [tasks])
+
+
+class _FloatProduct:
+    scale = 0
+
+    def __init__(self, cpu: Cpu, depth: int) -> None:
+        self.cpu, self.dot, self.steps = cpu, FMA if cpu.has_fma else FMA_IN_DOUBLE, depth
+
+    def row_terms(self, source: Rows, rows: int) -> tuple[Task, int]:
+        return [], 0
+
+    def packing(self, packed: Rows, matrix: Rows, panel: range) -> list[Call]:
+        return list(
+            copied(self.cpu, packed, matrix.span, np.arange(self.steps) * (matrix.pitch // 4), np.array(panel), 4)
+        )
+
+
+class _IntegerProduct:
+    """With b less 128, sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a) + depth * za * zb."""
+
+    def __init__(self, operator: MatMul, cpu: Cpu, depth: int) -> None:
+        self.cpu, self.depth, self.dot = cpu, depth, next(dot for dot in cpu.dots if not dot.sums_in_int16)
+        self.steps, self.scale = ceil_div(depth, self.dot.depth), terms(operator.scale)
+        left, right = (stored(own.zero_point, own.dtype) for own in (operator.left, operator.right))
+        self.right_zero = right - 128
+        self.terms = terms(-left - self.dot.input_offset, depth * left * self.right_zero)
+
+    def row_terms(self, source: Rows, rows: int) -> tuple[Task, Span]:
+        if not self.right_zero:
+            return [], constant(np.zeros(rows, np.int32))
+        held, sums = source.holding(rows, self.depth + self.cpu.width), scratch(4 * rows)
+        sizes = {"rows": rows, "depth": self.depth, "factor": -self.right_zero}
+        return [call(sum_rows, self.cpu, source=held, target=sums, **sizes)], sums
+
+    def packing(self, packed: Rows, matrix: Rows, panel: range) -> list[Call]:
+        source = matrix.at(0, panel.start).holding(self.depth, len(panel) + self.cpu.lanes)
+        sizes = {"pitch": matrix.pitch, "depth": self.depth, "size": packed.pitch}
+        target = packed.holding(self.steps + 1, packed.pitch)
+        return [call(pack_levels, self.cpu, self.dot, source=source, panel=target, terms=self.terms, **sizes)]

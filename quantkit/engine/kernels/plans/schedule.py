@@ -24,10 +24,11 @@ from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMatMul, FloatMean
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMean
 from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.products import FloatMatMul, MatMul
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
 
@@ -41,6 +42,7 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     FloatMean: plan_float_mean,
     Gather: plan_gather,
     GatherChannels: plan_channel_gather,
+    MatMul: plan_product,
     MaxPool: plan_pool,
     Pad: plan_pad,
     Quantize: plan_quantize,
