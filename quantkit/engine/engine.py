@@ -18,7 +18,7 @@ from quantkit.engine.lowering.weights_only import pack_nibbles
 from quantkit.engine.runtime import plan_cache
 from quantkit.engine.runtime.executable import Executable
 from quantkit.engine.runtime.feeds import FeedChecker, TensorInfo
-from quantkit.engine.runtime.planning import make_runner, plan_for
+from quantkit.engine.runtime.planning import can_stack, make_runner, plan_for
 from quantkit.engine.runtime.runners import Runner, Workers
 from quantkit.engine.runtime.watching import side_model
 from quantkit.errors import OptionError, suggestion
@@ -58,6 +58,7 @@ class Engine:
         self._model = model = load(path_or_model)
         own = [name_of(value) for value in model.graph.outputs]
         self._outputs = _described(model.graph, own if outputs is None else outputs)
+        self._names = [info.name for info in self._outputs]
         spell_as_qdq(model)
         inner = list(dict.fromkeys(info.name for info in self._outputs if info.name not in own))
         copy = model.clone() if inner else None
@@ -68,7 +69,8 @@ class Engine:
         self._source = Source(model, list(model.graph.outputs), self.options, {})
         if self.adapter and not self._source.has_integer_work:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
-        self._workers = Workers(self.options.threads or available_cores())
+        self.threads = self.options.threads or available_cores()
+        self._workers = Workers(self.threads)
         self._plans = plan_cache.PlanCache()
         self._watcher = None
         if copy is not None:
@@ -91,15 +93,24 @@ class Engine:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         """The named outputs, or all of them, as new arrays. `run_options` is there for onnxruntime's signature."""
-        names = self._checked_names(output_names)
-        feed = self._checker.arrays(input_feed)
-        key = tuple(getattr(array, "shape", None) for array in feed.values()), self._digest(feed)
+        names = self._names if output_names is None else self._checked_names(output_names)
+        feed, key = self._checker.arrays(input_feed)
+        if self._parameters:
+            key += self._digest(feed)
         results = (self._plans.get(key) or self._new_runner(key, feed)).run(feed)
         if self._watcher is not None:
             results |= self._watcher._by_name({**feed, **results})
-        if len(set(names)) < len(names):
-            return [results[name].copy() for name in names]
-        return [results[name] for name in names]
+        if len(names) == 1:
+            return [results[names[0]]]
+        return [results[name].copy() if names.count(name) > 1 else results[name] for name in names]
+
+    def takes_stacked(self, input_feed: Mapping[str, Any], count: int) -> bool:
+        """Whether `count` feeds like this one, joined along axis 0, give each its own results, joined the same way."""
+        feed, _ = self._checker.arrays(input_feed)
+        free = all(info.shape and not isinstance(info.shape[0], int) for info in self.get_inputs())
+        if not free or self._parameters or self._watcher is not None:
+            return False
+        return exclusively(lambda: can_stack(self._source, self._checker.shapes(feed), count))
 
     def inspect(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Inspection:
         """How each layer runs on inputs of these shapes. A free batch is taken as 1, and other free sizes as 224."""
@@ -109,14 +120,14 @@ class Engine:
         def planned() -> Inspection:
             source = self._source_with(weight_stand_ins(self._parameters, chosen))
             plan = plan_for(source, self._checker.shapes(stand_ins))
-            executable = Executable(plan, source, self._workers.threads, keep_tasks=True)
+            executable = Executable(plan, source, self.threads, keep_tasks=True)
             return inspect_executable(executable, chosen, source, self.adapter)
 
         return exclusively(planned)
 
     def integer_share(self, input_feed: Mapping[str, Any]) -> float:
         """The share, from 0 to 1, of the multiply-adds for this feed that run in the engine's integer kernels."""
-        feed = self._checker.arrays(input_feed)
+        feed, _ = self._checker.arrays(input_feed)
         parameters = self._parameters_in(feed)
         plan = exclusively(lambda: plan_for(self._source_with(parameters), self._checker.shapes(feed)))
         return integer_share(plan, self._source, feed)
@@ -125,11 +136,11 @@ class Engine:
         results = self.run(None, {info.name: tensors[info.name] for info in self.get_inputs()})
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
-    def _checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
-        known = [info.name for info in self._outputs]
+    def _checked_names(self, names: Sequence[str]) -> Sequence[str]:
+        known = self._names
         if isinstance(names, str | Mapping):
             raise OptionError("The first argument of run is None or a list of output names, and the second the feed.")
-        for name in names or ():
+        for name in names:
             if name not in known:
                 raise OptionError(f"The model has no output {name!r}.{suggestion(name, known) or f' It has {known}.'}")
         return names or known

@@ -10,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 
 from quantkit.data.dataset import Batch
-from quantkit.data.inputs import naming_samples
 from quantkit.engine.engine import Engine
 from quantkit.engine.ops.operator import Shape
+from quantkit.engine.stacking import run_batches
 from quantkit.errors import ModelError
 from quantkit.files import atomic_write
 
@@ -71,9 +71,7 @@ def record_outputs(engine: Engine, batches: Iterable[Batch], path: Path) -> dict
     # Beside the output, since the system's temporary folder may be small, or may itself be memory.
     with tempfile.TemporaryFile(dir=path.resolve().parent) as scratch:
         spools = [_Spool(name, scratch) for name in names]
-        for batch in batches:
-            with naming_samples(batch.feed, *batch.names):
-                results = engine.run(names, batch.feed)
+        for batch, results in run_batches(engine, names, batches):
             for spool, result in zip(spools, results, strict=True):
                 spool.append(result, batch)
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:

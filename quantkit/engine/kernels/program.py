@@ -1,27 +1,45 @@
 """Steps as a program that runs with no Python between its layers."""
 
 import ctypes
+import struct
 import sys
 import threading
-from array import array
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import accumulate
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import select_cpu
-from quantkit.engine.kernels.code.kernel import Kernel
-from quantkit.engine.kernels.code.runner import COUNTER_SIZE, run_phases
+from quantkit.engine.kernels.code.kernel import Kernel, argument_names
+from quantkit.engine.kernels.code.runner import BASE_BITS, COUNTER_SIZE, run_phases
 from quantkit.engine.kernels.loader import addresses
-from quantkit.engine.kernels.plans.calls import ABSOLUTE, SCRATCH, Machine, Span, Task, readable
+from quantkit.engine.kernels.plans.calls import (
+    ABSOLUTE,
+    FIRST_MEMORY,
+    SCRATCH,
+    SHARED,
+    Machine,
+    Span,
+    Task,
+    adopted,
+    readable,
+)
 from quantkit.engine.kernels.plans.schedule import schedule
-from quantkit.engine.kernels.steps import Step, allocate
+from quantkit.engine.kernels.steps import Step, address_of, allocate, view_at
 from quantkit.engine.kernels.threads import offer
+from quantkit.engine.ops.operator import require
 from quantkit.errors import OptionError
 from quantkit.numerics.affine import Array
 
 _ARRAY_BYTES = 320  # What numpy and the allocator add to an aligned array.
-_this_thread = threading.local()
+
+
+class _ThisThread(threading.local):
+    scratch = Span(SHARED, 0, 0)  # Working space, which all programs share.
+
+
+_this_thread = _ThisThread()
 
 
 class Program:
@@ -41,51 +59,74 @@ class Program:
         phases = [phase for plan in plans for phase in plan.phases]
         self._threads = min(threads, max(map(len, phases), default=0))
         tasks = [task for phase in phases for task in phase]
-        calls = [call for task in tasks for call in task]
-        spans = [span for call in calls for span in call.arguments if isinstance(span, Span)]
-        self._scratch_size = max((span.offset + span.size for span in spans if span.base == SCRATCH), default=0)
-        self._counter_bytes = COUNTER_SIZE * len(tasks)
-        # The tables hold only the addresses of these.
-        self._constants = list({id(span.owner): span.owner for span in spans}.values())
         runner = Kernel(run_phases, machine.cpu)
-        entries = addresses([runner, *(call.kernel for call in calls)])
-        self._runner = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entries[runner])
-        self._tables = np.cumsum([0, *map(len, phases)], dtype=np.int32), *_encoded(tasks, entries)
-        first_tasks, first_words, words = (table.ctypes.data for table in self._tables)
-        self._header = first_tasks, len(phases), first_words, words
-        own = {id(span.owner): span.owner for span in spans if span.base == ABSOLUTE}.values()
-        self.nbytes = sum(table.nbytes + _ARRAY_BYTES for table in (*self._tables, *own) if table is not None)
+        entries = addresses([runner, *(call.kernel for task in tasks for call in task)])
+        self._runner = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(entries[runner])
+        self._code = code = _Code(tasks, entries)
+        self._tables: list[Array] = [np.array([0, *accumulate(map(len, phases))], np.int32), code.starts, code.words]
+        first_tasks, first_words, words = map(address_of, self._tables)
+        pack = struct.Struct(f"{len(argument_names(run_phases)) + FIRST_MEMORY + len(self.sizes)}q").pack
+        self._arguments = partial(pack, first_tasks, len(phases), first_words, words, self._threads, _yield_function())
+        self._counter_bytes = COUNTER_SIZE * len(tasks)
+        self.nbytes = sum(table.nbytes + _ARRAY_BYTES for table in (*self._tables, *code.own.values()))
+        require(FIRST_MEMORY + len(self.sizes) <= 2**BASE_BITS, "The model has thousands of inputs and outputs.")
 
     def run(self, memories: Sequence[Array]) -> None:
         """Run every step. Each memory is a contiguous array, of any type, with at least its `sizes` in bytes.
 
         If this is interrupted, helpers may go on writing to the memories, so those must not be used again.
         """
-        bases = [self._address(index, memories[index]) for index in range(len(self.sizes))]
-        if not self._threads:
-            return
-        work = partial(self._work, tuple(memories), bases, bytearray(self._counter_bytes))
+        bases = []
+        for index, size in enumerate(self.sizes):
+            memory = memories[index]
+            try:
+                # This refuses an array that is strided, read-only or too short, and is quick about it.
+                bases.append(ctypes.addressof(view_at(memory, size)) - size)
+            except (TypeError, ValueError):
+                bases.append(self._read_only_address(index, memory))
         if self._threads > 1:
+            counters = bytearray(self._counter_bytes)
+            work = partial(self._work, bases, ctypes.addressof(view_at(counters)), kept_alive=(*memories, counters))
             offer(*(partial(work, thread) for thread in range(1, self._threads)))
-        # Every task is done when this returns. A helper that starts later finds none, and touches only the counters.
-        work(0)
+            # Every task is done when this returns. A helper that starts later finds none, and touches only counters.
+            work(0)
+        elif self._code.words.size:
+            self._work(bases, 0, 0)
 
-    def _address(self, index: int, memory: Array) -> int:
-        usable = memory.flags.c_contiguous and (memory.flags.writeable or index not in self._written)
-        if not usable or memory.nbytes < self.sizes[index]:
+    def _read_only_address(self, index: int, memory: Array) -> int:
+        if index in self._written or not memory.flags.c_contiguous or memory.nbytes < self.sizes[index]:
             raise OptionError(f"Memory {index} must be contiguous, writable and {self.sizes[index]} bytes long.")
         return int(memory.ctypes.data)
 
-    def _work(self, kept_alive: object, memories: list[int], counters: bytearray, thread: int) -> None:
-        _scratch_kept_alive, scratch = _scratch(self._scratch_size)
-        bases = array("q", [0, 0, scratch, *memories])
-        own = bases.buffer_info()[0], _address_of(counters), thread, self._threads, _yield_function()
-        arguments = array("q", self._header + own)
-        self._runner(arguments.buffer_info()[0])
+    def _work(self, memories: list[int], counters: int, thread: int, kept_alive: object = None) -> None:
+        scratch = _this_thread.scratch
+        if scratch.size < self._code.scratch_size:
+            scratch = _this_thread.scratch = adopted(allocate(self._code.scratch_size))
+        self._runner(self._arguments(counters, thread, 0, 0, scratch.offset, *memories))
 
 
-def _address_of(memory: bytearray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+class _Code:
+    """The calls in the form that the runner reads, where each task starts among them, and all that they point to."""
+
+    def __init__(self, tasks: Sequence[Task], entries: dict[Kernel, int]) -> None:
+        self.own: dict[int, Array] = {}
+        self._shared: dict[int, Array] = {}
+        starts, words, scratch_size = [0], [], 0
+        for task in tasks:
+            for kernel, arguments in task:
+                words += [entries[kernel], len(arguments)]
+                for argument in arguments:
+                    if not isinstance(argument, Span):
+                        words.append(int(argument) << BASE_BITS | ABSOLUTE)
+                        continue
+                    base, offset, size, owner = argument
+                    words.append(int(offset) << BASE_BITS | base)
+                    if owner is not None:
+                        (self._shared if base == SHARED else self.own)[id(owner)] = owner
+                    elif base == SCRATCH:
+                        scratch_size = max(scratch_size, offset + size)
+            starts.append(len(words))
+        self.starts, self.words, self.scratch_size = np.array(starts, np.int32), np.array(words, np.int64), scratch_size
 
 
 def _memory_sizes(steps: Sequence[Step]) -> list[int]:
@@ -94,28 +135,6 @@ def _memory_sizes(steps: Sequence[Step]) -> list[int]:
     for tensor in tensors:
         sizes[tensor.memory] = max(sizes[tensor.memory], tensor.offset + readable(tensor).size)
     return sizes
-
-
-def _encoded(tasks: Sequence[Task], entries: dict[Kernel, int]) -> tuple[Array, Array]:
-    """Where each task starts, and the calls, in the form that the runner reads."""
-    starts = [0]
-    words: list[int] = []
-    for task in tasks:
-        for kernel, arguments in task:
-            words += (entries[kernel], len(arguments))
-            for argument in arguments:
-                words += argument[:2] if isinstance(argument, Span) else (ABSOLUTE, argument)
-        starts.append(len(words))
-    return np.array(starts, np.int32), np.array(words, np.int64)
-
-
-def _scratch(size: int) -> tuple[Array, int]:
-    """This thread's working space, which all programs share, and its address."""
-    held: tuple[Array, int] | None = getattr(_this_thread, "scratch", None)
-    if held is None or held[0].size < size:
-        space = allocate(size)
-        held = _this_thread.scratch = space, space.ctypes.data
-    return held
 
 
 @cache

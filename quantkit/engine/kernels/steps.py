@@ -1,8 +1,10 @@
 """What a program is made of: operators, and the places of their tensors in memory."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,8 @@ ALIGNMENT = 64
 # Kernels load whole vectors, so they may read, but never write, this many bytes past an 8-bit tensor.
 SLACK = 256
 LARGEST_TENSOR_BYTES = 2**31 - 2**20
+# An empty view at an offset into an array, which must be contiguous, writable and that long.
+view_at: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,13 @@ class Step:
         require(shape == self.output.shape, f"The operator gives shape {list(shape)}, not {list(self.output.shape)}.")
 
 
+def address_of(array: Array) -> int:
+    """Of a contiguous and writable array. numpy's own way takes several times as long."""
+    return ctypes.addressof(view_at(array))
+
+
 def allocate(size: int) -> Array:
     """Bytes that start on a cache line, and hold anything."""
     block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    start = -address_of(block) % ALIGNMENT
     return block[start : start + size]

@@ -1,6 +1,6 @@
 """The inputs and outputs of a model as callers see them, and the checks on what they pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +34,21 @@ class FeedChecker:
         numeric = [v for v in inputs if isinstance(v.type, ir.TensorType) and v.dtype != ir.DataType.STRING]
         self._dtypes = {name_of(value): value.dtype.numpy() for value in numeric if value.dtype is not None}
 
-    def arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """Checks names and types. Inputs that are no numeric tensors are left to ONNX Runtime."""
-        if not isinstance(feed, Mapping):
+    def arrays(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[Hashable, ...]]:
+        """Checks names and types, and also returns the shapes. Inputs that are no numbers are left to ONNX Runtime."""
+        if type(feed) is not dict and not isinstance(feed, Mapping):
             raise DataError(
                 f"The feed is a dict of arrays by input name, {list(self._infos)}, not {type(feed).__name__}."
             )
         if feed.keys() != self._infos.keys():
             self._refuse_names(feed)
-        return {name: self._array(name, feed[name]) if name in self._dtypes else feed[name] for name in self._infos}
+        arrays, shapes = dict(feed), []
+        for name, dtype in self._dtypes.items():
+            given = arrays[name]
+            if type(given) is not np.ndarray or given.dtype is not dtype or not given.flags.carray:
+                given = arrays[name] = self._array(name, given)
+            shapes.append(given.shape)
+        return arrays, tuple(shapes)
 
     def shapes(self, arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
         """The shape of each numeric input, once it is known to fit."""

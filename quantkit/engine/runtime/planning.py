@@ -34,7 +34,7 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
     if not source.has_integer_work:
         return as_a_whole(source.remember(Executable, partial(executable, shapes, threads)))
     whole, batch = lower(source, shapes), _shared_batch(source, shapes)
-    single = _single_sample_plan(source, shapes) if batch > 1 else None
+    single = _plan_for_batch(source, shapes, 1) if batch > 1 else None
     if single is not None and samples_are_independent(whole, single, batch):
         # How many slices run at once. With one, the threads share each layer, or the work of feeding a GPU.
         lanes = threads if batch >= threads and source.options.device != "gpu" else 1
@@ -44,6 +44,14 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
             by_size = {count: executable(_with_batch(shapes, count), threads // lanes) for count in counts}
             return Runner(SlicedRun(workers, lanes, batch, by_size), sum(own.nbytes for own in by_size.values()))
     return as_a_whole(Executable(whole, source, threads))
+
+
+def can_stack(source: Source, single: Shapes, count: int) -> bool:
+    """Whether `count` samples with the shapes `single` can run as one batch."""
+    if not source.has_integer_work or _shared_batch(source, single) != 1:
+        return False
+    whole = _plan_for_batch(source, single, count)
+    return whole is not None and samples_are_independent(whole, lower(source, single), count)
 
 
 def _shared_batch(source: Source, shapes: Shapes) -> int:
@@ -56,9 +64,9 @@ def _with_batch(shapes: Shapes, batch: int) -> Shapes:
     return {name: shape and (batch, *shape[1:]) for name, shape in shapes.items()}
 
 
-def _single_sample_plan(source: Source, shapes: Shapes) -> ExecutionPlan | None:
+def _plan_for_batch(source: Source, shapes: Shapes, batch: int) -> ExecutionPlan | None:
     try:
-        return lower(source, _with_batch(shapes, 1))
+        return lower(source, _with_batch(shapes, batch))
     except ModelError:  # The model is written for its one batch size.
         return None
 

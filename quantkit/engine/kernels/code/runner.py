@@ -2,8 +2,10 @@
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I32, I64, VOID, Emitter, Value, Variable
+from quantkit.engine.kernels.code.kernel import argument_names
 
 MOST_ARGUMENTS = 16
+BASE_BITS = 12  # That leaves 52 for an address.
 COUNTER_SIZE = 64  # A cache line each, so that threads do not fight over their neighbours' counters.
 _SPINS_BEFORE_YIELD = 256
 
@@ -16,20 +18,22 @@ def run_phases(
     phase_count: Value,
     tasks: Value,
     calls: Value,
-    bases: Value,
-    counters: Value,
-    thread: Value,
     threads: Value,
     yield_cpu: Value,
+    counters: Value,
+    thread: Value,
 ) -> None:
     """Run the phases in order, and the tasks of a phase on whichever thread claims them.
 
     A thread starts at its own share and then takes what is left, so the program never waits for a thread that is
     late or absent. `phases` and `tasks` hold where each one starts in the next table, and one entry for the end.
     `counters` starts as zeros: for each task whether it is claimed, and beside a phase's first how many are done.
+    A lone thread needs none. The base addresses follow the named arguments.
     """
-    arguments = b.stack(8 * MOST_ARGUMENTS)
-    with b.loop(phase_count) as phase:
+    arguments, bases = b.stack(8 * MOST_ARGUMENTS), b.argument + 8 * len(argument_names(run_phases))
+    with b.when(threads < 2):
+        _run_calls(calls, calls + b.offset(tasks, b.offset(phases, phase_count)) * 8, bases, arguments)
+    with b.when(threads > 1), b.loop(phase_count) as phase:
         first = b.offset(phases, phase)
         count, done = b.offset(phases, phase + 1) - first, counters + first * COUNTER_SIZE + 8
         with b.loop(count) as turn:
@@ -43,16 +47,16 @@ def run_phases(
 
 
 def _run_calls(start: Value, end: Value, bases: Value, arguments: Value) -> None:
-    """A call is int64 [kernel, argument count], then for each argument [index of a base address, offset from it]."""
+    """A call is int64 [kernel, argument count, arguments...], each an offset above the index of its base address."""
     b, size = start.b, Variable(end - start)
     with b.loop(end - start, size) as position:
         call = start + position
         count = b.load(call + 8, I64)
         with b.loop(count) as index:
-            pair = call + 16 + index * 16
-            b.store(arguments + index * 8, b.load(bases + b.load(pair, I64) * 8, I64) + b.load(pair + 8, I64))
+            word = b.load(call + 16 + index * 8, I64)
+            b.store(arguments + index * 8, b.load(bases + (word & (2**BASE_BITS - 1)) * 8, I64) + (word >> BASE_BITS))
         b.call_address(b.load(call, I64), arguments)
-        size.value = count * 16 + 16
+        size.value = count * 8 + 16
 
 
 def _add(counter: Value, amount: int) -> Value:

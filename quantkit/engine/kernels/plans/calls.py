@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.kernel import Generator, Kernel, argument_names
 from quantkit.engine.kernels.plans.sizes import round_up
-from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, allocate
+from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, address_of, allocate
 from quantkit.engine.ops.operator import require
 from quantkit.numerics.affine import Array
 
@@ -66,7 +66,7 @@ def constant(values: Array, base: int = ABSOLUTE) -> Span:
 
 def adopted(block: Array, base: int = SHARED) -> Span:
     """A contiguous array as it is."""
-    return Span(base, block.ctypes.data, block.nbytes, block)
+    return Span(base, address_of(block), block.nbytes, block)
 
 
 def terms(*numbers: float) -> Span:
