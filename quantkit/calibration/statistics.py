@@ -17,6 +17,8 @@ from quantkit.data.inputs import naming_samples
 from quantkit.data.outliers import UnitCheck
 from quantkit.data.progress import Progress
 from quantkit.errors import DataError
+from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Array
 from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.workers import Workers
@@ -30,8 +32,8 @@ class Witness(Protocol):
 
     tensors: Sequence[str]
 
-    def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
-        """Take note of the tensors."""
+    def see(self, batch: Batch, values: Mapping[str, Array], observed: Mapping[str, Observation]) -> None:
+        """Take note of the tensors, and of the figures of those that are calibrated."""
 
 
 def collect(
@@ -46,15 +48,18 @@ def collect(
 ) -> tuple[Statistics, int]:
     """Statistics of the float tensors among `tensors` in the model's order, and the number of samples.
 
-    Those among `histograms` get one. For either, None means all.
+    Those among `histograms` get one. For either, None means all. Away from the layers, an infinity may be meant, as
+    in a mask or the logarithm of a probability, and such a tensor is left out.
     """
     wanted = None if tensors is None else set(tensors)
     chosen = {name: axes for name, axes in float_tensors(model.graph).items() if wanted is None or name in wanted}
     counted = frozenset(chosen if histograms is None else histograms)
-    job = _StatisticsJob(model, chosen, counted, witness)
+    layers = (node for node in model.graph if is_op(node, *LAYER_OPS))
+    finite = frozenset(name_of(value) for node in layers for value in (*node.inputs, *node.outputs) if value)
+    job = _StatisticsJob(model, chosen, counted, finite, witness)
     (statistics, units), samples = map_merge(job, batches, workers, "Calibrating", progress)
     units.check()
-    return statistics, samples
+    return {name: each for name, each in statistics.items() if -np.inf < each.low and each.high < np.inf}, samples
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class _StatisticsJob:
     model: ir.Model
     tensors: dict[str, int]
     histograms: frozenset[str]
+    finite: frozenset[str]
     witness: Witness | None
 
     def start(self) -> Callable[[Sequence[Batch]], _Part]:
@@ -72,9 +78,9 @@ class _StatisticsJob:
             with naming_samples(batch.feed, *batch.names):
                 outputs = probe.run(batch.feed)
             seen = probe.observations(outputs)
-            _check_finite(seen, batch)
+            _check_finite(seen, batch, self.finite)
             if witness:
-                witness.see(batch, outputs)
+                witness.see(batch, outputs, seen)
             return seen
 
         return partial(_summarize, observe)
@@ -94,7 +100,7 @@ def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequ
         units.see(batch)
         for name, (shape, figures, values) in observe(batch).items():
             reductions[name][shape].append(batch.real(figures))
-            if values is not None:
+            if values is not None and np.isfinite(figures[..., [LOW, HIGH]]).all():
                 largest = max(-figures[..., LOW].min(initial=0), figures[..., HIGH].max(initial=0))
                 histogram = Histogram.of(batch.real(values), largest)
                 if histograms.setdefault(name, histogram) is not histogram:
@@ -108,12 +114,14 @@ def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequ
     return statistics, units
 
 
-def _check_finite(seen: dict[str, Observation], batch: Batch) -> None:
+def _check_finite(seen: dict[str, Observation], batch: Batch, finite: Collection[str]) -> None:
     """A NaN may slip past a minimum or maximum, but not past a sum. A sum may overflow, but not to NaN."""
     if not seen or np.isfinite(np.concatenate([tensor.reductions for tensor in seen.values()], axis=None)).all():
         return
     for name, (shape, figures, _) in seen.items():
-        broken = np.isnan(figures[..., SQUARES]) | ~np.isfinite(figures[..., [LOW, HIGH]]).all(axis=-1)
+        broken = np.isnan(figures[..., SQUARES]) | (
+            ~np.isfinite(figures[..., [LOW, HIGH]]).all(axis=-1) & (name in finite)
+        )
         if broken.any() and 0 not in shape:
             row = int(np.argmax(broken.any(axis=1)))
             samples = batch.names[row] if row < len(batch.names) <= len(figures) else ", ".join(batch.names)

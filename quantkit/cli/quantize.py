@@ -10,10 +10,11 @@ from quantkit.cli.console import say
 from quantkit.cli.progress import show_progress
 from quantkit.options.calibration import CalibrationOptions
 from quantkit.options.data import DataOptions
+from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
 
 
-@with_options(QuantizationOptions, CalibrationOptions, DataOptions)
+@with_options(QuantizationOptions, EvaluationOptions, CalibrationOptions, DataOptions)
 def quantize(
     model: Annotated[Path, typer.Argument(help="The float ONNX model.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The quantized ONNX model to write.")],

@@ -22,7 +22,7 @@ from quantkit.engine.runtime.feeds import TensorInfo
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import attribute, name_of, optional_input, required_input
 from quantkit.graph.qdq import is_qdq
-from quantkit.graph.work import macs, measure_shapes
+from quantkit.graph.work import measure_work
 from quantkit.numerics.affine import Array
 
 _FREE_SIZE = 224
@@ -156,14 +156,10 @@ def inspect_executable(
 
 
 def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]) -> float:
-    """Only a run can tell the shapes of the float layers, so the model is run if there are any."""
-    layers = [node for node in source.nodes if node.op_type.startswith(("Conv", "Gemm", "MatMul"))]
-    floating = set(_in_float(plan))
-    if floating.isdisjoint(layers) or floating.issuperset(layers):
-        return float(bool(layers) and floating.isdisjoint(layers))
-    shapes = measure_shapes(source.model, feed)
-    work = {node: macs(node, shapes) for node in layers}
-    return sum(count for node, count in work.items() if node not in floating) / max(sum(work.values()), 1)
+    """Only a run can tell the work of the float nodes, such as an LSTM's or that of a loop's body."""
+    integer = {node.name for node in source.nodes} - {node.name for node in _in_float(plan)}
+    work = measure_work(source.model, feed, optimize=False)
+    return sum(count for node, count in work if node.name in integer) / max(sum(count for _, count in work), 1)
 
 
 def _in_float(plan: ExecutionPlan) -> dict[ir.Node, str | None]:

@@ -32,7 +32,7 @@ _DROP_LIMITS = {
     "custom": Limits(10, 30),
 }
 # The noise against the signal in dB. Probabilities are mostly near zero, so a few of them make all their SQNR.
-_NOISE_LIMITS, _PROBABILITY_NOISE_LIMITS = Limits(-20, -6), Limits(-15, -3)
+_NOISE_LIMITS, _PROBABILITY_NOISE_LIMITS = Limits(-20, -10), Limits(-15, -3)
 _HARMLESS_PROBABILITY = 0.05
 
 

@@ -1,15 +1,12 @@
 """The two things that can run a quantized model, behind one interface."""
 
-from collections.abc import Callable, Iterable, Sequence, Sized
-from concurrent.futures import Executor
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
 
 import onnx_ir as ir
 
-from quantkit.data.dataset import Batch, Feed
-from quantkit.evaluation.scorer import Score, Scorer
+from quantkit.data.dataset import Feed
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import EXACT_KERNELS, Session
 from quantkit.graph.work import integer_share
@@ -17,9 +14,6 @@ from quantkit.numerics.affine import Array
 from quantkit.options.engine import EngineOptions
 
 Run = Callable[[Feed], dict[str, Array]]
-
-_BATCHES_AT_ONCE = 16
-_WORTH_OPTIMIZING = 8
 
 
 @dataclass(frozen=True)
@@ -61,30 +55,3 @@ class Runtime:
             return dict(zip(names, engine.run(names, {name: feed[name] for name in inputs}), strict=True))
 
         return Runner(run, engine.integer_share)
-
-
-def score_models(
-    scorer: Scorer,
-    reference: ir.Model,
-    models: Sequence[ir.Model],
-    runtime: Runtime,
-    batches: Iterable[Batch],
-    pool: Executor,
-) -> list[Score]:
-    """One streaming pass for all the models, on a pool of threads. The float `reference` runs in ONNX Runtime."""
-    opening = [pool.submit(runtime.open, model) for model in models]
-    few = isinstance(batches, Sized) and len(batches) < _WORTH_OPTIMIZING
-    run_float, runs = Session(reference, optimize=not few).run, [runner.result().run for runner in opening]
-
-    def score(batch: Batch) -> list[Score]:
-        expected, scores = run_float(batch.feed), [scorer.new_score() for _ in runs]
-        for each, run in zip(scores, runs, strict=True):
-            each.add(batch, expected, run(batch.feed))
-        return scores
-
-    totals, stream = [scorer.new_score() for _ in models], iter(batches)
-    while chunk := list(islice(stream, _BATCHES_AT_ONCE)):
-        for scores in pool.map(score, chunk):
-            for total, part in zip(totals, scores, strict=True):
-                total.merge(part)
-    return totals

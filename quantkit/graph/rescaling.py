@@ -1,7 +1,8 @@
 """The record of equalization that a quantized file carries in its metadata.
 
 A tensor keeps its name from the float model, but channel c (axis 1) holds the float value times a factor. Factors are
-whole powers of 2^(1/16), so the record stores one signed byte a channel.
+whole powers of 2^(1/16), so the record stores one signed byte a channel. A second entry has a bit for each channel of
+the tensors in which some factors are negative.
 """
 
 import base64
@@ -13,6 +14,7 @@ import numpy as np
 from quantkit.numerics.affine import Array
 
 METADATA_KEY = "quantkit.channel_factors.v1"
+SIGNS_KEY = "quantkit.channel_signs.v1"
 STEPS_PER_OCTAVE = 16
 
 
@@ -29,12 +31,25 @@ def recordable(factors: Array) -> Array:
     return _factors(_steps(factors))
 
 
-def encode_factors(factors: Mapping[str, Array]) -> str:
-    """The metadata value for these tensors' factors."""
-    return json.dumps({name: base64.b64encode(_steps(f).tobytes()).decode() for name, f in factors.items()})
+def encode_factors(factors: Mapping[str, Array]) -> dict[str, str]:
+    """The metadata entries for these tensors' factors."""
+    sizes = {name: _steps(np.abs(own)) for name, own in factors.items()}
+    signs = {name: np.packbits(own < 0) for name, own in factors.items() if (own < 0).any()}
+    return {
+        key: json.dumps({name: base64.b64encode(array.tobytes()).decode() for name, array in record.items()})
+        for key, record in ((METADATA_KEY, sizes), (SIGNS_KEY, signs))
+        if record
+    }
 
 
 def read_factors(metadata: Mapping[str, str]) -> dict[str, Array]:
     """Factors by tensor name; a tensor that is absent was not rescaled."""
-    record = json.loads(metadata.get(METADATA_KEY, "{}"))
-    return {name: _factors(np.frombuffer(base64.b64decode(text), np.int8)) for name, text in record.items()}
+    factors = {name: _factors(steps) for name, steps in _arrays(metadata, METADATA_KEY).items()}
+    for name, bits in _arrays(metadata, SIGNS_KEY).items():
+        factors[name][np.unpackbits(bits.view(np.uint8), count=len(factors[name])) > 0] *= -1
+    return factors
+
+
+def _arrays(metadata: Mapping[str, str], key: str) -> dict[str, Array]:
+    record = json.loads(metadata.get(key, "{}"))
+    return {name: np.frombuffer(base64.b64decode(text), np.int8) for name, text in record.items()}

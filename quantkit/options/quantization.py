@@ -28,16 +28,20 @@ class QuantizationOptions:
     exclude: tuple[str, ...] = option((), "Leave the node of this name in float. May be repeated.", metavar="NODE")
     exclude_ops: tuple[str, ...] = option((), "Leave all nodes of this type in float. May be repeated.", metavar="OP")
     min_sqnr: float | None = option(
-        None, "Leave the fewest layers in float that give every output this SQNR; fail if none do.", metavar="DB"
+        None,
+        "Leave the fewest layers in float that give each part of the outputs this SQNR; fail if none do.",
+        metavar="DB",
     )
     max_drop: float | None = option(
         None,
-        "Leave the fewest layers in float that lose no more top-1 than this; fail if none do. Needs labels.",
+        "Leave the fewest layers in float that lose no more of the task metric (with labels, top-1); fail if none do.",
         metavar="POINTS",
         minimum=0,
     )
     weights_only: bool = option(False, "Quantize only the weights. Needs no data, but is more accurate with some.")
-    weight_bits: Literal[8, 4] = option(8, "With --weights-only: 8 for int8 per channel, 4 for int4 in blocks.")
+    weight_bits: Literal[8, 4] = option(
+        8, "With --weights-only: 8 for int8 per channel, 4 for int4 in blocks, which needs data."
+    )
 
     def __post_init__(self) -> None:
         if self.per_channel and not self.symmetric_weights:

@@ -34,6 +34,8 @@ class Plan:
     activations: dict[ir.Value, IntegerActivation] = field(default_factory=dict)
     # Whether the Convs of those activations may have a scale for each channel.
     per_channel: bool = True
+    # By name, the layers that compute in float but store their weights in so many bits.
+    stored_bits: dict[str, int] = field(default_factory=dict)
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
     tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)

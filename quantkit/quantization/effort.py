@@ -18,7 +18,7 @@ class Effort:
     trims_outliers: bool = True
     headroom: bool = True
     trims_flat_ends: bool = True
-    equalizing_rounds: int = 24
+    equalizing_rounds: int = 40
     # The most of the multiply-adds that may use slower, finer weights, and that may stay float.
     precise_share: float = 0.08
     float_share: float = 0.08
@@ -34,12 +34,11 @@ class Effort:
 EFFORTS = {
     "fast": Effort(
         most_read=64,
-        samples=4,
+        samples=32,
         probes=2,
         probed_values=0,
         trims_outliers=False,
         equalizing_rounds=12,
-        float_share=0,
         fits=False,
     ),
     "default": Effort(),

@@ -20,6 +20,7 @@ from quantkit.quantization.effort import Effort
 from quantkit.quantization.equalization.channels import Channels, trace_channels, upper_bound
 from quantkit.quantization.equalization.factors import equalize, filling_factors
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
+from quantkit.quantization.equalization.signs import turned, upright_signs
 from quantkit.quantization.ranges.clipping import Seen, clipping_ranges
 from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
 from quantkit.targets.target import Target
@@ -61,6 +62,8 @@ class Planner:
             channels = channels.without(channels.families)
 
         rounded = {value: own for value, own in ranges.items() if placement.rounds(value)}
+        signs = upright_signs(channels, rounded, placement)
+        rounded = turned(rounded, channels, signs)
         activations = ActivationNoise(channels, rounded, steps_of(self._dtype), self.options.symmetric_activations)
         start = filling_factors(channels, activations)
         layers = self._weight_noises(plan, table, channels.factor_numbers, start)
@@ -69,7 +72,9 @@ class Planner:
         if self._per_channel:
             channels, factors = without_idle_families(channels, activations, factors, placement, forms.values())
 
-        rescaled = {value: factors[numbers] for value, numbers in channels.factor_numbers.items() if numbers.any()}
+        rescaled = {
+            value: (signs * factors)[numbers] for value, numbers in channels.factor_numbers.items() if numbers.any()
+        }
         ceilings = {value: bound * rescaled[value].min() for value, bound in bounds.items() if value in rescaled}
         return replace(
             plan,

@@ -1,8 +1,7 @@
 """Quantization, from a float model and samples or a table to a QDQ model."""
 
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,29 +12,36 @@ from threadpoolctl import threadpool_limits
 
 from quantkit.calibration.calibrate import build_table
 from quantkit.calibration.table import CalibrationTable
-from quantkit.data.dataset import Batch, Dataset, open_dataset
+from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
-from quantkit.errors import DataError, ModelError, OptionError
+from quantkit.errors import ModelError, OptionError
+from quantkit.evaluation.tasks.means import MetricFunction
 from quantkit.files import PathLike, check_kind, check_output
-from quantkit.graph.edit import name_of
-from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
+from quantkit.graph.edit import describe, is_op, name_of
+from quantkit.graph.load import ModelSource, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
+from quantkit.graph.record import TARGET_KEY
 from quantkit.graph.save import save, to_proto
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.graph.upgrade import upgrade
 from quantkit.options.calibration import CalibrationOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import resolve
+from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.parallel.mapping import peek
 from quantkit.parallel.workers import thread_count
+from quantkit.plan.plan import Plan
+from quantkit.quantization.checks.checker import Checker, runtime_of
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.mixed_precision.budget import meet_budget
+from quantkit.quantization.mixed_precision.self_check import unbroken_default
+from quantkit.quantization.opening import open_samples
 from quantkit.quantization.placement.exclusion import excluded_nodes
 from quantkit.quantization.placement.fragile import unseen_layers
 from quantkit.quantization.placement.place import place
 from quantkit.quantization.quantizer import Quantizer
-from quantkit.quantization.samples import Reservoir, Samples
 from quantkit.quantization.summary import Summary, summarize
+from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.layer_targets import TargetSampler
 from quantkit.targets.registry import choose_target
 from quantkit.targets.target import Target
@@ -67,15 +73,17 @@ def quantize(
     output: PathLike | None = None,
     *,
     calibration: CalibrationTable | PathLike | None = None,
+    metric: MetricFunction | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Quantized:
     """Quantize a float model, and write it to `output` if that is given.
 
     Ranges come from the `calibration` table if there is one, and else from `data`. Weights are fitted on `data`.
-    `options` are those of `quantkit quantize`.
+    `metric` replaces the task's, and `options` are those of `quantkit quantize`.
     """
-    reading, ranging, chosen = resolve(options, DataOptions, CalibrationOptions, QuantizationOptions)
+    groups = DataOptions, CalibrationOptions, QuantizationOptions, EvaluationOptions
+    reading, ranging, chosen, judging = resolve(options, *groups)
     target, effort = choose_target(chosen), EFFORTS[chosen.effort]
     if not isinstance(calibration, CalibrationTable | str | os.PathLike | None):
         raise OptionError("calibration= takes a table or its path. Give samples as data=.")
@@ -91,76 +99,65 @@ def quantize(
     table = CalibrationTable.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
     if table is not None:
         table.check(loaded)
-    first, batches = _open(data, loaded, reading, chosen) if data is not None else (None, [])
+    opened = open_samples(loaded, data, reading, chosen, judging, metric) if data is not None else None
 
-    normal = normalize(loaded, first.feed if first else None)
+    normal = opened.normalized if opened else normalize(loaded)
+    normal.metadata_props[TARGET_KEY] = target.name
     if chosen.weight_bits == 4:
         upgrade(normal, _INT4_OPSET)
     excluded = excluded_nodes(loaded, normal, chosen, target)
-
-    # A budget is checked again and again, so it needs all of a stream that allows only one pass.
-    batches = list(batches) if chosen.has_budget and not isinstance(batches, Dataset) else batches
-    reservoir = Reservoir(effort.samples)
-    sampler = TargetSampler(place(normal.graph, target, excluded).layers, effort.rows) if effort.fits else None
-    stream = _kept_last(batches, reservoir, sampler)
-    observed = _observed(normal.graph, target, excluded)
-    if table is None and first and observed:
-        observed.update(map(name_of, normal.graph.outputs))
-        ranging = ranging if effort.trims_outliers or ranging.method else replace(ranging, method="minmax")
-        table = build_table("", normal, stream, ranging, observed, _counting(progress, batches), witness=sampler)
-    deque(stream, maxlen=0)
+    placement = place(normal.graph, target, excluded)
+    sampler = TargetSampler(placement.layers, effort.rows) if effort.fits else None
+    survey = Survey(effort.samples, opened.scorer.parts if opened else (), sampler)
+    if opened:
+        # With a table, the pass serves only the survey.
+        trims = table is None and (effort.trims_outliers or ranging.method)
+        ranging = ranging if trims else CalibrationOptions(method="minmax")
+        observed, counting = _observed(normal.graph, target, excluded), _counting(progress, opened.batches)
+        with threadpool_limits(1):
+            measured = build_table(
+                "", normal, survey.stream(opened.batches), ranging, observed, counting, witness=survey
+            )
+        table = table or measured
     if table is not None:
         excluded = unseen_layers(normal.graph, table) | excluded
-        for name, (source, group, groups) in target.prepare(normal, excluded).items():
+        for name, (source, group, count) in target.prepare(normal, excluded).items():
             table.require([source])
-            table = replace(table, tensors={**table.tensors, name: table.tensors[source].of_group(group, groups)})
+            table = replace(table, tensors={**table.tensors, name: table.tensors[source].of_group(group, count)})
 
     # Our own threads divide the work in a fixed way. Those of BLAS would make the bytes depend on their number.
     with ThreadPoolExecutor(thread_count()) as pool, threadpool_limits(1):
-        samples = Samples.split(reservoir.batches)
+        checker = Checker(normal, opened.scorer, runtime_of(target), survey, pool) if opened else None
         quantizer = Quantizer(
-            normal, excluded, target, chosen, effort, table, samples, sampler, pool, progress or _unreported
+            normal, excluded, target, chosen, effort, table, survey, checker, pool, progress or _unreported
         )
-        candidate = meet_budget(quantizer, batches) if chosen.has_budget else quantizer.build(quantizer.default_plan())
+        _check_has_layers(quantizer.plan({}))
+        candidate = (
+            meet_budget(quantizer, opened.batches) if opened and chosen.has_budget else unbroken_default(quantizer)
+        )
     result = Quantized(summarize(loaded, quantizer, candidate), candidate.model, sources)
     if output is not None:
         result.save(output)
     return result
 
 
+def _check_has_layers(plan: Plan) -> None:
+    if plan.placement.layers or plan.stored_bits:
+        return
+    reasons = (f"{describe(n)}: {why}" for n, why in plan.placement.float_reasons.items() if is_op(n, *LAYER_OPS))
+    found = next((f"Its layers all stay float, as does {reason}." for reason in reasons), "It has no layers.")
+    raise ModelError(f"The model has nothing to quantize. {found} Keep the float model.")
+
+
 def _check_sources(has_data: bool, has_table: bool, options: QuantizationOptions, given: dict[str, Any]) -> None:
     if not (has_data or has_table or options.weights_only):
         raise OptionError("Give samples with --data, or a table with --calibration. Only --weights-only needs neither.")
+    if options.weight_bits == 4 and not has_data:
+        raise OptionError("int4 weights ruin most models unless they are fitted. Give samples with --data.")
     if options.has_budget and not has_data:
         raise OptionError("--min-sqnr and --max-drop are measured on samples. Give some with --data.")
     if has_table and (given.get("method") or given.get("percentile")):
         raise OptionError("A table's ranges are already chosen. Give the method to `quantkit calibrate` instead.")
-
-
-def _open(
-    data: Any, model: ir.Model, reading: DataOptions, options: QuantizationOptions
-) -> tuple[Batch, Iterable[Batch]]:
-    """The first batch, and all of them. Labels are read only where they are asked for."""
-    wants_labels = options.max_drop is not None or reading.labels is not None
-    classes, most = _classes(model) if wants_labels else None, EFFORTS[options.effort].most_read
-    dataset = open_dataset(data, input_specs(model), reading, classes)
-    # An iterator's samples cannot be spread over without reading them all, and a budget holds for all.
-    if most and (dataset.count or 0) > most and reading.samples is None and not options.has_budget:
-        dataset = open_dataset(data, input_specs(model), replace(reading, samples=most), classes)
-    (first,), batches = peek(dataset, 1)
-    if options.max_drop is not None and first.labels is None:
-        raise DataError(
-            f"--max-drop needs labels: give --labels, or a folder for each class. {dataset.label_note}".strip()
-        )
-    return first, batches
-
-
-def _kept_last(batches: Iterable[Batch], reservoir: Reservoir, sampler: TargetSampler | None) -> Iterator[Batch]:
-    """All batches. Those to fit on come last, once they are known, so that one pass serves calibration and fitting."""
-    yield from reservoir.overflow(batches)
-    if sampler:
-        sampler.expect(Samples.split(reservoir.batches).all)
-    yield from reservoir.batches
 
 
 def _observed(graph: ir.Graph, target: Target, excluded: dict[str, str]) -> set[str]:
@@ -168,14 +165,6 @@ def _observed(graph: ir.Graph, target: Target, excluded: dict[str, str]) -> set[
     if not target.activations:
         return {name_of(layer.input) for layer in place(graph, target, excluded).layers}
     return {name_of(value) for each in {target, target.rated_as} for value in place(graph, each, excluded).tensors}
-
-
-def _classes(model: ir.Model) -> int:
-    shape = model.graph.outputs[0].shape
-    sizes = [size for size in (list(shape)[1:] if shape is not None else ()) if size != 1]
-    if len(sizes) != 1 or not isinstance(sizes[0], int):
-        raise OptionError("Labels are for classifiers, but the first output is not one score a class. Use --min-sqnr.")
-    return sizes[0]
 
 
 def _counting(progress: Progress | None, batches: Iterable[Batch]) -> Progress | None:

@@ -10,18 +10,23 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.progress import Progress
+from quantkit.evaluation.parts import output_parts
+from quantkit.evaluation.results import Evaluation
+from quantkit.graph.edit import name_of
+from quantkit.graph.session import Session
 from quantkit.graph.work import macs
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
+from quantkit.quantization.checks.checker import Check, Checker
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.mixed_precision.fallback import worth_leaving_in_float
+from quantkit.quantization.mixed_precision.stored_bits import stored_bits
 from quantkit.quantization.placement.place import place
 from quantkit.quantization.planning import Planner
-from quantkit.quantization.samples import Samples
-from quantkit.quantization.score import Score, score_models
 from quantkit.quantization.sensitivity.measure import Sensitivities, measure_sensitivities, stand_in_feeds
 from quantkit.quantization.shapes import layer_shapes
+from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.data_free import round_data_free
 from quantkit.quantization.weights.layer_targets import LayerTargets, TargetSampler
 from quantkit.targets.target import Target
@@ -29,19 +34,17 @@ from quantkit.targets.target import Target
 
 @dataclass(frozen=True)
 class Candidate:
-    """A quantized model, and its score on the held-out samples if there are any."""
+    """A quantized model, and how it fared on the samples if there are any. `notes` say what was done about that."""
 
     model: ir.Model
     plan: Plan
-    score: Score | None
+    check: Check | None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
 class Quantizer:
-    """Measures the float model once, however many models it builds.
-
-    `excluded` nodes always stay float. `sampler` may have taken reconstruction targets during calibration.
-    """
+    """Measures the float model once, however many models it builds. `excluded` nodes always stay float."""
 
     model: ir.Model
     excluded: Mapping[str, str]
@@ -49,20 +52,18 @@ class Quantizer:
     options: QuantizationOptions
     effort: Effort
     table: CalibrationTable | None
-    all_samples: Samples
-    sampler: TargetSampler | None
+    survey: Survey
+    checker: Checker | None
     pool: Executor
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.placement = place(self.model.graph, self.target, self.excluded)
-        first = self.all_samples.all[0].feed if self.all_samples.all else None
-        shapes = layer_shapes(self.model, first, self.table)
+        self.placement, samples = self.place({}), self.survey.samples
+        shapes = layer_shapes(self.model, samples.used[0].feed if samples.used else None, self.table)
         self.macs = {node: macs(node, shapes) for node in self.model.graph} if shapes is not None else {}
         self._sizes = [math.prod(shape) for shape in (shapes or {}).values()]
-        self.samples = self.all_samples.within_memory(
-            max(self._sizes, default=0) * (1 if self.target.activations else 4), self.effort.samples
-        )
+        largest = max(self._sizes, default=0) * (1 if self.target.activations else 4)
+        self.samples = samples.within_memory(largest, self.effort.samples)
         total = sum(self.macs.values())
         self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
         self._planner = Planner(self.target, self.options, self.effort, self.table, self._sensitivities(), self.work)
@@ -73,7 +74,16 @@ class Quantizer:
 
     def plan(self, in_float: Mapping[str, str]) -> Plan:
         """The plan with these further nodes left in float."""
-        return self._planner.plan(self.place(in_float))
+        plan = self._planner.plan(self.place(in_float)) if in_float else self._first_plan
+        if not self.target.folds_weights:
+            return plan
+        graph, noise = self.model.graph, {layer.name: own for layer, own in self._first_plan.weight_noise.items()}
+        exact = {name_of(node) for node in graph if self.excluded.get(name_of(node)) != self.target.refusal(node)}
+        return replace(plan, stored_bits=stored_bits(plan, noise, exact, self.options.has_budget))
+
+    @cached_property
+    def _first_plan(self) -> Plan:
+        return self._planner.plan(self.placement)
 
     def default_plan(self) -> Plan:
         """The plan with every layer in integers, but for a few that would do most of the harm."""
@@ -92,15 +102,15 @@ class Quantizer:
 
     def build(self, plan: Plan) -> Candidate:
         """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
-        models = [self._data_free(plan)]
-        if self.effort.fits and self.samples.held and plan.placement.layers:
-            models.insert(0, self._fitted(plan))
-        checked = self.samples.held if self.effort.fits and self.samples.held else self.samples.all
-        if not checked:
-            return Candidate(models[0], plan, None)
-        scores = score_models(self.model, models, checked, self.pool)
-        best = max(range(len(models)), key=lambda index: scores[index].sqnr_db or 0.0)
-        return Candidate(models[best], plan, scores[best])
+        model = self._data_free(plan)
+        if self.checker is None:
+            return Candidate(model, plan, None)
+        if self.effort.fits and self.samples.validation and plan.placement.layers:
+            models = [self._fitted(plan), model]
+            fitted, plain = (_loss(self.checker.evaluate(each, self.samples.validation)) for each in models)
+            model = models[plain < fitted]
+        self.progress("Checking the result", 0, None)
+        return Candidate(model, plan, self.checker.check(model, plan))
 
     def _sensitivities(self) -> Sensitivities:
         if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
@@ -108,18 +118,24 @@ class Quantizer:
         # Where few samples are borderline, only those show what matters, so a small model is probed on more.
         affordable = self.effort.probed_values // max(sum(self._sizes), 1)
         probes = min(max(affordable, self.effort.probes), 8 * self.effort.probes)
-        feeds = [batch.feed for batch in self.samples.all] or stand_in_feeds(self.model, self.table, probes)
+        batches = {id(batch): batch for batch in (*self.survey.peaks[: probes // 4], *self.samples.used)}
+        feeds = [batch.feed for batch in batches.values()][:probes] or stand_in_feeds(self.model, self.table, probes)
+        if not feeds:
+            return {}
+        parts = (
+            self.checker.scorer.parts if self.checker else output_parts(self.model, Session(self.model).run(feeds[0]))
+        )
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
         tensors.update(layer.output for layer in self.placement.layers)
         self.progress("Measuring sensitivity", 0, None)
-        return measure_sensitivities(self.model, self.table, feeds[:probes], tensors, self.pool) if feeds else {}
+        return measure_sensitivities(self.model, parts, feeds, tensors, self.pool)
 
     @cached_property
     def _layer_targets(self) -> LayerTargets:
-        sampler = self.sampler
+        sampler = self.survey.sampler
         if sampler is None or sampler.layers != self.placement.layers:
             sampler = TargetSampler(self.placement.layers, self.effort.rows)
-        sampler.expect(self.samples.all)
+        sampler.expect(self.samples.used)
         return sampler.finish(self.model, self.pool)
 
     def _data_free(self, plan: Plan) -> ir.Model:
@@ -130,9 +146,8 @@ class Quantizer:
         return qdq.finished()
 
     def _fitted(self, plan: Plan) -> ir.Model:
-        from quantkit.quantization.weights.sequential import (
-            reconstruct_in_order,  # Brings scipy, which `--effort fast` does without.
-        )
+        # This brings scipy, which `--effort fast` does without.
+        from quantkit.quantization.weights.sequential import reconstruct_in_order
 
         qdq = self.target.writer(self.model, plan)
         self.progress("Fitting layers", 0, len(plan.placement.layers))
@@ -141,3 +156,8 @@ class Quantizer:
             qdq.set_weights(layer, weights or round_data_free(layer, plan, self.table, self.effort))
             self.progress("Fitting layers", done, len(plan.placement.layers))
         return qdq.finished()
+
+
+def _loss(evaluation: Evaluation) -> float:
+    """The noise in dB or, where the outputs are only class numbers, the drop."""
+    return evaluation.metric.drop or 0.0 if evaluation.sqnr_db is None else -evaluation.sqnr_db

@@ -2,15 +2,17 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.data.dataset import Batch
+from quantkit.data.duplicates import near_duplicates
 
 _GOLDEN_RATIO = 0.6180339887498949
 _HELD_OUT_ONE_IN = 8
 # Samples, and any one tensor that they give rise to, may take this much memory for each sample of the limit.
 _BYTES_A_SAMPLE = 2 << 20
 _FEWEST = 4
+_FEWEST_TESTED, FEWEST_TO_JUDGE = 4, 16
 
 
 class Reservoir:
@@ -44,23 +46,39 @@ def _bytes(batch: Batch) -> int:
 
 @dataclass(frozen=True)
 class Samples:
-    """Weights are fitted on `fitted`, and the fit is checked on `held`, which is empty for a single batch."""
+    """Weights are fitted on `fitted`, choices are made on `validation`, and the result is judged on `test`.
+
+    No test sample has a near-duplicate among the others. `distinct` counts near-duplicates once.
+    """
 
     fitted: list[Batch]
-    held: list[Batch]
+    validation: list[Batch]
+    test: list[Batch]
+    distinct: int
 
     @classmethod
     def split(cls, batches: list[Batch]) -> "Samples":
-        """Hold out one batch in eight, and one at least."""
-        held = -(-len(batches) // _HELD_OUT_ONE_IN) if len(batches) > 1 else 0
-        return cls(batches[held:], batches[:held])
+        """Set aside one batch in eight for the test, if there are enough, and then one in eight for validation."""
+        alike, counts = near_duplicates(batches)
+        firsts = [index for index, count in enumerate(counts) if count]
+        wanted, tested = max(_FEWEST_TESTED, sum(counts) / _HELD_OUT_ONE_IN), list[int]()
+        while sum(counts) >= FEWEST_TO_JUDGE and sum(counts[index] for index in tested) < wanted:
+            tested.append(firsts[len(tested)])
+        rest = [batch for index, batch in enumerate(batches) if not alike[index, tested].any()]
+        if not rest:
+            tested, rest = [], batches
+        held = -(-len(rest) // _HELD_OUT_ONE_IN) if len(rest) > 1 else 0
+        return cls(rest[held:], rest[:held], [batches[index] for index in tested], sum(counts))
 
     def within_memory(self, largest_tensor_bytes: int, limit: int) -> "Samples":
         """Fitting holds a few tensors of every batch at once, so very large ones leave room for fewer batches."""
         room = max(_FEWEST, _BYTES_A_SAMPLE * limit // max(largest_tensor_bytes, 1))
-        return self if room >= len(self.all) else Samples.split((self.held + self.fitted)[:room])
+        if room >= len(self.used):
+            return self
+        held = -(-room // _HELD_OUT_ONE_IN)
+        return replace(self, fitted=self.fitted[: room - held], validation=self.validation[:held])
 
     @property
-    def all(self) -> list[Batch]:
-        """The fitted batches, then the held ones."""
-        return self.fitted + self.held
+    def used(self) -> list[Batch]:
+        """The batches that shape the model: the fitted ones, then those for validation."""
+        return self.fitted + self.validation

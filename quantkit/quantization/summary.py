@@ -1,18 +1,24 @@
 """What a quantization came to, in a few lines."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from quantkit.evaluation.latency import measure_speed
+from quantkit.evaluation.results import Evaluation, Grade, Metric
+from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.save import saved_bytes
 from quantkit.graph.traits import LAYER_OPS
-from quantkit.graph.work import integer_share
+from quantkit.quantization.checks.checker import Check, runtime_of
 from quantkit.quantization.quantizer import Candidate, Quantizer
+from quantkit.quantization.samples import FEWEST_TO_JUDGE
+from quantkit.quantization.sensitivity.measure import stand_in_feeds
 
 _NAMES_SHOWN = 5
-_POOR_DB = 10
+_TIMED_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,61 +33,104 @@ class FloatNode:
 
 @dataclass(frozen=True)
 class Summary:
-    """`int8_share` is of the multiply-adds, and `sqnr_db` is the worst output's. What was not measured is None."""
+    """What was not measured is None.
+
+    `sqnr_db` is a bound for the worst part of the outputs on new samples. `int8_share` and `speedup` are those of the
+    runtime, on this machine. `metric` and `grade` rest on `checked_samples`, which are `held_out` if none shaped
+    the model.
+    """
 
     target: str
     float_bytes: int
     quantized_bytes: int
-    int8_share: float | None
-    sqnr_db: float | None
-    top1_drop: float | None
-    checked_samples: int
-    held_out: bool
     float_nodes: tuple[FloatNode, ...]
+    int8_share: float | None = None
+    speedup: float | None = None
+    grade: Grade | None = None
+    metric: Metric | None = None
+    sqnr_db: float | None = None
+    top1_drop: float | None = None
+    checked_samples: int = 0
+    held_out: bool = False
+    shape_changes: int = 0
+    notes: tuple[str, ...] = ()
+    _texts: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        sizes = f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"
         share = "not measured" if self.int8_share is None else f"{100 * self.int8_share:.1f}% of the multiply-adds"
-        lines = [f"Target    {self.target}", f"Size      {sizes}", f"In int8   {share}", f"Error     {self._error()}"]
+        sizes = f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"
+        rows = {"Target": self.target, "Size": sizes, "In int8": share, **self._texts}
         by_reason: dict[str, list[FloatNode]] = {}
         for node in self.float_nodes:
             by_reason.setdefault(node.reason, []).append(node)
         groups = [f"{_listed(nodes)}: {reason}" for reason, nodes in by_reason.items()] or ["nothing"]
-        return "\n".join(lines + [f"{'' if index else 'In float':10}{group}" for index, group in enumerate(groups)])
-
-    def _error(self) -> str:
-        if self.sqnr_db is None:
-            return "not measured; `quantkit compare` measures it on samples"
-        samples = f"{self.checked_samples} sample{'s' * (self.checked_samples != 1)}"
-        drop = "" if self.top1_drop is None else f", top-1 drop {self.top1_drop:.2f} points"
-        advice = ". That is poor; --min-sqnr 20 would leave the layers at fault in float" * (self.sqnr_db < _POOR_DB)
-        return f"{self.sqnr_db:.1f} dB SQNR{drop}, on {samples}{' held out of the fit' * self.held_out}{advice}"
+        lines = [*rows.items(), *(("" if index else "In float", group) for index, group in enumerate(groups))]
+        return "\n".join(f"{label:10}{text}" for label, text in (*lines, *(("Note", note) for note in self.notes)))
 
 
 def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate) -> Summary:
     """The summary of a finished model."""
-    options, score, reasons = quantizer.options, candidate.score, candidate.plan.placement.float_reasons
+    options, check, reasons = quantizer.options, candidate.check, candidate.plan.placement.float_reasons
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
-    return Summary(
+    summary = Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
         float_bytes=saved_bytes(original),
         quantized_bytes=saved_bytes(candidate.model),
-        int8_share=0.0 if options.weights_only else _int8_share(quantizer, candidate),
-        sqnr_db=score.sqnr_db if score else None,
-        top1_drop=score.top1_drop if score else None,
-        checked_samples=score.samples if score else 0,
-        held_out=quantizer.effort.fits and bool(quantizer.samples.held) and not options.has_budget,
         float_nodes=tuple(node for node in nodes if node.has_weights or not options.weights_only),
+        notes=candidate.notes,
+    )
+    if check is None or quantizer.checker is None:
+        texts = {"Error": "not measured; `quantkit compare` measures it on samples"}
+        return replace(summary, int8_share=_share_without_samples(quantizer, candidate), _texts=texts)
+    runtime, samples = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples
+    speed = measure_speed(quantizer.model, candidate.model, runtime, samples.used[0].feed, _TIMED_SECONDS)
+    held_out = check.tested is not None and not options.has_budget
+    shown = check.tested if check.tested is not None and held_out else check.graded
+    top1, where = shown.classification and shown.classification.top1, "the engine" if runtime.engine else "ONNX Runtime"
+    return replace(
+        summary,
+        int8_share=speed.integer_share,
+        speedup=speed.speedup,
+        grade=check.graded.grade,
+        metric=shown.metric,
+        sqnr_db=check.sqnr_db,
+        top1_drop=top1.drop if top1 else None,
+        checked_samples=shown.samples,
+        held_out=held_out,
+        shape_changes=shown.shape_changes,
+        _texts={
+            "Speed": f"{speed.speedup:.2f}x float{', so slower' * (speed.speedup < 1)}, here in {where} on one thread",
+            "Grade": _grade(check.graded.grade, shown, held_out),
+            "Error": _error(check, samples.distinct),
+        },
     )
 
 
-def _int8_share(quantizer: Quantizer, candidate: Candidate) -> float | None:
-    options = quantizer.options
-    if options.target == "portable" and options.activations == "int8":
-        # ONNX Runtime fuses only some int8 layers on x86, so it has to be asked.
-        return integer_share(candidate.model, quantizer.samples.all[0].feed) if quantizer.samples.all else None
-    layers = candidate.plan.placement.layers
-    return sum(quantizer.work[layer] for layer in layers) if any(quantizer.macs.values()) else None
+def _share_without_samples(quantizer: Quantizer, candidate: Candidate) -> float | None:
+    if quantizer.options.weights_only:
+        return 0.0
+    feeds = stand_in_feeds(quantizer.model, quantizer.table, 1) if quantizer.table else []
+    return runtime_of(quantizer.target).open(candidate.model).integer_share(feeds[0]) if feeds else None
+
+
+def _grade(grade: Grade, shown: Evaluation, held_out: bool) -> str:
+    samples = counted(shown.samples, "held-out sample" if held_out else "calibration sample")
+    sentences = [f"{grade}, on {samples}.", *[shown.metric.text] * (shown.metric.drop is not None)]
+    if shown.shape_changes:
+        sentences.append(f"An output changed its length in {shown.shape_changes} of them.")
+    return " ".join(sentences)
+
+
+def _error(check: Check, distinct: int) -> str:
+    evaluation = check.tested or check.graded
+    if (worst := evaluation.worst_part) is None:
+        return "no SQNR, since the outputs are class numbers"
+    figure = f"{worst.sqnr_db:.1f} dB" + f" for {worst.name!r}" * (len(evaluation.parts) > 1)
+    if check.sqnr_db is None:
+        few = f"too few to tell from {counted(distinct, 'distinct sample')}"
+        return f"{few}; give {FEWEST_TO_JUDGE} or more. New ones will be below the {figure} of these"
+    held_out = f"{evaluation.samples} held-out ones gave {figure}"
+    return f"{check.sqnr_db:.1f} dB SQNR or better is expected on new samples; {held_out}"
 
 
 def _size(count: int) -> str:

@@ -13,14 +13,21 @@ ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
 
 # Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
 COHERENT_SHARE = 0.01
+# What flat regions are measured to add counts by half, since the bias takes some of it, and up to this multiple.
+FLAT_SHARE, MOST_FLAT = 0.5, 6
 # A channel that is switched off on a few samples may be on for others, so no slope is taken as quite zero.
 LEAK = 0.05
+# An output channel with less than this share of the mean channel's energy counts as if it had that much.
+QUIET = 0.1
 
 # Weights. The share of their rounding noise that error feedback leaves.
 LEFT_BY_ERROR_FEEDBACK = 0.5
 # A Hessian is damped by a share of its mean diagonal, and by two more that grow with its inputs for each row seen.
 DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
 NEIGHBOUR_CORRELATION = 0.8
+# Later layers average out an error that changes from pixel to pixel, but not a smooth one. So reconstruction also fits
+# the means of 3 x 3 blocks of each map, with this weight. Weights of 0, 4 and 16 were tried on mirrored samples.
+BLOCKS, SMOOTH_WEIGHT = 3, 4.0
 
 # The price of speed. A change that removes less than this share of the noise is not worth a node or a slower kernel.
 NEGLIGIBLE, WORTH_A_LAST_MUL = 0.002, 0.01
@@ -29,5 +36,9 @@ NOISE_FOR_WORK = 1.5
 # Unasked, layers stay float only in a model that is estimated to be poorer than 23 dB, and only if that gains 1 dB
 # more than the 0.4 dB that each percent of the work in float is charged.
 POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0
+# In a better model, up to 40 dB, they do if they cause nine tenths of the noise.
+HARMLESS_NOISE, NEARLY_ALL_DB = 1e-4, 10.0
+# A float layer keeps 8-bit weights if they cause no more than this share of the noise.
+STORED_NOISE = 0.02
 # A float layer costs conversions on both sides, however little it multiplies.
 LEAST_WORK = 0.005

@@ -7,7 +7,7 @@ import pytest
 import quantkit
 from quantkit.analysis.layerwise import runner
 from quantkit.analysis.report.verdict import Verdict
-from quantkit.graph.rescaling import METADATA_KEY, encode_factors
+from quantkit.graph.rescaling import encode_factors
 from tests.analysis.networks import DATA, chain, equalized, float_model, operator_model, qdq_model, spoiled
 from tests.random_models import random_model
 
@@ -122,7 +122,7 @@ def test_equalization_is_undone_but_hides_nothing(is_recorded):
     model = qdq_model(equalized(LAYERS, FACTORS))
     if is_recorded:
         record = encode_factors({LAYERS[index].result: factors for index, factors in FACTORS.items()})
-        onnx.helper.set_model_props(model, {METADATA_KEY: record})
+        onnx.helper.set_model_props(model, record)
     assert all(min(layer.own_sqnr_db, layer.accumulated_sqnr_db) > 25 for layer in layers_of(model))
     assert layers_of(spoiled(model, "conv3.w.scale", 1.3))[0].name == "conv3"
 

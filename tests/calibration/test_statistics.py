@@ -107,7 +107,9 @@ def test_tensors_without_steady_channels(method):
 @pytest.mark.parametrize(("value", "kind"), [(-1, "NaN"), (0, "an infinity")])
 @pytest.mark.parametrize("batch", ["N", "4"])
 def test_a_nan_or_infinity_names_its_sample_and_first_tensor(value, kind, batch, tmp_path):
-    model = model_of(f"(float[{batch}, 2, 9, 9] x) => (float[{batch}, 2, 9, 9] y)", "logged = Log(x) y = Tanh(logged)")
+    model = model_of(
+        f"(float[{batch}, 2, 9, 9] x) => (float[{batch}, 2, 9, 9] y)", "logged = Log(x) y = MatMul(logged, x)"
+    )
     for index in range(40):
         x = np.ones((1, 2, 9, 9), np.float32)
         x[0, 1, 4, 7] = value if index in (22, 38) else 1

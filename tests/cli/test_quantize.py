@@ -22,7 +22,7 @@ def test_the_default_keeps_the_answers_and_ends_with_a_true_summary(quantize, sa
     assert (lines["In int8"], lines["In float"]) == ("100.0% of the multiply-adds", "nothing")
     measured = error_db(sample.model, output, unseen, optimize=True)
     assert measured > 35
-    assert float(lines["Error"].split()[0]) == pytest.approx(measured, abs=2)
+    assert measured - 3 < float(lines["Error"].split()[0]) < measured + 0.5
     before, after = (outputs_of(path, unseen, optimize=True)[0].argmax(axis=1) for path in (sample.model, output))
     assert (before == after).mean() > 0.99
 
@@ -58,7 +58,8 @@ def test_a_table_or_weights_only_need_no_data(cli, quantize, sample, tmp_path):
 def test_max_drop_reports_the_drop(quantize, sample):
     done = quantize("--data", sample.evaluation, "--labels", sample.labels, "--max-drop", 1, "--effort", "fast")
     assert done.code == 0
-    assert float(re.search(r"top-1 drop (\S+) points, on 500 samples", done.stdout)[1]) <= 1
+    figures = re.search(r"Top-1 is (\S+)% against (\S+)% in float, on 500 samples", done.stdout)
+    assert float(figures[2]) - float(figures[1]) <= 1
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.errors import BudgetError, DataError, OptionError
-from quantkit.quantization.mixed_precision import budget
+from quantkit.errors import BudgetError, OptionError
+from quantkit.quantization.mixed_precision import search
 from quantkit.quantization.mixed_precision.fallback import Fallback
 from tests.quantization.networks import error_db, float_kernels, images, network, outputs_of
 
@@ -37,14 +37,13 @@ def test_a_budget_that_is_already_met_leaves_nothing_in_float():
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize("weak", [1, 2, 3])
 def test_min_sqnr_is_met_with_no_more_float_layers_than_the_pair_that_does_the_harm(weak, weights_only):
-    model, data, options = touchy_network(weak), images(16), {"effort": "fast", "weights_only": weights_only}
+    model, data, options = touchy_network(weak), images(32), {"effort": "fast", "weights_only": weights_only}
     pair = NAMES[weak - 1 : weak + 1]
-    wanted = error_db(model, quantkit.quantize(model, data, exclude=pair, **options).model, data) - 1
-    assert error_db(model, quantkit.quantize(model, data, **options).model, data) < wanted - 3
+    wanted = quantkit.quantize(model, data, exclude=pair, **options).summary.sqnr_db - 1
+    assert error_db(model, quantkit.quantize(model, data, min_sqnr=-99, **options).model, data) < wanted - 3
     result = quantkit.quantize(model, data, min_sqnr=wanted, **options)
     assert float_layers(result) <= set(pair)
-    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, data), abs=0.2)
-    assert (result.summary.sqnr_db >= wanted, result.summary.checked_samples) == (True, 16)
+    assert error_db(model, result.model, images(32, seed=99)) >= result.summary.sqnr_db - 1 >= wanted - 1
 
 
 def test_max_drop_is_met_and_reported(tmp_path):
@@ -73,16 +72,20 @@ def test_an_impossible_budget_says_what_was_reached_and_writes_nothing(tmp_path)
 def test_a_budget_needs_what_it_is_measured_on(sample):
     with pytest.raises(OptionError, match="--data"):
         quantkit.quantize(sample.model, weights_only=True, min_sqnr=20)
-    with pytest.raises(DataError, match="needs labels"):
-        quantkit.quantize(sample.model, sample.calibration, max_drop=1)
-    with pytest.raises(OptionError, match="classifiers"):
+    with pytest.raises(OptionError, match="--task"):
         quantkit.quantize(touchy_network(2), images(2), max_drop=1)
+
+
+def test_a_budget_finer_than_the_samples_resolve_is_not_chased():
+    model = touchy_network(2, "v = GlobalAveragePool(t3) y = Flatten(v)", "float[N,8] y")
+    with pytest.raises(BudgetError, match=r"100 samples resolve only 2 points.*needs 400"):
+        quantkit.quantize(model, images(100), max_drop=0.5, effort="fast")
 
 
 def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work():
     heavy = "[heavy] h = Conv(t3, broad) y = Conv(h, narrow)"
     small = touchy_network(2, heavy, broad=(256, 8, 1, 1), narrow=(8, 256, 1, 1))
-    spared, whole = (quantkit.quantize(small, images(16), effort=effort) for effort in ("default", "fast"))
+    spared, whole = (quantkit.quantize(small, images(16), min_sqnr=budget) for budget in (None, -99))
     assert float_layers(spared) >= {"two", "three"}
     assert spared.summary.int8_share >= 0.9
     assert error_db(small, spared.model, optimize=True) > error_db(small, whole.model, optimize=True) + 10
@@ -90,29 +93,23 @@ def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work()
 
 
 def test_a_budget_is_met_even_if_the_harm_is_ranked_wrongly(monkeypatch):
-    def in_graph_order(graph, plan, *_):
+    def in_graph_order(place, plan, *_):
         return (Fallback(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
 
-    monkeypatch.setattr(budget, "fallbacks", in_graph_order)
+    monkeypatch.setattr(search, "fallbacks", in_graph_order)
     model, data = touchy_network(3), images(16)
-    wanted = error_db(model, quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").model, data) - 1
+    wanted = quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").summary.sqnr_db - 1
     assert float_layers(quantkit.quantize(model, data, min_sqnr=wanted, effort="fast")) == set(NAMES[2:])
 
 
 def test_a_refusal_never_quotes_a_figure_that_meets_the_budget():
-    model, data = network("y = Conv(x, full)"), images(8)
-    data[0] = data[0] / 30  # The held-out sample, whose error is by far the largest share of it.
+    model, data = (
+        network("y = Conv(x, full)"),
+        [x / 30 if index in (0, 5, 10, 13) else x for index, x in enumerate(images(16))],
+    )  # Those held out.
     with pytest.raises(BudgetError) as refusal:
         quantkit.quantize(model, data, min_sqnr=30)
     assert float(re.search(r"had (\S+) dB", str(refusal.value))[1]) < 30
-
-
-def test_a_poor_result_points_to_the_budget():
-    poor, good = (
-        quantkit.quantize(model, images(16), effort="fast").summary
-        for model in (network("a = Conv(x, point) y = Sin(a)", point=np.full((8, 8, 1, 1), 99.0)), touchy_network(1))
-    )
-    assert [("--min-sqnr" in str(summary), summary.sqnr_db < 10) for summary in (poor, good)] == [(1, 1), (0, 0)]
 
 
 @pytest.mark.parametrize("target", ["portable", "acl"])

@@ -90,7 +90,7 @@ def test_channels_of_very_unequal_range_are_rescued(block, change_effort):
     model, found, per_channel = uneven_network(block), [], block not in ("relu", "depthwise", "silu")
     for steps in ({}, {"equalizing_rounds": 0}):
         change_effort(float_share=0, **steps)
-        found.append(error_db(model, quantkit.quantize(model, images(16), per_channel=per_channel).model))
+        found.append(error_db(model, quantkit.quantize(model, images(16), per_channel=per_channel, min_sqnr=-99).model))
     assert found[0] > max(25, found[1] + 10)
 
 

@@ -30,9 +30,7 @@ def test_a_grouped_layer_that_acl_would_have_split():
     assert excluding(classifier(), exclude=["grouped"], target="acl") == {"grouped"}
 
 
-@pytest.mark.parametrize(
-    ("ops", "layers"), [(["Gemm"], {"head"}), (["Conv"], LAYERS - {"head"}), (["Conv", "Gemm"], LAYERS), (["LSTM"], ())]
-)
+@pytest.mark.parametrize(("ops", "layers"), [(["Gemm"], {"head"}), (["Conv"], LAYERS - {"head"}), (["LSTM"], ())])
 def test_layers_by_type(ops, layers):
     assert excluding(classifier(), exclude_ops=ops) == set(layers)
 

@@ -29,7 +29,7 @@ def unseen_db(sample, count=None, **options):
 def test_fast_beats_plain_rounding_and_fitting_beats_fast(sample, change_effort):
     fast, default, most = (unseen_db(sample, effort=effort) for effort in ("fast", "default", "max"))
     change_effort(**PLAIN)
-    assert unseen_db(sample) < fast < min(default, most)
+    assert unseen_db(sample) < fast < default < most
 
 
 @pytest.mark.parametrize(("count", "target"), [(1, "portable"), (1, "acl"), (2, "acl"), (8, "portable")])
@@ -58,7 +58,7 @@ def test_a_percentile_passes_over_an_outlier():
     model, data = network("y = Conv(x, point)"), images(16)
     data[3][0, 0, 0, 0] = 500
     wide, narrow = (
-        error_db(model, quantkit.quantize(model, data, effort="fast", **options).model, data[:3])
+        error_db(model, quantkit.quantize(model, data, effort="fast", min_sqnr=-99, **options).model, data[:3])
         for options in ({"method": "minmax"}, {"method": "percentile", "percentile": 99.9})
     )
     assert narrow > wide + 10
@@ -90,7 +90,7 @@ def test_a_range_edited_by_hand_is_where_values_saturate(bound, tensor, data, tm
     body = "c = Conv(x, same) m = MaxPool<kernel_shape=[2,2]>(c) y = MatMul(m, columns)"
     model = network(body, same=2 * np.eye(8).reshape(8, 8, 1, 1), columns=np.eye(7))
     table = edited_table(model, tmp_path, {"x": 100, tensor: bound})
-    proto = quantkit.quantize(model, data, calibration=table, effort="fast").model
+    proto = quantkit.quantize(model, data, calibration=table, effort="fast", min_sqnr=data and -99).model
     (y,) = outputs_of(proto, [np.full((1, 8, 8, 8), level, np.float32) for level in (-100, 100)])
     np.testing.assert_allclose(y[0], -bound, rtol=0.1)
     np.testing.assert_allclose(y[1], bound, rtol=0.1)
@@ -172,14 +172,14 @@ def test_a_sample_in_a_folder_is_never_written_over(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "1.npy"), images(2)[1])
 
 
-def test_the_summary_gives_the_true_sizes_and_the_worst_outputs_error(tmp_path):
+def test_the_summary_gives_the_true_sizes_and_on_few_samples_only_a_ceiling(tmp_path):
     model = network("c = Conv(x, full) y = Relu(c) z = Conv(y, point)", "float[N,8,6,6] y, float[N,8,6,6] z")
     onnx.save(model, tmp_path / "float.onnx")
     result = quantkit.quantize(tmp_path / "float.onnx", images(3), tmp_path / "q.onnx", effort="fast")
     assert (tmp_path / "q.onnx").read_bytes() == as_bytes(result)
     assert result.summary.quantized_bytes == (tmp_path / "q.onnx").stat().st_size
     assert result.summary.float_bytes == pytest.approx((tmp_path / "float.onnx").stat().st_size, rel=0.05)
-    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, images(3)), abs=0.1)
+    assert f"below the {error_db(model, result.model, images(3), optimize=True):.1f} dB" in str(result.summary)
     assert (result.summary.checked_samples, result.summary.held_out) == (3, False)
 
 

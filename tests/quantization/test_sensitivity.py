@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import quantkit
+from quantkit.evaluation.parts import Part
 from quantkit.graph.load import load
 from quantkit.graph.normalize import normalize
 from quantkit.quantization.sensitivity.measure import measure_sensitivities
@@ -58,7 +58,7 @@ def test_a_gain_is_the_output_noise_that_a_unit_of_noise_causes(body):
     normal = normalize(load(model), {"x": x})
     with ThreadPoolExecutor(1) as pool:
         sensitivities = measure_sensitivities(
-            normal, quantkit.calibrate(model, x), [{"x": x}] * PROBES, set(normal.graph.inputs), pool
+            normal, [Part("y", "y", origin="Sigmoid")], [{"x": x}] * PROBES, set(normal.graph.inputs), pool
         )
     # The estimate is random, and errs upwards on purpose for noise that a whole channel shares.
     assert np.all((0.7 * expected <= sensitivities["x"]) & (sensitivities["x"] <= 1.7 * expected)), (

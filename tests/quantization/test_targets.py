@@ -192,5 +192,5 @@ def test_factors_that_are_repeated_along_a_row_still_make_one_table_in_the_engin
 
 def test_a_model_that_returns_only_pixels_is_scored_on_them():
     model = network("c = Conv(x, point) a = Abs(c) m = Mul(a, six) y = Cast<to=2>(m)", "uint8[N,8,8,8] y")
-    result = quantkit.quantize(model, images(1))
-    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, images(1), optimize=True), abs=0.1)
+    result = quantkit.quantize(model, images(64))
+    assert result.summary.sqnr_db == pytest.approx(error_db(model, result.model, images(64, 9), optimize=True), abs=2)

@@ -37,7 +37,7 @@ def test_without_data_each_weight_is_within_a_step_or_two_of_the_float_one():
 
 def test_four_bits_are_blocked_and_smaller():
     model = deep_network()
-    eight, four = (quantkit.quantize(model, weights_only=True, weight_bits=bits).model for bits in (8, 4))
+    eight, four = (quantkit.quantize(model, images(2), weights_only=True, weight_bits=bits).model for bits in (8, 4))
     onnx.checker.check_model(four, full_check=True)
     types = {tensor.name: tensor.data_type for tensor in four.graph.initializer}
     readers = [node for node in four.graph.node if node.op_type == "DequantizeLinear"]
@@ -49,7 +49,9 @@ def test_four_bits_are_blocked_and_smaller():
 @pytest.mark.parametrize(("bits", "least_db"), [(8, 36), (4, 12)])
 def test_data_improves_the_rounding_and_both_runtimes_agree(bits, least_db):
     model, unseen = deep_network(), images(8, seed=99)
-    blind, fitted = (quantkit.quantize(model, d, weights_only=True, weight_bits=bits).model for d in (None, images(64)))
+    blind, fitted = (
+        quantkit.quantize(model, d, weights_only=True, weight_bits=bits).model for d in (images(1), images(64))
+    )
     assert least_db < error_db(model, blind, unseen, True) < error_db(model, fitted, unseen, True) - 2
     found = quantkit.Engine(fitted, threads=1).run(None, {"x": np.concatenate(unseen)})
     assert sqnr_db(outputs_of(fitted, unseen), found) > 80

@@ -11,7 +11,7 @@ from quantkit.analysis.layerwise.matching import Counterpart
 from quantkit.analysis.layerwise.weights import expects_other_input_scale, has_weights, weight_ranges
 from quantkit.analysis.results import WeightRanges
 from quantkit.graph.activations import pointwise_nodes, variables
-from quantkit.graph.edit import constant, is_float, is_op, name_of, values_by_name, values_read
+from quantkit.graph.edit import constant, is_float, is_op, name_of, producer, values_by_name, values_read
 from quantkit.graph.traits import IntegerForm, traits_of
 
 
@@ -89,7 +89,7 @@ def _runs_in_float(node: ir.Node | None) -> bool:
     if node is None:
         return False
     if has_weights(node):
-        return constant(node.inputs[1]) is not None
+        return constant(node.inputs[1]) is not None or producer(node.inputs[1], "Mul") is not None
     sources = (value.producer() for value in variables(node) if is_float(value))
     return any(source is None or source.op_type != "DequantizeLinear" for source in sources)
 

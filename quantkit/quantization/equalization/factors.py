@@ -38,14 +38,15 @@ def equalize(
 ) -> Array:
     """The factors. `bounds` holds the tops of the Clips that a saturating quantizer has to stand in for."""
     factors = start
-    for _ in range(rounds):
+    # A low power moves the factors fast, and a high one then fills each grid to its ends.
+    for power in np.geomspace(RANGE_POWER / 2, RANGE_POWER * 6, rounds):
         terms = GradientTerms(np.zeros(channels.count), np.zeros(channels.count))
-        activations.add_gradient(factors, terms)
+        activations.add_gradient(factors, terms, power)
         for layer in layers:
             layer.add_gradient(factors, terms)
         slight = 1e-9 * (terms.raised + terms.lowered) + 1e-300
         # Each factor moves to where the two terms of its gradient would balance if the others stood still.
-        factors = factors * ((terms.lowered + slight) / (terms.raised + slight)) ** (1 / (RANGE_POWER + 2))
+        factors = factors * ((terms.lowered + slight) / (terms.raised + slight)) ** (1 / (max(power, RANGE_POWER) + 2))
         factors[0] = 1
         factors = _saturating_in_time(factors, channels, activations, bounds)
     factors = recordable(np.clip(_centred(factors, channels), 1 / _LARGEST, _LARGEST)).astype(float)

@@ -69,10 +69,10 @@ class ActivationNoise:
         noise = np.add.reduceat(self.by_channel(factors), self._tensor_starts)
         return dict(zip(self._values, noise.tolist(), strict=True))
 
-    def add_gradient(self, factors: Array, terms: GradientTerms) -> None:
+    def add_gradient(self, factors: Array, terms: GradientTerms, power: float) -> None:
         """A larger factor makes its own channel's step finer, and every channel's coarser if it stretches the grid."""
         ends, noise = self.ends(factors), self.by_channel(factors)
-        weight = (self.extent * factors[self.numbers] / (ends + _TINY)[:, self.grid_numbers]) ** RANGE_POWER
+        weight = (self.extent * factors[self.numbers] / (ends + _TINY)[:, self.grid_numbers]) ** power
         blame = ends / (ends.sum(axis=0) + _TINY) * np.add.reduceat(noise, self._starts)
         blame /= np.add.reduceat(weight, self._starts, axis=1) + _TINY
         terms.add(self.numbers, (weight * blame[:, self.grid_numbers]).sum(axis=0), noise)

@@ -11,7 +11,7 @@ from quantkit.plan.placement import Placement, Role
 from quantkit.plan.plan import Plan
 from quantkit.quantization import tuning
 
-_CANDIDATES = 6
+_CANDIDATES, _FEW_SOURCES = 6, 12
 
 # The placement with these further nodes in float, each with its reason.
 PlaceWith = Callable[[Mapping[str, str]], Placement]
@@ -36,10 +36,16 @@ def worth_leaving_in_float(
     def profit(fallback: Fallback) -> float:
         return fallback.gain_db - tuning.DB_FOR_ALL_WORK * sum(map(cost, fallback.layers))
 
-    if plan.noise < tuning.POOR_NOISE:
+    if plan.noise < tuning.HARMLESS_NOISE:
+        return ()
+    least_db = tuning.WORTHWHILE_DB if plan.noise >= tuning.POOR_NOISE else tuning.NEARLY_ALL_DB
+    largest = sorted([*plan.tensor_noise.values(), *plan.weight_noise.values()])[-_FEW_SOURCES:]
+    if plan.noise < tuning.POOR_NOISE and decibels(plan.noise, max(plan.noise - sum(largest), 0)) < least_db:
         return ()
     allowance = float_share - (1 - sum(work.values()))
-    return max([Fallback((), tuning.WORTHWHILE_DB), *fallbacks(place_with, plan, cost, allowance)], key=profit).layers
+    # A model with no layer left in integers would be no answer.
+    partial = (each for each in fallbacks(place_with, plan, cost, allowance) if len(each.layers) < len(work))
+    return max([Fallback((), least_db), *partial], key=profit).layers
 
 
 def fallbacks(

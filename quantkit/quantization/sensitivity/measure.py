@@ -4,7 +4,6 @@ A random direction at the outputs is passed back through the float model. The sq
 an unbiased estimate of the output noise that a unit of its own noise causes, so one backward pass rates every tensor.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Executor
 
@@ -14,20 +13,25 @@ import onnx_ir as ir
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.data.dataset import Feed
+from quantkit.evaluation.parts import Part
 from quantkit.graph.edit import is_float, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization import tuning
+from quantkit.quantization.sensitivity.directions import Directions, deciding_tensors
 from quantkit.quantization.sensitivity.gradients import Trace, Vjp, vjp_of
 
-# By tensor name, for each channel: the output noise, as a share of the output's energy, per unit of noise variance.
+# By tensor name, for each channel: the output noise, as a share of its part's energy, per unit of noise variance.
 Sensitivities = dict[str, Array]
+
+# One sample spans about this many steps of a channel's range. A smaller map has no flat regions to speak of.
+_PERIODS, _SMALLEST_MAP = 128, 256
 
 
 def measure_sensitivities(
-    model: ir.Model, table: CalibrationTable, feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
+    model: ir.Model, parts: Sequence[Part], feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
 ) -> Sensitivities:
-    """From one backward pass for each feed. Each output counts equally, whatever its size."""
+    """From one backward pass for each feed. Each part of the outputs counts equally, whatever its size."""
     affected, nodes = set(tensors), []
     for node in model.graph:
         if not affected.isdisjoint(node.inputs):
@@ -37,14 +41,20 @@ def measure_sensitivities(
     starting = pool.submit(Session, model, everything, optimize=False)
     vjps = {node: vjp_of(node) for node in reversed(nodes)}
     session = starting.result()
-    outputs = [value for value in model.graph.outputs if value in affected and value.name in table.tensors]
-    energies = {value: energy for value in outputs if (energy := _energy(table.tensors[name_of(value)])) > 0}
+    values = {name_of(value): value for value in affected if is_float(value) or value.type is None}
+    parts = [part for part in (*parts, *deciding_tensors(model.graph)) if part.output in values]
+
+    def ends(feed: Feed) -> dict[str, Array]:
+        results = {**feed, **session.run(feed)}
+        return {part.output: results[part.output].copy() for part in parts}
+
+    directions = Directions(parts, pool.map(ends, feeds))
 
     def one_pass(seed: int, feed: Feed) -> Sensitivities:
         trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
-        directions = {value: trace.noise_like(value) * np.float32(energy**-0.5) for value, energy in energies.items()}
+        pending = {values[name]: direction for name, direction in directions.draw(trace.tensors, trace.random).items()}
         with np.errstate(all="ignore"):  # Figures that come out as NaN or infinite are not used.
-            return _pass_back(trace, directions, vjps, tensors)
+            return _pass_back(trace, pending, vjps, tensors)
 
     return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
 
@@ -77,13 +87,6 @@ def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
     return np.asarray(np.clip(noise, entry.low, entry.high), np.float32, order="C")
 
 
-def _energy(entry: TensorRange) -> float:
-    """The tensor's sum of squares on an average batch; from its range alone, a rough one."""
-    if entry.channel_mean is None or entry.channel_variance is None:
-        return math.prod(entry.shape) * (max(-entry.low, entry.high) / 3) ** 2
-    return math.prod(entry.shape) * float(np.mean(np.square(entry.channel_mean, dtype=float) + entry.channel_variance))
-
-
 def _pass_back(
     trace: Trace, pending: dict[ir.Value, Array], vjps: Mapping[ir.Node, Vjp], tensors: Collection[ir.Value]
 ) -> Sensitivities:
@@ -91,7 +94,9 @@ def _pass_back(
     for node, vjp in vjps.items():
         arrived = {value: pending.pop(value) for value in node.outputs if value in pending}
         sensitivities |= {
-            name_of(value): _sensitivity(gradient) for value, gradient in arrived.items() if value in tensors
+            name_of(value): _sensitivity(gradient, trace[value])
+            for value, gradient in arrived.items()
+            if value in tensors
         }
         if not any(gradient.size for gradient in arrived.values()):
             continue
@@ -99,14 +104,27 @@ def _pass_back(
             if value is not None and trace[value].dtype.kind == "f":
                 pending[value] = pending[value] + gradient if value in pending else gradient
     return sensitivities | {
-        name_of(value): _sensitivity(gradient) for value, gradient in pending.items() if value in tensors
+        name_of(value): _sensitivity(gradient, trace[value]) for value, gradient in pending.items() if value in tensors
     }
 
 
-def _sensitivity(gradient: Array) -> Array:
-    rows = gradient.reshape(*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
-    coherent = np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
-    return np.asarray(np.einsum("rcp,rcp->c", rows, rows) + tuning.COHERENT_SHARE * coherent, float)
+def _sensitivity(gradient: Array, values: Array) -> Array:
+    """Equal values round alike, so in a flat region the errors add up instead of averaging out.
+
+    A rounding error is a periodic function of the value. Its first harmonic shows how far they do.
+    """
+    shape = (*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
+    rows, values = gradient.reshape(shape), values.reshape(shape)
+    independent, shared = np.einsum("rcp,rcp->c", rows, rows), np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
+    total = independent + tuning.COHERENT_SHARE * shared
+    if rows.shape[2] >= _SMALLEST_MAP:
+        spans = np.ptp(values, axis=2)
+        phases = values * (_PERIODS * 2 * np.pi / (spans[..., None] + 1e-30))
+        flat = sum(np.square(np.einsum("rcp,rcp->rc", rows, wave(phases)) * spans).sum() for wave in (np.sin, np.cos))
+        # By channel this would be too rough an estimate, so the whole tensor gets one multiple.
+        excess = flat / (np.einsum("c,rc->", independent, np.square(spans)) / len(rows) + 1e-300) - 1
+        total = total + tuning.FLAT_SHARE * np.clip(excess, 0, tuning.MOST_FLAT) * independent
+    return np.asarray(total, float)
 
 
 def _mean(passes: list[Sensitivities]) -> Sensitivities:

@@ -12,18 +12,19 @@ from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
+from quantkit.quantization import tuning
 
 # Layers with this many inputs to fit get all the rows, and shallower ones fewer.
 _DEEP = 256
 
 
 class LayerTarget(NamedTuple):
-    """[rows, channels] values of an output of `shape`, their flat places in it, and each channel's sum everywhere."""
+    """[rows, channels] values of an output of `shape`, their flat places in it, and [blocks, channels] sums."""
 
     shape: tuple[int, ...]
     places: Array
     values: Array
-    total: Array
+    block_sums: Array
 
 
 LayerTargets = dict[Layer, list[LayerTarget]]
@@ -71,4 +72,17 @@ def _sampled(output: Array, spread: Array) -> LayerTarget:
     available = len(flat) * flat.shape[2]
     places = np.arange(available) if available <= len(spread) else (spread * (available / len(spread))).astype(int)
     images, positions = np.divmod(places, max(flat.shape[2], 1))
-    return LayerTarget(output.shape, places, flat[images, :, positions], np.einsum("rcp->c", flat))
+    return LayerTarget(output.shape, places, flat[images, :, positions], _block_sums(output))
+
+
+def block_members(size: int) -> Array:
+    """[size, blocks]: 1 where a position along an axis lies in a block."""
+    blocks = min(tuning.BLOCKS, size)
+    return np.asarray(np.arange(size)[:, None] * blocks // max(size, 1) == np.arange(blocks), np.float32)
+
+
+def _block_sums(output: Array) -> Array:
+    sums = output.sum(axis=0) if len(output) != 1 else output[0]
+    for size in output.shape[:1:-1]:
+        sums = np.moveaxis((sums.reshape(-1, size) @ block_members(size)).reshape(*sums.shape[:-1], -1), -1, 0)
+    return np.array(sums.reshape(-1, output.shape[1]))

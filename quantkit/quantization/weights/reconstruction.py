@@ -14,7 +14,7 @@ from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.weights.hessian import factor, solve
-from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
+from quantkit.quantization.weights.im2col import BlockMeans, Im2col, Pair, Patches, overall_mean
 from quantkit.quantization.weights.rounding import Hessian
 
 # Fixed, so that sums are taken in the same order however many cores there are.
@@ -33,21 +33,25 @@ def reconstruct_layer(
     weights, bias = plan.rescaled(layer)
     reader = Im2col(layer, plan, [*fitted, *held])
     parts = [part for task in range(_TASKS) if (part := fitted[task::_TASKS])]
-    inputs, outputs, counts = zip(*pool.map(reader.sums, parts), strict=True)
-    mean = Patches(*((np.sum(sums, axis=0) / sum(counts)).astype(np.float32) for sums in (inputs, outputs)))
+    blocks = list(pool.map(reader.block_means, [*parts, held]))
+    mean = overall_mean(blocks)
 
-    # The cost grows with the square of the depth, so a deep layer is taken in blocks that ignore each other.
+    # The cost grows with the square of the depth, so a deep layer is taken in spans that ignore each other.
     depth = weights.shape[2]
-    blocks = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
-    refits = effort.refits and len(blocks) == 1
-    moments = list(pool.map(partial(_moments, reader, mean, blocks, weights if refits else None), parts))
+    spans = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
+    refits = effort.refits and len(spans) == 1
+
+    def moments_of(part: Sequence[Pair], own: BlockMeans) -> tuple[list[Array], Array]:
+        return _moments(reader.rows(part, own, mean), spans, weights if refits else None)
+
+    moments = list(pool.map(moments_of, parts, blocks))
     rows = sum(len(target.places) for _, target in fitted)
-    by_block = zip(*(covariances for covariances, _ in moments), strict=True)
-    hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_block))
+    by_span = zip(*(covariances for covariances, _ in moments), strict=True)
+    hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_span))
     if refits:
         gradient = np.sum([gradient for _, gradient in moments], axis=0)
         change = solve(hessians[0], gradient)
-        weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
+        weights = weights + _trust(weights, change, reader.rows(held, blocks[-1], mean)) * change
 
     encoding = plan.encodings[layer]
     grid = covering_grid(weights, bias, encoding, plan.source(layer))
@@ -60,7 +64,7 @@ def reconstruct_layer(
             covering_grid(weights.clip(*ends), bias, encoding, plan.source(layer))
             for ends in (() if encoding.per_channel else _NARROWINGS * np.array([weights.min(), weights.max()]))
         )
-        result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), hessians, blocks, pool), bias)
+        result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), hessians, spans, pool), bias)
     return (
         replace(result, bias=mean.residual(result.real).ravel())
         if bias is not None and effort.corrects_bias
@@ -68,11 +72,8 @@ def reconstruct_layer(
     )
 
 
-def _moments(
-    reader: Im2col, mean: Patches, blocks: list[slice], weights: Array | None, pairs: Sequence[Pair]
-) -> tuple[list[Array], Array]:
+def _moments(rows: Patches, blocks: list[slice], weights: Array | None) -> tuple[list[Array], Array]:
     """The inputs' covariance in each block and, given weights, the inputs' covariance with the weights' error."""
-    rows = reader.rows(pairs, mean)
     covariances = [rows.inputs[:, block] @ rows.inputs[:, block].swapaxes(1, 2) for block in blocks]
     return covariances, np.zeros(0) if weights is None else rows.residual(weights) @ rows.inputs.swapaxes(1, 2)
 

@@ -27,7 +27,7 @@ def reconstruct_in_order(
     Behind a threshold, TopK or NMS, a layer meets other rows than the float layer did, so those are no targets for it.
     """
     layers, count = plan.placement.layers, len(samples.fitted)
-    feeds = [batch.feed for batch in samples.all]
+    feeds = [batch.feed for batch in samples.used]
     stages = run_in_stages(qdq.model.graph, list(map(qdq.stored_input, layers)), feeds, pool)
 
     selected = selected_values(layers[0].node.graph or qdq.model.graph)

@@ -5,11 +5,12 @@ import onnx_ir as ir
 from quantkit.graph.edit import is_op, name_of, remove_unused, values_by_name
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer
-from quantkit.graph.rescaling import METADATA_KEY, encode_factors
+from quantkit.graph.rescaling import encode_factors
 from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
 from quantkit.targets.qdq.activations import ActivationWriter
+from quantkit.targets.qdq.storage import store_as_integers
 from quantkit.targets.qdq.weight_nodes import give_weights, round_trip
 
 
@@ -38,8 +39,7 @@ class QdqWriter:
         self._adapt()
         remove_unused(graph)
         graph.sort()
-        if self._recorded:
-            self.model.metadata_props[METADATA_KEY] = encode_factors({name_of(v): f for v, f in self._recorded.items()})
+        self.model.metadata_props.update(encode_factors({name_of(v): f for v, f in self._recorded.items()}))
 
     def stored_input(self, layer: Layer) -> ir.Value:
         """The levels that a layer reads, or its float input where activations are not quantized."""
@@ -52,6 +52,8 @@ class QdqWriter:
 
     def finished(self) -> ir.Model:
         """The model, without the float weights that it no longer uses."""
+        for name, bits in self._plan.stored_bits.items():
+            store_as_integers(self._editor, self._nodes[name], bits)
         remove_unused(self.model.graph)
         return self.model
 

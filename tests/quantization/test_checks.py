@@ -1,0 +1,135 @@
+"""The summary's figures hold on new samples, and a broken model is mended or not written."""
+
+import numpy as np
+import onnx
+import pytest
+
+import quantkit
+from quantkit.errors import BudgetError, ModelError, OptionError
+from quantkit.quantization.quantizer import Quantizer
+from tests.quantization.networks import classifier, error_db, images, network, outputs_of
+from tests.quantized_models import sqnr_db
+
+FRESH = images(200, seed=99)
+
+
+@pytest.mark.parametrize("target", ["portable", "acl"])
+def test_the_summary_is_a_close_bound_on_what_compare_finds(target):
+    model = classifier()
+    result = quantkit.quantize(model, images(128), target=target)
+    found, summary = quantkit.compare(model, result.model, FRESH, layer_samples=0), result.summary
+    assert found.sqnr_db - 5 < summary.sqnr_db < found.sqnr_db + 0.5
+    assert (summary.grade, summary.int8_share, summary.checked_samples) == (found.grade, found.int8_percent / 100, 16)
+    assert found.runtime == {"portable": "onnxruntime", "acl": "engine"}[target]
+
+
+def test_the_clipping_that_new_samples_meet_is_counted():
+    model = network("c = Conv(x, full) r = Relu(c) y = Conv(r, point)")
+
+    def figure(loudest):
+        """One sample is louder than all others, as some new ones will be. Number 0 is held out."""
+        data = [x * (3 if index == loudest else 1) for index, x in enumerate(images(32))]
+        return quantkit.quantize(model, data, effort="fast").summary.sqnr_db
+
+    without = quantkit.quantize(model, images(32)[1:], effort="fast").model
+    measured = error_db(model, without, [3 * images(1)[0], *images(3, seed=5)], True)
+    assert figure(loudest=0) == pytest.approx(measured, abs=4)
+    assert figure(loudest=1) > measured + 10
+
+
+def test_the_predicted_noise_is_the_measured_one(monkeypatch):
+    plans, build = [], Quantizer.build
+    monkeypatch.setattr(Quantizer, "build", lambda quantizer, plan: plans.append(plan) or build(quantizer, plan))
+    model = network("c = Conv(x, full) r = Relu(c) d = Conv(r, point) s = Tanh(d) y = Conv(s, point2)")
+    quantized = quantkit.quantize(model, images(128)).model
+    assert -10 * np.log10(plans[-1].noise) == pytest.approx(error_db(model, quantized, FRESH, True), abs=2)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.01])
+def test_copies_of_a_few_samples_give_no_figure(jitter):
+    rng = np.random.default_rng(0)
+    copies = [x + rng.normal(0, jitter, x.shape).astype(np.float32) for x in images(5) * 20]
+    summary = quantkit.quantize(classifier(), copies).summary
+    assert (summary.sqnr_db, summary.held_out) == (None, False)
+    assert "too few to tell from 5 distinct samples" in str(summary)
+
+
+def test_copies_are_held_out_together():
+    summary = quantkit.quantize(classifier(), images(32) * 3).summary
+    assert (summary.checked_samples, summary.held_out) == (4, True)
+
+
+def test_a_quiet_output_channel_is_not_given_up_for_a_loud_one():
+    sizes = np.array([1e3] * 4 + [1.0] * 4)
+    split = np.kron(np.eye(2), np.ones((4, 4))) * np.random.default_rng(0).normal(size=(8, 8))
+    model = network(
+        "c = Conv(x, mixed) y = Conv(c, apart)", mixed=np.diag(sizes)[..., None, None], apart=split[..., None, None]
+    )
+    (expected,), (actual,) = (outputs_of(each, FRESH) for each in (model, quantkit.quantize(model, images(64)).model))
+    assert sqnr_db([expected[:, 4:]], [actual[:, 4:]]) > 30
+
+
+def chaotic(last="y = Conv(s, point2)"):
+    """The first layer's error is magnified beyond what any estimate from slopes would show."""
+    return network(f"[steep] a = Conv(x, large) f = Floor(a) s = Sub(a, f) {last}", large=np.full((8, 8, 1, 1), 9.0))
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_a_broken_result_is_mended_and_the_cost_is_told(effort):
+    model = chaotic()
+    assert error_db(model, quantkit.quantize(model, images(32), min_sqnr=-99, effort=effort).model, FRESH) < 8
+    result = quantkit.quantize(model, images(32), effort=effort)
+    assert error_db(model, result.model, FRESH, True) > 25
+    assert result.summary.grade == "close"
+    assert "50.0% of the multiply-adds" in result.summary.notes[0]
+
+
+def test_a_result_that_cannot_be_mended_is_not_written(cli, tmp_path):
+    onnx.save(chaotic("y = Identity(s)"), tmp_path / "float.onnx")
+    np.save(tmp_path / "data.npy", np.concatenate(images(32)))
+    done = cli("quantize", tmp_path / "float.onnx", "--data", tmp_path / "data.npy", "-o", tmp_path / "q.onnx")
+    assert (done.code, "broken" in done.stderr, (tmp_path / "q.onnx").exists()) == (1, True, False)
+
+
+def test_the_users_own_metric_grades_and_budgets():
+    def exact(expected, actual):
+        return 100.0 * np.array_equal(expected["y"], actual["y"])
+
+    def near(expected, actual):
+        return 100 - 100 * float(np.abs(expected["y"] - actual["y"]).max() / np.abs(expected["y"]).max())
+
+    model = network("c = Conv(x, full) y = Conv(c, point)")
+    with pytest.raises(BudgetError, match="broken"):
+        quantkit.quantize(model, images(32), metric=exact, effort="fast")
+    assert 0 < quantkit.quantize(model, images(32), metric=near, max_drop=5).summary.metric.drop <= 5
+
+
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}], ids=str)
+def test_a_model_with_nothing_to_quantize_is_an_error(options):
+    with pytest.raises(ModelError, match=r"nothing to quantize. It has no layers"):
+        quantkit.quantize(network("y = Relu(x)"), images(2), **options)
+    with pytest.raises(ModelError, match=r"nothing to quantize.*excluded"):
+        quantkit.quantize(classifier(), images(2), exclude_ops=["Conv", "Gemm"], **options)
+
+
+def test_int4_needs_data():
+    with pytest.raises(OptionError, match="--data"):
+        quantkit.quantize(classifier(), weights_only=True, weight_bits=4)
+
+
+def test_the_class_names_are_never_written_over(sample, tmp_path):
+    names = tmp_path / "names.txt"
+    names.write_text("\n".join("abcdefghij"))
+    with pytest.raises(OptionError, match="overwrite"):
+        quantkit.quantize(sample.model, sample.calibration, names, class_names=names)
+
+
+def test_a_float_layer_keeps_small_weights():
+    model = network(
+        "c = Conv(x, wide) y = ConvTranspose(c, up)", "float[N,40,?,?] y", wide=(64, 8, 1, 1), up=(64, 40, 2, 2)
+    )
+    result = quantkit.quantize(model, images(32))
+    assert result.summary.quantized_bytes < 0.35 * result.summary.float_bytes
+    assert error_db(model, result.model, FRESH, True) > 32
+    (found,) = quantkit.Engine(result.model).run(None, {"x": FRESH[0]})
+    assert sqnr_db(outputs_of(model, FRESH[:1]), [found]) > 30
