@@ -1,5 +1,6 @@
 """Float layers, products, global means and Concat on the engine's float32 operators."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from quantkit.engine.lowering import float_formulas
 from quantkit.engine.lowering.float_node import FloatNode
 from quantkit.engine.lowering.products import stacked
+from quantkit.engine.lowering.rearrangement import Views
+from quantkit.engine.lowering.views import View
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMean
 from quantkit.engine.ops.operator import Operator, Shape, supported
@@ -39,6 +42,30 @@ def convolution(site: FloatNode) -> list[Step]:
         return FloatConvolution(weights, _bias(site, len(weights)), window, attribute(node, "group", 1))
 
     return _step(site, site.source.remember((node, window), build), NEEDS_NHWC, [x])
+
+
+def transposed_convolution(site: FloatNode) -> list[Step]:
+    """Where each pixel makes a block of its own, that is a 1x1 convolution and a DepthToSpace."""
+    x, y, (_, channels, *kernel) = site.tensor(), site.output, _weight_shape(site)
+    window = window_of(site.node, tuple(kernel), x.shape)
+    in_blocks = window == Window(window.kernel, window.kernel) and attribute(site.node, "group", 1) == 1
+    supported(
+        in_blocks and len(kernel) == 2 and prod(y.shape[2:]) == prod((*x.shape[2:], *kernel)), "Its taps overlap."
+    )
+
+    def build() -> FloatConvolution:
+        weights = np.asarray(site.constant(1)).transpose(2, 3, 1, 0).reshape(channels * prod(kernel), -1, 1, 1)
+        return FloatConvolution(weights, np.tile(_bias(site, channels), prod(kernel)), Window((1, 1)))
+
+    supported(x.dtype == "float32", "It is not in float32.")
+    layer, (batch, _, *image) = site.source.remember((site.node, window), build), x.shape
+    blocks = Tensor(site.step.name, (batch, channels * prod(kernel), *image), "float32")
+    steps = [Step(site.step.name, Operation.of(layer), (x,), (blocks,))]
+    split, joined = (partial(View.reshaped, shape=shape) for shape in ((batch, *kernel, channels, *image), y.shape))
+    Views(steps).rearranged(
+        site.step.name, blocks, [split, partial(View.transposed, order=(0, 3, 4, 1, 5, 2)), joined], y
+    )
+    return steps
 
 
 def matrix_product(site: FloatNode) -> list[Step]:

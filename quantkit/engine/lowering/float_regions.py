@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quantkit.engine.lowering import float_formulas, float_layers
+from quantkit.engine.lowering import float_formulas, float_layers, resizing
 from quantkit.engine.lowering.float_node import FloatNode
 from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
@@ -20,6 +20,7 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     "Clip": float_formulas.clip,
     "Concat": float_layers.concat,
     "Conv": float_layers.convolution,
+    "ConvTranspose": float_layers.transposed_convolution,
     "DequantizeLinear": float_formulas.quantizer,
     "DynamicQuantizeLinear": float_formulas.dynamic_quantizer,
     "Gemm": float_layers.matrix_product,
@@ -29,6 +30,7 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     "Pow": float_formulas.power,
     "QuantizeLinear": float_formulas.quantizer,
     "ReduceMean": float_layers.mean,
+    "Resize": resizing.resize_floats,
     "Softmax": float_formulas.softmax,
 }
 

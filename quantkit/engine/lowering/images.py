@@ -1,8 +1,7 @@
-"""Pooling and Resize."""
+"""Pools and means."""
 
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.movement import reshaped
@@ -10,13 +9,11 @@ from quantkit.engine.lowering.output_quantizers import OutputQuantizer
 from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import pool_window
-from quantkit.engine.ops.activation import NO_CLAMP
-from quantkit.engine.ops.operator import Shape, UnsupportedError, require, supported
+from quantkit.engine.ops.operator import supported
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
-from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.window import Window
 from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Operation
-from quantkit.graph.edit import attribute, is_used, name_of, optional_input
+from quantkit.graph.edit import attribute, is_used, name_of
 
 
 def max_pool(state: Lowering, node: ir.Node) -> None:
@@ -62,53 +59,3 @@ def reduce_mean(state: Lowering, node: ir.Node) -> None:
         kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
         levels = reshaped(state, name_of(node), levels, kept)
     state.define(node.outputs[0], Quantized(levels, quantizer.affine, quantizer.clamp))
-
-
-def resize(state: Lowering, node: ir.Node) -> None:
-    shape, mode = state.shape(node.inputs[0]), attribute(node, "mode", "nearest")
-    plain = not attribute(node, "antialias", 0) and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
-    supported(len(shape) == 4 and plain, "It is no plain resize of an image.")
-    before_opset_11 = state.source.model.opset_imports[""] < 11
-    sizes, scales = _resized(state, node, shape, before_opset_11)
-    kept = [
-        size == old and (scales is None or scales[axis] == 1)
-        for axis, (size, old) in enumerate(zip(sizes, shape, strict=True))
-    ]
-    supported(kept[0] and (kept[1] or kept[3]), "It resizes the batch or the channels.")
-    image = slice(2, 4) if kept[1] else slice(1, 3)
-    if before_opset_11:
-        supported(mode != "nearest" or min(scales or (1,)) >= 1, "It shrinks by the rule of an old opset.")
-    coordinates = attribute(node, "coordinate_transformation_mode", "asymmetric" if before_opset_11 else "half_pixel")
-    nearest = attribute(node, "nearest_mode", "floor" if before_opset_11 else "round_prefer_floor")
-    held = operand(state, node.inputs[0])
-    result = (
-        held
-        if mode == "nearest"
-        else replace(held, affine=state.output_quantizer(node.outputs[0]).affine, clamp=NO_CLAMP)
-    )
-    supported(mode == "nearest" or not held.is_integer, "It interpolates integers.")
-    height, width = sizes[image]
-    factors = None if scales is None else (scales[image][0], scales[image][1])
-    rounding = state.source.rounding_where_biased
-    operator = Resize(held.affine, result.affine, (height, width), mode, factors, coordinates, nearest, rounding)
-    state.operators[node] = operator
-    action = Operation.of(operator, NEEDS_NHWC if kept[1] else NEEDS_ORIGINAL)
-    levels = state.add(name_of(node), action, [held.levels], tuple(sizes), result.affine.dtype)
-    state.define(node.outputs[0], replace(result, levels=levels))
-
-
-def _resized(state: Lowering, node: ir.Node, shape: Shape, old: bool) -> tuple[list[int], list[float] | None]:
-    """The output's shape, and the scale of each axis if the node gives scales."""
-    axes = list(attribute(node, "axes") or range(4))
-    given = state.known(optional_input(node, 1 if old else 2))
-    if given is not None and len(given) == len(axes):
-        scales = np.ones(4, np.float32)
-        scales[axes] = given
-        require(np.isfinite(scales).all(), "Its scales are not finite.")
-        return (np.array(shape, np.float32) * scales).astype(np.int64).tolist(), scales.tolist()
-    stated = state.integers(node, 3)
-    if stated is None or len(stated) != len(axes):
-        raise UnsupportedError("Its scales are computed at run time.")
-    sizes = np.array(shape)
-    sizes[axes] = stated
-    return sizes.tolist(), None

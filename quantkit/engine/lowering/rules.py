@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.lowering import elementwise, images, layers, movement, products, quantizers
+from quantkit.engine.lowering import elementwise, images, layers, movement, products, quantizers, resizing
 from quantkit.engine.lowering.floats import add_float_node, fold_from_shapes
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering
@@ -46,7 +46,7 @@ RULES: dict[str, Rule] = {
     "QuantizeLinear": quantizers.quantize_linear,
     "ReduceMean": images.reduce_mean,
     "Reshape": movement.reshape,
-    "Resize": images.resize,
+    "Resize": resizing.resize,
     "Slice": movement.slice_,
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,

@@ -109,6 +109,25 @@ class FloatConcat:
         return np.concatenate([next(given) if part is None else part[:, None, None] for part in self.parts], 3)
 
 
+@dataclass(frozen=True, eq=False)
+class FloatBlend:
+    """Linear interpolation along the width: column i lies the float32 `share[i]` of the way between two inputs."""
+
+    before: Array
+    after: Array
+    share: Array
+    types = ("float32", "float32")
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        batch, height, width, channels = image_shape(*shapes)
+        require(max(self.before.max(), self.after.max()) < width, "A column to blend lies past the input.")
+        return batch, height, len(self.share), channels
+
+    def reference(self, *inputs: Array) -> Array:
+        start, end = (inputs[0][:, :, columns] for columns in (self.before, self.after))
+        return np.asarray(start * (1 - self.share[:, None]) + end * self.share[:, None])
+
+
 @dataclass(frozen=True)
 class FloatMean:
     """A global average pool, which sums each row from the left, then the rows from the top."""

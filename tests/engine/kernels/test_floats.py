@@ -3,7 +3,7 @@ import pytest
 
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops import functions
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMean
+from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.movement import Gather
 from quantkit.engine.ops.products import FloatMatMul, MatMul
@@ -52,6 +52,8 @@ def test_mean_product_concat_and_gather(cpu):
             cpu,
             threads,
         )
+        ends = rng.integers(x.shape[2], size=(2, 9))
+        check_kernel(FloatBlend(*ends, rng.random(9, np.float32)), [pick(rng, x, x[:1, :1])], cpu, threads)
         rows = x.reshape(-1, 1, 1, x.shape[3])
         check_kernel(FloatConcat((None, reals(rng, len(rows), 3), None)), [rows, rows[..., :2] * 2], cpu, threads)
         places = (

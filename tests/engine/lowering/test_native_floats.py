@@ -17,6 +17,8 @@ CONSTANTS = {
     "blocked": Dequantized(
         np.arange(-70, 70, dtype=np.int8).reshape(20, 7), dyadic(5, 7) / 16, 0, "axis=0, block_size=4"
     ),
+    "scales": np.float32([1, 1, 2.5, 0.7]),
+    "blocks": dyadic(6, 6, 2, 3),
     "token": dyadic(2, 6, 1, 20),
     "two": np.float32(2),
     "last": integers(-1),
@@ -51,6 +53,10 @@ def behind_a_layer(nodes, opset=21):
         "c = ReduceMax<keepdims=0>(b, channels)  y = ReduceMin(c)",
         "c = ReduceSum(b, last)  d = Sigmoid(c)  y = Add(d, whole)",
         "y = MatMul(b, matrix)",
+        'y = Resize<mode="linear">(b, "", scales)',
+        'c = Transpose<perm=[0, 2, 3, 1]>(b)  y = Resize<mode="linear", axes=[1, 2]>(c, "", "", image)',
+        'c = Abs(b)  y = Resize(c, "", scales)',
+        "y = ConvTranspose<strides=[2, 3]>(b, blocks, positive)",
         "y = MatMul(b, blocked)",
         "c = Transpose<perm=[0, 1, 3, 2]>(b)  d = MatMul(b, c)  y = Softmax(d)",
         "y = Concat<axis=2>(token, b, b)",

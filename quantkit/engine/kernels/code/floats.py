@@ -1,4 +1,4 @@
-"""Kernels that average and copy float32 tensors, which have no slack and so are read to the byte.
+"""Kernels that average, blend and copy float32 tensors, which have no slack and so are read to the byte.
 
 Pitches are in bytes."""
 
@@ -22,6 +22,27 @@ def mean_of_floats(
                 of_row.value += load_floats(cpu, source + (row * width + column) * pitch + channel, pitch - channel)
             total.value += of_row.value
         store_first(cpu, target + channel, total.value / (height * width).to(F32), pitch - channel)
+
+
+def blend_runs(
+    b: Emitter,
+    cpu: Cpu,
+    *,
+    source: Value,
+    source_pitch: Value,
+    rows: Value,
+    records: Value,
+    count: Value,
+    size: Value,
+    target: Value,
+) -> None:
+    """Each row gives `count` runs of `size` bytes. A record is the offsets of two runs, and the second one's share."""
+    with b.loop(rows) as row, b.loop(count) as index:
+        record, destination = records + index * 12, target + (row * count + index) * size
+        starts, share = [source + row * source_pitch + b.offset(record, i) for i in (0, 1)], b.load(record + 8, F32)
+        with b.loop(size, cpu.width) as done:
+            start, end = (load_floats(cpu, address + done, size - done) for address in starts)
+            store_first(cpu, destination + done, start * (share.like(1.0) - share) + end * share, size - done)
 
 
 def copy_runs(

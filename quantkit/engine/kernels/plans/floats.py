@@ -1,22 +1,27 @@
 """The float32 operators. A convolution is a scheme like any other, whose instruction is a fused multiply-add."""
 
+from itertools import product
+
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
-from quantkit.engine.kernels.code.floats import mean_of_floats
+from quantkit.engine.kernels.code.floats import blend_runs, mean_of_floats
 from quantkit.engine.kernels.plans.calls import (
     KernelPlan,
     Machine,
     call,
+    constant,
     readable,
     writable,
 )
 from quantkit.engine.kernels.plans.output import UNFINISHED
 from quantkit.engine.kernels.plans.panels import pack
 from quantkit.engine.kernels.plans.schemes import Product, Scheme, grid, tap_offsets
+from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.floats import (
+    FloatBlend,
     FloatConvolution,
     FloatMean,
 )
@@ -44,3 +49,28 @@ def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> Kernel
         sizes = {"height": height, "width": width, "pitch": pitch}
         tasks.append([call(mean_of_floats, machine.cpu, source=source, target=target, **sizes)])
     return KernelPlan("float32 mean", [tasks])
+
+
+def plan_blend(blend: FloatBlend, step: Step, machine: Machine) -> KernelPlan:
+    """Bands of rows, or of the columns of a single row."""
+    (x,), (batch, height, count, _), size = step.inputs, step.output.shape, step.output.pixel_size
+    records = constant(
+        np.stack([blend.before * size, blend.after * size, blend.share.view(np.int32)], 1).astype(np.int32)
+    )
+    threads, rows, pitch, tasks = machine.threads_for(step.output.nbytes / 16), batch * height, x.shape[2] * size, []
+    for band, columns in product(split(rows, threads), split(count, threads if rows == 1 else 1)):
+        blending = call(
+            blend_runs,
+            machine.cpu,
+            source=readable(x).at(band.start * pitch).holding(len(band) * pitch),
+            source_pitch=pitch,
+            rows=len(band),
+            records=records.at(12 * columns.start),
+            count=len(columns),
+            size=size,
+            target=writable(step.output)
+            .at((band.start * count + columns.start) * size)
+            .holding(len(band) * len(columns) * size),
+        )
+        tasks.append([blending])
+    return KernelPlan("float32 blend", [tasks])

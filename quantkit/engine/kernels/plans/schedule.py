@@ -11,7 +11,7 @@ from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
-from quantkit.engine.kernels.plans.floats import plan_float_mean
+from quantkit.engine.kernels.plans.floats import plan_blend, plan_float_mean
 from quantkit.engine.kernels.plans.formula import formula_regions, plan_formula
 from quantkit.engine.kernels.plans.gather import plan_float_concat, plan_gather
 from quantkit.engine.kernels.plans.movement import plan_channel_gather, plan_concat, plan_pad, plan_transpose
@@ -24,7 +24,7 @@ from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMap, FloatMean
+from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
 from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
@@ -36,6 +36,7 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     AveragePool: plan_pool,
     Concat: plan_concat,
     Dequantize: plan_dequantize,
+    FloatBlend: plan_blend,
     FloatConcat: plan_float_concat,
     FloatMap: plan_formula,
     FloatMatMul: plan_product,
