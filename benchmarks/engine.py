@@ -156,6 +156,27 @@ def start_up(models):
     print_table("From loading the model to the first result, s", ["Model", "first run ever", "later runs"], rows)
 
 
+def new_shapes(models):
+    """Each model sees every shape once, and then again in a cycle."""
+    rows, sizes = [], range(256, 800, 32)
+    shapes = {
+        "ppocr_cls": [(1, 3, 48, width) for width in range(64, 1264, 4)],
+        "ppocr_det": [(1, 3, height, width) for height in sizes[:9] for width in sizes],
+    }
+    for name, own in shapes.items():
+        engine = quantkit.Engine(models.ours / f"{name}.portable.onnx", 1, cpu=models.cpu)
+        passes = [[], []]
+        for times, shape in ((times, shape) for times in passes for shape in own):
+            run, start = bound(engine, np.ones(shape, np.float32)), time.process_time()
+            run()
+            times.append((time.process_time() - start) * 1e3)
+        rows.append(
+            [name, str(len(own)), *(f"{np.median(times):.3g}" for times in passes), f"{np.mean(passes[1]):.3g}"]
+        )
+    header = ["Model", "shapes", "first call, median", "in a cycle, median", "in a cycle, mean"]
+    print_table("New input shapes, ms", header, rows)
+
+
 def peak(models):
     instruction, most = multiply_peak(models.cpu)
     rows = []
@@ -172,7 +193,7 @@ def layers(models):
     layer_table(models.cpu)
 
 
-TABLES = {table.__name__: table for table in (zoo, large_inputs, threads, start_up, peak, layers)}
+TABLES = {table.__name__: table for table in (zoo, large_inputs, threads, start_up, new_shapes, peak, layers)}
 
 
 def main():

@@ -19,13 +19,15 @@ class Layout(Enum):
     ORIGINAL = "original"
     NHWC = "packed"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the layout pass calls little else.
+
     def order(self, rank: int) -> tuple[int, ...]:
         """The ONNX axis at each place in memory, outermost first."""
         return (0, *range(2, rank), 1) if self is Layout.NHWC and rank > 2 else tuple(range(rank))
 
     def shape(self, shape: Shape) -> Shape:
         """An ONNX shape as memory holds it."""
-        return tuple(shape[axis] for axis in self.order(len(shape)))
+        return (shape[0], *shape[2:], shape[1]) if self is Layout.NHWC and len(shape) > 2 else shape
 
 
 Layouts = tuple[Layout, Layout]

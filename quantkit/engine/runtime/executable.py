@@ -1,7 +1,7 @@
 """A plan made ready to run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -17,13 +17,17 @@ from quantkit.graph.edit import name_of
 from quantkit.numerics.affine import Array
 
 Outputs = dict[str, Any]
+Run = Callable[[Mapping[str, Any], Array], Outputs]
 
 # Roughly, the Python objects that are kept.
 _STAGE_BYTES, _TASK_BYTES = 4096, 256
 
 
 class Executable:
-    """Holds nothing that a run changes, so several threads may run it at once, each with its own arena."""
+    """Holds nothing that a run changes, so several threads may run it at once, each with its own arena.
+
+    `run` takes a feed and an arena, and returns arrays that share memory with nothing else.
+    """
 
     def __init__(self, plan: ExecutionPlan, source: Source, threads: int, keep_tasks: bool = False) -> None:
         """`groups` has the tasks of each stage if they are to be kept. They take far more memory than the stages."""
@@ -49,9 +53,18 @@ class Executable:
         self.nbytes = sum(stage.nbytes + _STAGE_BYTES for stage in self.stages) + _TASK_BYTES * len(tasks)
         tensors = list(self._outputs.values())
         self._shared = {t for t in tensors if t in plan.inputs.values() or tensors.count(t) > 1}
+        self._one_call = self._as_one_call()
+
+    def _as_one_call(self) -> Run | None:
+        """Most models are one native call on the caller's arrays. For the smallest, any more Python would show."""
+        if len(self.stages) != 1 or not isinstance(stage := self.stages[0], KernelStage) or self._constants:
+            return None
+        fed, returned = ({tensor: name for name, tensor in own.items()} for own in (self._inputs, self._outputs))
+        return None if self._shared else stage.by_name(fed, returned)
 
     def run(self, feed: Mapping[str, Any], arena: Array) -> Outputs:
-        """Arrays that share memory with nothing else."""
+        if self._one_call is not None:
+            return self._one_call(feed, arena)
         values = {tensor: feed[name] for name, tensor in self._inputs.items()}
         for turn, stage in enumerate(self.stages):
             stage.run(values, arena)

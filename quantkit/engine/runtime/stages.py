@@ -3,7 +3,7 @@
 Stages hand each other numpy arrays, each in the layout that its writer chose.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -85,6 +85,27 @@ class KernelStage:
         """The stored bytes of each 8-bit output, which are valid until the arena's next use."""
         self._compute(values, arena)
         return [arena[held.offset : held.offset + held.nbytes] for _, held in self._read]
+
+    def by_name(
+        self, fed: Mapping[Tensor, str], returned: Mapping[Tensor, str]
+    ) -> Callable[[Mapping[str, Any], Array], dict[str, Any]] | None:
+        """The stage as a function from a feed and an arena to outputs, unless some tensor has to be copied."""
+        if self._written or self._read or self._copies:
+            return None
+        program, names = self._program, [fed[tensor] for tensor in self._wide_inputs]
+        outputs = [(returned[tensor], tensor.shape, np.dtype(tensor.dtype)) for tensor in self._wide_outputs]
+
+        def run(feed: Mapping[str, Any], arena: Array) -> dict[str, Any]:
+            memories, results = [arena], {}
+            for name in names:
+                memories.append(feed[name])
+            for name, shape, dtype in outputs:
+                results[name] = result = np.empty(shape, dtype)
+                memories.append(result)
+            program.run(memories)
+            return results
+
+        return run
 
     def _compute(self, values: Values, arena: Array) -> None:
         results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._wide_outputs]

@@ -42,6 +42,13 @@ def test_tables(cpu):
 
 
 @every_cpu
+def test_channel_tables_where_several_pixels_make_a_row(cpu):
+    rng = np.random.default_rng(9)
+    for shape in ((1, 41, 43, 16), (2, 37, 29, 7), (1, 33, 31, 96), (1, 14, 14, 200)):
+        check_kernel(Table(levels(rng, (shape[3], 256), "uint8"), "int8"), [levels(rng, shape, "int8")], cpu)
+
+
+@every_cpu
 def test_pools(cpu):
     for rng, (batch, height, width, channels), threads in draws(3, 50):
         shape, source = (batch, height + 6, width + 6, channels), affine(rng)

@@ -12,8 +12,8 @@ from quantkit.engine.kernels.code.vectors import (
     narrowed,
     rounded,
     rounded_away,
+    store_each,
     store_first,
-    store_part,
 )
 from quantkit.numerics.rounding import ROUNDER
 
@@ -80,13 +80,7 @@ class Finisher:
         together, size = 4 // vectors, vectors * cpu.lanes
         packed = [self._levels([*chain(*rows[at : at + together])]) for at in range(0, len(rows), together)]
         levels = [packed[row // together].part(row % together * size, size) for row in range(len(rows))]
-        with self.b.either(channels >= size) as (whole, partial):
-            with whole:
-                for target, row_levels in zip(targets, levels, strict=True):
-                    self.b.store(target, row_levels)
-            with partial:
-                for target, row_levels in zip(targets, levels, strict=True):
-                    store_part(cpu, target, row_levels, channels)
+        store_each(cpu, targets, levels, channels)
 
     def interleaved(self, sums: Sequence[Value], parameters: Sequence[Sequence[Value]]) -> Value:
         """Four vectors of sums as one of levels, in which each 16 bytes hold four lanes of each vector in turn."""

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -13,8 +13,7 @@ from quantkit.engine.kernels.code.emitter import I64, Emitter
 Generator = Callable[..., None]
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """A generator's positional parameters are fixed when it is compiled, and its keyword-only ones at each call.
 
     No setting is a tensor's size, so a few kernels serve every layer of every model.

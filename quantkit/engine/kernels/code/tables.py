@@ -1,43 +1,54 @@
 """Look-ups with a table for each channel."""
 
+import numpy as np
+
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I8, I64, Emitter, Value
 from quantkit.engine.kernels.code.staging import transposed
-from quantkit.engine.kernels.code.vectors import lookup
-
-CHANNEL_BLOCK = 16
+from quantkit.engine.kernels.code.vectors import lookup, store_each
 
 
 def look_up_blocks(
-    b: Emitter,
-    cpu: Cpu,
-    *,
-    source: Value,
-    target: Value,
-    row_offsets: Value,
-    rows: Value,
-    channels: Value,
-    tables: Value,
+    b: Emitter, cpu: Cpu, *, source: Value, target: Value, pitch: Value, rows: Value, channels: Value, tables: Value
 ) -> None:
-    """Transpose 16 channels by one vector of rows, so that a vector holds one channel, look it up, and transpose back.
+    """Transpose a vector of channels by a vector of rows so that each holds one channel, look up, and transpose back.
 
-    `row_offsets` fills its last vector by repeating the last row. A block is read whole before it is written.
+    `tables` fills its last vector of channels. A block is read whole before it is written.
     """
-    block, parts = b.stack(CHANNEL_BLOCK * cpu.width), range(0, cpu.width, 16)
-    with b.loop(rows, cpu.width) as first, b.loop(channels, CHANNEL_BLOCK) as channel:
-        offsets, origin, destination = row_offsets + first * 4, source + channel, target + channel
-        by_row = [
-            b.join([b.load(origin + b.offset(offsets, part + row), I8, 16) for part in parts]) for row in range(16)
-        ]
-        for index, values in enumerate(transposed(by_row)):
-            b.store(block + index * cpu.width, values)
-        with b.loop(CHANNEL_BLOCK) as own:
-            place = block + own * cpu.width
-            b.store(place, lookup(cpu, tables + (channel + own) * 256, b.load(place, I8, cpu.width)))
-        by_channel = [b.load(block + index * cpu.width, I8, cpu.width) for index in range(CHANNEL_BLOCK)]
-        for row, values in enumerate(transposed(by_channel)):
-            for part in parts:
-                b.store(destination + b.offset(offsets, part + row), values.part(part, 16))
+    width, parts = cpu.width, cpu.width // 16
+    block = b.stack(width * width)
+    with b.loop(channels, width) as channel, b.loop(rows, width) as first:
+        count, own = (rows - first).at_most(width), tables + channel * 256
+
+        def places(group: Value) -> list[Value]:
+            return [(first + group + row).at_most(rows - 1) * pitch + channel for row in range(16)]
+
+        with b.loop(count, 16) as group:
+            for index, values in enumerate(transposed([b.load(source + at, I8, width) for at in places(group)])):
+                b.store(block + (group + index) * width, values)
+        with b.loop(16) as turn:
+            # The next channels' tables come from beyond the L2 cache.
+            with b.when(first < 1):
+                for line in range(4 * parts):
+                    b.prefetch(own + width * 256 + (turn * (4 * parts) + line) * 64)
+            held = [block + (turn + 16 * part) * width for part in range(parts)]
+            by_channel = _parts_transposed([b.load(at, I8, width) for at in held])
+            found = [lookup(cpu, own + (turn + 16 * part) * 256, by_channel[part]) for part in range(parts)]
+            for at, values in zip(held, _parts_transposed(found), strict=True):
+                b.store(at, values)
+        with b.loop(count, 16) as group:
+            by_row = transposed([b.load(block + (group + index) * width, I8, width) for index in range(16)])
+            store_each(cpu, [target + at for at in places(group)], by_row, channels - channel)
+
+
+def _parts_transposed(vectors: list[Value]) -> list[Value]:
+    """Part j of vector i as part i of vector j, where a part is 16 bytes."""
+    count = len(vectors)
+    evens, odds = np.arange(32 * count).reshape(count, 2, 16).swapaxes(0, 1).reshape(2, -1)
+    for _ in range(count.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [low.pick(half, high) for half in (evens, odds) for low, high in pairs]
+    return vectors
 
 
 def look_up_bytes(

@@ -116,8 +116,11 @@ class _Sums:
                 total.value = add_pairs(total.value, partial)
 
     def _prefetch(self, steps: int) -> None:
-        """Weights come from beyond the L2 cache, so the next panel is fetched while this one is in use."""
-        if not self.tile.depthwise and self.tile.rows > 1:
+        """Weights come from beyond the L2 cache, so the next panel is fetched while this one is in use.
+
+        A tile that is one vector wide has no load to spare, and as a rule no next panel.
+        """
+        if not self.tile.depthwise and self.tile.rows > 1 and self.tile.vectors > 1:
             self.b.prefetch(self.ahead.value)
             self.ahead.value += self.stride * steps
 

@@ -88,17 +88,19 @@ def load_floats(cpu: Cpu, address: Value, count: Value) -> Value:
 
 def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:
     """Store no more than the first `count` bytes of a vector; `count` is positive."""
-    b, data = address.b, value.view(I8)
-    with b.either(count >= data.lanes) as (whole, partial):
+    store_each(cpu, [address], [value.view(I8)], count)
+
+
+def store_each(cpu: Cpu, addresses: Sequence[Value], rows: Sequence[Value], count: Value) -> None:
+    """The same for several vectors of bytes, in order."""
+    b = count.b
+    with b.either(count >= rows[0].lanes) as (whole, partial):
         with whole:
-            b.store(address, data)
+            for address, data in zip(addresses, rows, strict=True):
+                b.store(address, data)
         with partial:
-            store_part(cpu, address, data, count)
-
-
-def store_part(cpu: Cpu, address: Value, data: Value, count: Value) -> None:
-    """Store the first `count` of a vector of bytes, which are some but not all."""
-    (_store_masked if cpu.has_masks else _store_in_pieces)(address, data, count)
+            for address, data in zip(addresses, rows, strict=True):
+                (_store_masked if cpu.has_masks else _store_in_pieces)(address, data, count)
 
 
 def _store_masked(address: Value, data: Value, count: Value) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -77,15 +78,26 @@ def terms(*numbers: float) -> Span:
 class Offsets:
     """A table of byte offsets that knows how far they reach."""
 
-    def __init__(self, values: ArrayLike) -> None:
+    def __init__(self, values: ArrayLike, base: int = ABSOLUTE) -> None:
         values = np.ravel(values)
         self._furthest = np.maximum.accumulate(values)
         require(values.min() >= 0 and self._furthest[-1] < 2**31, "A layer spans over 2 GiB. Check its attributes.")
-        self.span, self.count = constant(values.astype(np.int32)), len(values)
+        self.span, self.count = constant(values.astype(np.int32), base), len(values)
 
     def reach(self, count: int | None = None) -> int:
         """The largest of the first `count` offsets, or of all."""
         return int(self._furthest[(count or self.count) - 1])
+
+
+def evenly(pitch: int, count: int) -> Offsets:
+    """At least `count` offsets that are `pitch` apart. All programs share them."""
+    spare = 1 << (count - 1).bit_length()
+    return _evenly(pitch, spare) if spare <= 2**15 and spare * pitch < 2**31 else Offsets(np.arange(count) * pitch)
+
+
+@lru_cache(maxsize=512)
+def _evenly(pitch: int, count: int) -> Offsets:
+    return Offsets(np.arange(count) * pitch, SHARED)
 
 
 class Call(NamedTuple):
@@ -95,7 +107,7 @@ class Call(NamedTuple):
 
 def call(generator: Generator, cpu: Cpu, *settings: Hashable, **arguments: Span | int) -> Call:
     """Mirrors the generator's own signature, with spans for its addresses."""
-    return Call(Kernel(generator, cpu, settings), tuple(arguments[name] for name in argument_names(generator)))
+    return Call(Kernel(generator, cpu, settings), tuple(map(arguments.__getitem__, argument_names(generator))))
 
 
 # Calls that one thread makes in order, and tasks that may run at the same time.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, readable, writable
+from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, evenly, readable, writable
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
@@ -48,8 +48,8 @@ def pointwise_tasks(
     tile_rows = product.panels[0].tile.rows
     block = lcm(tile_rows, machine.cpu.width)
     bands = split(pixels, parts, block if pixels >= 4 * block * parts else tile_rows)
-    index = np.arange(max(map(len, bands)))
-    placed = _Placed(product, Offsets(index * source_pitch), Offsets(product.taps[:, 2]), Offsets(index * target_pitch))
+    longest, steps = max(map(len, bands)), product.pointwise_steps
+    placed = _Placed(product, evenly(source_pitch, longest), steps, evenly(target_pitch, longest))
     for band, channels in itertools.product(bands, shares):
         source, task = readable(x).at(band.start * depth), []
         if scheme.dot.item_size > 1:
@@ -112,9 +112,11 @@ class _Sweep:
     def placed(self, product: Product, periods: int) -> _Placed:
         """Offsets that serve every band of up to this many periods."""
         strides, (down, across), lines = self.scheme.strides, self.scheme.periods, self.lines
-        row, column = np.ogrid[:periods, : self.columns(product)]
+        row, column = np.arange(periods)[:, None], np.arange(self.columns(product))
         sources = row * strides[0] * lines.pitch + column * strides[1] * lines.pixel_size
         steps = (product.taps + np.array([-self.first_line, lines.left, 0])) @ (lines.pitch, lines.pixel_size, 1)
+        if down == across == 1:
+            return _Placed(product, Offsets(sources), Offsets(steps), evenly(self.target_pitch, sources.size))
         pixels = (product.first[0] + row * down) * self.width + product.first[1] + column * across
         return _Placed(product, Offsets(sources), Offsets(steps), Offsets(pixels * self.target_pitch))
 

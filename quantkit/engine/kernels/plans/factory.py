@@ -1,9 +1,7 @@
 """The choice of algorithm for a convolution, from its shape, its weights and the CPU."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from math import hypot, prod
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
@@ -15,6 +13,7 @@ from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.regions import RegionPlan
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import Scheme, depthwise_scheme, gemm_scheme, sparsity, transposed_scheme
+from quantkit.engine.kernels.plans.sharing import once
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
 from quantkit.engine.kernels.plans.winograd import is_exact, pack_winograd, winograd_tasks
 from quantkit.engine.kernels.steps import Step
@@ -23,7 +22,6 @@ from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.floats import FloatConvolution
 
 Layer = Convolution | FloatConvolution
-Packed = TypeVar("Packed")
 
 # Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
 _INPUT_TRANSFORM_CYCLES = 2.5
@@ -32,20 +30,18 @@ _FETCH_CYCLES = 0.12
 # Winograd weights take more memory and longer to pack, so a near tie goes to the direct product.
 _WORTHWHILE_GAIN = 1.08
 
-_packed: WeakKeyDictionary[Layer, dict[Hashable, Any]] = WeakKeyDictionary()
-
 
 def plan_convolution(layer: Layer, step: Step, machine: Machine, epilogue: Sequence[RegionPlan] = ()) -> KernelPlan:
     """The tasks of a convolution, each of which ends with the epilogue's calls for the part that it computed."""
     (x,), y, cpu = step.inputs, step.output, machine.cpu
     if isinstance(layer, Convolution) and (side := winograd_side(layer, y.shape, cpu)):
-        packed = _once(pack_winograd, layer, cpu, side)
+        packed = once(pack_winograd, layer, cpu, side)
         label = f"Winograd F({side}x{side}, 3x3), {packed.panels.tile.dot.name}"
         return KernelPlan(label, [list(winograd_tasks(packed, layer, x, y, machine, epilogue))])
-    if isinstance(layer, Convolution) and _is_depthwise(layer) and (strips := _once(pack_strips, layer, cpu)):
+    if isinstance(layer, Convolution) and _is_depthwise(layer) and (strips := once(pack_strips, layer, cpu)):
         label = f"depthwise, {strips[0].strip.dot.name}"
         return KernelPlan(label, [list(strip_tasks(strips, layer, x, y, machine, epilogue))])
-    scheme = _once(_scheme, layer, cpu)
+    scheme = once(_scheme, layer, cpu)
     if layer.window.is_pointwise and not isinstance(layer, ConvTranspose) and scheme.name != "depthwise":
         tasks = pointwise_tasks(scheme, x, y, machine, epilogue)
     else:
@@ -73,7 +69,7 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
     if not plain or isinstance(layer, ConvTranspose) or inputs < 8:
         return None
     vectors, (_, height, width, _) = ceil_div(outputs, cpu.lanes), output_shape
-    (direct, work, sides), wide = _once(_candidates, layer, cpu), cpu.dots[-1]
+    (direct, work, sides), wide = once(_candidates, layer, cpu), cpu.dots[-1]
     multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
     fetched = prod(layer.weights.shape) * direct.item_size
     cycles: dict[int | None, float] = {None: _overlapped(multiplies, fetched) * work}
@@ -96,12 +92,3 @@ def _candidates(layer: Convolution, cpu: Cpu) -> tuple[Dot, float, list[int]]:
 def _overlapped(computing: float, weight_bytes: int) -> float:
     """Weights are fetched during the multiplies, which hides most, but not all, of the shorter of the two."""
     return hypot(computing, weight_bytes * _FETCH_CYCLES)
-
-
-def _once(packer: Callable[..., Packed], layer: Layer, *settings: Hashable) -> Packed:
-    """Packed weights are shared by all programs, and last as long as their layer."""
-    known, key = _packed.setdefault(layer, {}), (packer, *settings)
-    if key not in known:
-        known[key] = packer(layer, *settings)
-    packed: Packed = known[key]
-    return packed

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Panels:
         return call(
             multiply if self.blocks is None else multiply_sparse,
             self.cpu,
-            replace(self.tile, rows=height),
+            _with_rows(self.tile, height),
             source=source,
             source_rows=source_rows.span,
             target=target.holding(target_rows.reach(rows) + int(self.target_reach[last])),
@@ -71,6 +72,12 @@ class Panels:
         )
 
 
+@cache
+def _with_rows(tile: Tile, rows: int) -> Tile:
+    return replace(tile, rows=rows)
+
+
+@lru_cache(maxsize=4096)
 def tile_rows(most: int, rows: int) -> int:
     """The tile height. Each is a kernel to compile, so there are few: a lower one only where it saves real work."""
     heights = [height for height in range(most, max(most - 3, 3), -1) if height <= rows]

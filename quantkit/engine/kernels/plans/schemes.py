@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.plans.calls import SHARED, Offsets
 from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, in_steps, pack
 from quantkit.engine.kernels.plans.saturation import fastest_dot
@@ -28,6 +30,11 @@ class Product:
     first: tuple[int, int]
     taps: Array
     panels: Sequence[Panels]
+
+    @cached_property
+    def pointwise_steps(self) -> Offsets:
+        """Where each step reads, if all read one pixel."""
+        return Offsets(self.taps[:, 2], SHARED)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-# A band's input and output should stay in the L2 cache.
-BAND_BYTES = 96 * 1024
+# A band's input and output should stay in the L2 cache. On Zen 5, 96 KiB to 768 KiB are within 2%, and
+# larger bands are fewer calls to plan.
+BAND_BYTES = 384 * 1024
 
 
 def ceil_div(value: int, divisor: int) -> int:

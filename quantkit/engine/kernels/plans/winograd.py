@@ -11,20 +11,32 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.finish import output_size
 from quantkit.engine.kernels.code.tile import Tile
 from quantkit.engine.kernels.code.winograd import LOST_BITS, WEIGHT_TRANSFORMS, transform_input, transform_output
-from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, call, constant, scratch, writable
+from quantkit.engine.kernels.plans.calls import (
+    SHARED,
+    Call,
+    Machine,
+    Offsets,
+    Span,
+    Task,
+    call,
+    constant,
+    evenly,
+    scratch,
+    writable,
+)
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.output import Finish, finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import folded_bias
-from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
+from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Array
 
 # Enough tiles to pay for fetching the weights, or more if they fit in these bytes.
 BAND_TILES = 24
-CHUNK_BYTES = 128 * 1024
+CHUNK_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +88,7 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
     columns = np.zeros((1 + len(finish.parameters), blocks * width), np.int32)
     bias = folded_bias(layer, dot, layer.weight_totals)
     columns[:, :outputs] = [values.view(np.int32) for values in (bias, *finish.parameters)]
-    parameters = constant(columns.reshape(len(columns), -1, cpu.lanes).swapaxes(0, 1))
+    parameters = constant(columns.reshape(len(columns), -1, cpu.lanes).swapaxes(0, 1), SHARED)
     return Winograd(side, width, position_pitch, panels, parameters, finish)
 
 
@@ -89,8 +101,9 @@ def winograd_tasks(
     tile_rows, tile_columns = ceil_div(height, side), ceil_div(width, side)
     right = max(0, tile_columns * side + 2 - left - x.shape[2])
     lines = Lines(machine.cpu, x, stored(layer.input.zero_point, layer.input.dtype), left, right, top=-top)
-    parts, shares = max(1, tile_rows * tile_columns // BAND_TILES), [range(outputs)]
-    if batch * parts < machine.threads:
+    most = max(1, tile_rows * tile_columns // BAND_TILES)
+    parts, shares = min(most, ceil_div((x.nbytes + y.nbytes) // batch, BAND_BYTES)), [range(outputs)]
+    if batch * most < machine.threads:
         shares = channel_shares(range(0, outputs, packed.width), outputs, machine.threads)
     elif batch % machine.threads:
         parts = round_up(parts, machine.threads)
@@ -124,9 +137,8 @@ class _Chunk:
         self.packed, self.lines, self.corners, self.pixels, self.tiles = packed, lines, corners, pixels, corners.count
         self.inputs = scratch(self.tiles * packed.input_pitch, after=staged)
         self.sums = scratch(self.tiles * packed.sum_pitch, after=self.inputs)
-        self.input_rows = Offsets(np.arange(self.tiles) * packed.input_pitch)
-        self.sum_rows = Offsets(np.arange(self.tiles) * packed.sum_pitch)
-        self.steps = Offsets(np.arange(packed.panels.steps) * 4)
+        self.input_rows, self.sum_rows = evenly(packed.input_pitch, self.tiles), evenly(packed.sum_pitch, self.tiles)
+        self.steps = evenly(4, packed.panels.steps)
         self.first_call = self._transform_input(staged, self.inputs)
 
     def calls(self, target: Span, channels: range) -> Iterator[Call]:
