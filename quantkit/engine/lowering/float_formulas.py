@@ -1,4 +1,4 @@
-"""Elementwise float nodes, norms, reductions and quantizers as formulas."""
+"""Elementwise float nodes, norms and quantizers as formulas."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -11,7 +11,7 @@ from quantkit.engine.lowering.float_node import FloatNode, Operand
 from quantkit.engine.ops import functions as f
 from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula, apply
-from quantkit.engine.ops.operator import Shape, UnsupportedError, supported
+from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.plan import TAKES_EITHER, Kernel, Layout, Operation, Step, Tensor
 from quantkit.graph.edit import attribute
 from quantkit.graph.qdq import is_qdq
@@ -57,13 +57,6 @@ _POWERS: dict[float, Callable[[Formula], Formula]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
 }
-REDUCTIONS: dict[str, Callable[[Formula, int], Formula]] = {
-    "ReduceL2": lambda x, _: apply("sqrt", apply("sum", x * x)),
-    "ReduceMax": lambda x, _: apply("largest", x),
-    "ReduceMean": f.mean,
-    "ReduceMin": lambda x, _: apply("least", x),
-    "ReduceSum": lambda x, _: apply("sum", x),
-}
 
 
 def elementwise(site: FloatNode) -> list[Step]:
@@ -107,20 +100,8 @@ def softmax(site: FloatNode) -> list[Step]:
     shape, before_opset_13 = site.tensor().shape, site.source.model.opset_imports[""] < 13
     axis = attribute(site.node, "axis", 1 if before_opset_13 else -1) % len(shape)
     supported(not before_opset_13 or prod(shape[axis + 1 :]) == 1, "It works on several axes.")
-    return [site.mapped(f.softmax, _floats(site, [site.tensor()]), _with_last(shape, [axis]))]
-
-
-def reduction(site: FloatNode) -> list[Step]:
-    (x,), y, given = _floats(site, [site.tensor()]), site.output, site.constant(1)
-    rank, listed = len(x.shape), attribute(site.node, "axes", ()) if given is None else given.tolist()
-    supported(rank and (listed or not attribute(site.node, "noop_with_empty_axes")), "It reduces nothing.")
-    axes = sorted({axis % rank for axis in listed} or range(rank))
-    count = prod(x.shape[axis] for axis in axes)
-    operator = FloatMap(REDUCTIONS[site.node.op_type](Formula.input(0), count), ("float32", "float32"))
-    kernel = Kernel(operator, ((1, 1, prod(y.shape), count), (1, 1, prod(y.shape), 1)))
-    # In either layout, the other axes keep their order.
-    choices = {(layout, Layout.ORIGINAL): 0 for layout in _with_last(x.shape, axes)}
-    return [Step(site.step.name, Operation(choices, lambda _: kernel), (site.tensor(),), (y,))]
+    layouts = [layout for layout in Layout if layout.order(len(shape))[-1] == axis]
+    return [site.mapped(f.softmax, _floats(site, [site.tensor()]), layouts)]
 
 
 def quantizer(site: FloatNode) -> list[Step]:
@@ -177,10 +158,3 @@ def cast(site: FloatNode) -> list[Step]:
 def _floats(site: FloatNode, operands: list[Operand]) -> list[Operand]:
     supported({str(x.dtype) for x in (*operands, site.output)} == {"float32"}, "It is not in float32.")
     return operands
-
-
-def _with_last(shape: Shape, axes: list[int]) -> list[Layout]:
-    """The layouts in which these axes come last."""
-    layouts = [layout for layout in Layout if list(layout.order(len(shape))[-len(axes) :]) == axes]
-    supported(layouts, "No layout has its axes last.")
-    return layouts

@@ -1,17 +1,16 @@
-"""Float layers, products, global means and Concat on the engine's float32 operators."""
+"""Float layers, products, Concat and Pad on the engine's float32 operators."""
 
 from functools import partial
 from math import prod
 
 import numpy as np
 
-from quantkit.engine.lowering import float_formulas
-from quantkit.engine.lowering.float_node import FloatNode
+from quantkit.engine.lowering.float_node import FloatNode, Operand
 from quantkit.engine.lowering.products import stacked
 from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.views import View
 from quantkit.engine.lowering.windows import window_of
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution, FloatMean
+from quantkit.engine.ops.floats import FloatConcat, FloatConvolution
 from quantkit.engine.ops.operator import Operator, Shape, supported
 from quantkit.engine.ops.products import FloatMatMul
 from quantkit.engine.ops.window import Window
@@ -21,12 +20,10 @@ from quantkit.engine.plan import (
     TAKES_EITHER,
     Choices,
     Kernel,
-    Layout,
     Layouts,
     Operation,
     Step,
     Tensor,
-    four_axes,
 )
 from quantkit.graph.edit import attribute, is_op, optional_input, required_input
 from quantkit.numerics.affine import Array
@@ -90,33 +87,39 @@ def _product(site: FloatNode, left: Tensor, right: Tensor) -> list[Step]:
     return _step(site, operator, NEEDS_ORIGINAL, [left, right], (*shapes, operator.output_shape(*shapes)))
 
 
-def mean(site: FloatNode) -> list[Step]:
-    x = site.tensor()
-    rank, axes = len(x.shape), list(range(2, len(x.shape)))
-    if is_op(site.node, "ReduceMean"):
-        given = site.constant(1)
-        axes = sorted(axis % rank for axis in (attribute(site.node, "axes", ()) if given is None else given.tolist()))
-    if rank > 2 and axes == list(range(2, rank)):
-        return _step(site, FloatMean(), NEEDS_NHWC, [x], (four_axes(Layout.NHWC.shape(x.shape)), _pixel(x.shape[:2])))
-    if rank > 2 and axes == list(range(1, rank - 1)):
-        shapes = four_axes(x.shape), _pixel((x.shape[0], x.shape[-1]))
-        return _step(site, FloatMean(), NEEDS_ORIGINAL, [x], shapes)
-    supported(is_op(site.node, "ReduceMean"), "It has no image.")
-    return float_formulas.reduction(site)
-
-
 def concat(site: FloatNode) -> list[Step]:
-    parts, y = [part for part in site.operands if prod(part.shape)], site.output
-    tensors, rank = [part for part in parts if isinstance(part, Tensor)], len(y.shape)
+    return [_joining(site, site.operands, attribute(site.node, "axis"), site.output)]
+
+
+def pad(site: FloatNode) -> list[Step]:
+    """A constant Pad is a Concat for each axis."""
+    x, steps, rank = site.tensor(), [], len(site.tensor().shape)
+    given, fill, axes = map(site.constant, (1, 2, 3))
+    widths = np.reshape(attribute(site.node, "pads") if given is None else given, (2, -1))
+    supported(attribute(site.node, "mode", "constant") == "constant" and widths.min() >= 0 < widths.max(), "It crops.")
+    value = attribute(site.node, "value", 0.0) if fill is None else fill.item()
+    for axis, own in zip(range(rank) if axes is None else axes % rank, widths.T.tolist(), strict=True):
+        if any(own):
+            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in (*own, x.shape[axis] + sum(own))]
+            y = site.output if shapes[2] == site.output.shape else Tensor(site.step.name, shapes[2], x.dtype)
+            before, after = (np.full(shape, value, np.float32) for shape in shapes[:2])
+            steps.append(_joining(site, [before, x, after], axis, y))
+            x = y
+    return steps
+
+
+def _joining(site: FloatNode, operands: list[Operand], axis: int, y: Tensor) -> Step:
+    parts, rank = [part for part in operands if prod(part.shape)], len(y.shape)
+    tensors = [part for part in parts if isinstance(part, Tensor)]
     supported(y.dtype == "float32", "It is not in float32.")
 
     def build(layouts: Layouts) -> Kernel:
         order = layouts[0].order(rank)
-        rows = prod(y.shape[axis] for axis in order[: order.index(attribute(site.node, "axis") % rank)])
+        rows = prod(y.shape[own] for own in order[: order.index(axis % rank)])
         given = (None if isinstance(part, Tensor) else part.transpose(order).reshape(rows, -1) for part in parts)
         return Kernel(FloatConcat(tuple(given)), tuple(_pixel((rows, prod(x.shape) // rows)) for x in (*tensors, y)))
 
-    return [Step(site.step.name, Operation(TAKES_EITHER, build), tuple(tensors), (y,))]
+    return Step(site.step.name, Operation(TAKES_EITHER, build), tuple(tensors), (y,))
 
 
 def _pixel(shape: Shape) -> Shape:

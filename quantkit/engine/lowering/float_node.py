@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -66,10 +67,10 @@ class FloatNode:
         self,
         build: Callable[..., Formula],
         operands: Sequence[Operand],
-        layouts: Sequence[Layout] = tuple(Layout),
+        layouts: Sequence[Layout] | None = None,
         output: Tensor | None = None,
     ) -> Step:
-        """A step for a formula of operands that broadcast as in ONNX, in those of the layouts that suit them."""
+        """A step for a formula of operands that broadcast as in ONNX. One that reduces names the `layouts` it needs."""
         y = output or self.output
         tensors = list(dict.fromkeys(x for x in operands if isinstance(x, Tensor)))
         types = tuple(str(x.dtype) for x in (*tensors, y))
@@ -80,8 +81,9 @@ class FloatNode:
 
         def kernel(chosen: Layouts) -> Kernel:
             layout, leaves, shapes = chosen[0], [], {}
+            grouping = usable[layout]
             for x, shape in zip(operands, padded, strict=False):
-                axes = four_axes(layout.shape(shape))
+                axes = grouping(layout.shape(shape))
                 if isinstance(x, Tensor):
                     leaves.append(Formula.input(tensors.index(x)))
                     shapes[x] = axes
@@ -91,7 +93,13 @@ class FloatNode:
             return Kernel(operator, (*shapes.values(), operator.output_shape(*shapes.values())))
 
         lower_rank = any(len(x.shape) < rank and sum(size > 1 for size in x.shape) > 1 for x in tensors)
-        usable = [own for own in layouts if _can_merge(own, padded) and not (lower_rank and own is Layout.NHWC)]
+        groupings = (four_axes,) if layouts is not None else (_last_axes_merged, four_axes)
+        usable = {
+            layout: grouping
+            for layout, grouping in product(Layout if layouts is None else layouts, groupings)
+            if _still_broadcast([grouping(layout.shape(shape)) for shape in padded])
+            and not (lower_rank and layout is Layout.NHWC)
+        }
         broadcast = sum(prod(shape) > 1 for shape in set(padded)) > 1
         choices: Choices = {(own, own): int(broadcast and own.shape(padded[-1])[-1] < _SHORT_ROW) for own in usable}
         tables = sum(isinstance(x, Tensor) or x.size > 1 for x in operands)
@@ -99,7 +107,10 @@ class FloatNode:
         return Step(self.step.name, Operation(choices, kernel), tuple(tensors), (y,))
 
 
-def _can_merge(layout: Layout, shapes: Sequence[Shape]) -> bool:
-    """Whether the operands still broadcast once the axes beyond four are merged."""
-    merged = [four_axes(layout.shape(shape))[1] for shape in shapes]
-    return all(size in (1, merged[-1]) for size in merged)
+def _last_axes_merged(shape: Shape) -> Shape:
+    return (*shape[:3], prod(shape[3:])) if len(shape) > 4 else four_axes(shape)
+
+
+def _still_broadcast(shapes: Sequence[Shape]) -> bool:
+    """Whether shapes whose axes were merged each broadcast to the last of them."""
+    return all(size in (1, full) for shape in shapes for size, full in zip(shape, shapes[-1], strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quantkit.engine.lowering import float_formulas, float_layers, resizing
+from quantkit.engine.lowering import float_formulas, float_layers, float_reductions, resizing
 from quantkit.engine.lowering.float_node import FloatNode
 from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
@@ -14,7 +14,8 @@ from quantkit.graph.qdq import is_qdq
 
 FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     **dict.fromkeys(float_formulas.FORMULAS, float_formulas.elementwise),
-    **dict.fromkeys(float_formulas.REDUCTIONS, float_formulas.reduction),
+    **dict.fromkeys(float_reductions.ALONG_ROWS, float_reductions.reduction),
+    "AveragePool": float_reductions.average_pool,
     "BatchNormalization": float_formulas.batch_normalization,
     "Cast": float_formulas.cast,
     "Clip": float_formulas.clip,
@@ -24,12 +25,12 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     "DequantizeLinear": float_formulas.quantizer,
     "DynamicQuantizeLinear": float_formulas.dynamic_quantizer,
     "Gemm": float_layers.matrix_product,
-    "GlobalAveragePool": float_layers.mean,
+    "InstanceNormalization": float_reductions.instance_normalization,
     "LayerNormalization": float_formulas.layer_normalization,
     "MatMul": float_layers.matrix_product,
+    "Pad": float_layers.pad,
     "Pow": float_formulas.power,
     "QuantizeLinear": float_formulas.quantizer,
-    "ReduceMean": float_layers.mean,
     "Resize": resizing.resize_floats,
     "Softmax": float_formulas.softmax,
 }

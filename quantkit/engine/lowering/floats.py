@@ -1,6 +1,7 @@
 """Nodes that stay as they are and go to ONNX Runtime, and the arithmetic on shapes that needs no samples."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
@@ -24,10 +25,10 @@ _Type = tuple[Shape | None, str | None]
 def fold_from_shapes(state: Lowering, node: ir.Node) -> bool:
     """Compute a node now if it reads only shapes and constants."""
     read = values_read(node)
-    tensor = state.tensors.get(read[0]) if is_op(node, "Shape") else None
+    tensor = state.tensors.get(read[0]) if is_op(node, "Shape", "Size") else None
     if tensor is not None and tensor.known_shape is not None:
         sizes = tensor.known_shape[attribute(node, "start", 0) : attribute(node, "end")]
-        state.from_shapes[node.outputs[0]] = np.array(sizes, np.int64)
+        state.from_shapes[node.outputs[0]] = np.array(sizes if is_op(node, "Shape") else prod(sizes), np.int64)
         return True
     if any(value in state.tensors for value in read) or not is_foldable(node):
         return False

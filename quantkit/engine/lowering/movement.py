@@ -151,6 +151,9 @@ def space_to_depth(state: Lowering, node: ir.Node) -> None:
 
 
 def pad(state: Lowering, node: ir.Node) -> None:
+    if not any(state.integers(node, 1, "pads") or ()):
+        identity(state, node)
+        return
     (widths, fill), mode = pad_widths(state, node), attribute(node, "mode", "constant")
 
     def repeat(view: View) -> View:

@@ -55,7 +55,7 @@ def find_output_quantizers(
     """The quantizer of each tensor whose readers all agree on one."""
     asked: dict[ir.Value, OutputQuantizer | None] = dict.fromkeys(outputs)
     for node in reversed(nodes):
-        if node in constants.nodes or is_op(node, "Shape"):
+        if node in constants.nodes or is_op(node, "Shape", "Size"):
             continue
         quantizer = _passed_back(node, {asked[value] for value in node.outputs if value in asked}, constants)
         for index, value in enumerate(values_read(node)):

@@ -5,6 +5,9 @@ from math import prod
 
 import numpy as np
 
+from quantkit.engine.ops import functions
+from quantkit.engine.ops.floats import FloatMap
+from quantkit.engine.ops.formula import Formula
 from quantkit.engine.ops.movement import Transpose
 from quantkit.engine.ops.operator import Shape, check_affine, image_shape, require
 from quantkit.numerics.affine import Affine, Array
@@ -73,3 +76,13 @@ class Dequantize:
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self.input.dequantize(Transpose(self.input.dtype, False).reference(x) if self.channels_first else x)
+
+
+def as_formula(operator: Quantize | Dequantize) -> FloatMap:
+    """For an operator that keeps the layout. The formula treats the rest of a sample as it does the whole blocks."""
+    x = Formula.input(0)
+    if isinstance(operator, Dequantize):
+        return FloatMap(functions.dequantized(x, operator.input), operator.types)
+    x = x if operator.gain == (1,) else x * Formula.constant(operator.gain)
+    x = x if operator.offset == (0,) else x + Formula.constant(operator.offset)
+    return FloatMap(functions.quantized(x, operator.output, operator.rounding == "onnx"), operator.types)

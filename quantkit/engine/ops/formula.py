@@ -112,8 +112,10 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "max": lambda a, b: np.where(a > b, a, b),
     "min": lambda a, b: np.where(a < b, a, b),
     "if negative": lambda x, then, otherwise: np.where(x < 0, then, otherwise),
-    # The float whose exponent field is the operand's lowest bits.
-    "as exponent": lambda x: (x.view(np.int32) << 23).view(np.float32),
+    # Halves go to even. For operands below 2^21 in size.
+    "round": lambda x: np.rint(x) + 0,
+    # 2^(round(x) - 1), for x from -126, which gives 0, to 129, which gives infinity.
+    "half power of two": lambda x: ((x + (rounding.ROUNDER + 126)).view(np.int32) << 23).view(np.float32),
     # The nearest whole number of steps, plus a zero point, within the ends of a type. A NaN gives the lowest level.
     "level": lambda steps, zero_point, low, high: np.fmin(np.fmax(np.rint(steps) + zero_point, low), high),
     "sum": _sum,

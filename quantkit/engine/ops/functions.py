@@ -7,7 +7,6 @@ import numpy as np
 
 from quantkit.engine.ops.formula import Formula, Term, apply
 from quantkit.numerics.affine import Affine
-from quantkit.numerics.rounding import ROUNDER
 
 # Minimax polynomials, highest power first. 2^x on [-1/2, 1/2], with a relative error of 1e-7:
 _EXP2 = (0.00132647436, 0.00967151858, 0.0555073358, 0.240222424, 0.693147004, 1.0)
@@ -22,11 +21,11 @@ def clamp(x: Formula, low: Term | None, high: Term | None) -> Formula:
 
 
 def exp(x: Formula) -> Formula:
-    return _exp2(clamp(x * log2(e), -127, 128))
+    return _exp2(clamp(x * log2(e), -126, 129))
 
 
 def sigmoid(x: Formula) -> Formula:
-    return apply("divide", 1, _exp2(clamp(x * -log2(e), -127, 128)) + 1)
+    return apply("divide", 1, _exp2(clamp(x * -log2(e), -126, 129)) + 1)
 
 
 def tanh(x: Formula) -> Formula:
@@ -51,7 +50,7 @@ def gelu_by_tanh(x: Formula) -> Formula:
 
 
 def softmax(x: Formula) -> Formula:
-    powers = _exp2(clamp((x - apply("largest", x)) * log2(e), -127, None))
+    powers = _exp2(clamp((x - apply("largest", x)) * log2(e), -126, None))
     return powers * apply("divide", 1, apply("sum", powers))
 
 
@@ -67,9 +66,8 @@ def standardized(x: Formula, count: int, epsilon: float) -> Formula:
 
 def nearest(x: Formula) -> Formula:
     """The nearest integer, halves to even. From 2^23 on, every float32 is one."""
-    size = apply("abs", x)
-    size = apply("if negative", size - 2**23, size + 2**23 - 2**23, size)
-    return apply("if negative", x, size * -1, size)
+    coarse = apply("round", x * 2**-12) * 2**12
+    return apply("if negative", apply("abs", x) - 2**23, coarse + apply("round", x - coarse), x)
 
 
 def quantized(x: Formula, affine: Affine, divides: bool) -> Formula:
@@ -84,9 +82,8 @@ def dequantized(levels: Formula, affine: Affine) -> Formula:
 
 
 def _exp2(x: Formula) -> Formula:
-    """For x from -127, which gives 0, to 128, which gives infinity."""
-    shifted = x + (ROUNDER + 127)
-    return _polynomial(x - (shifted - (ROUNDER + 127)), _EXP2) * apply("as exponent", shifted)
+    """For x from -126, which gives 0, to 129, which gives infinity."""
+    return _polynomial(x - apply("round", x), [2 * own for own in _EXP2]) * apply("half power of two", x)
 
 
 def _tail(distance: Formula) -> Formula:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from math import prod
 
-from quantkit.engine.ops import functions
-from quantkit.engine.ops.conversion import Dequantize, Quantize
+from quantkit.engine.ops.conversion import Dequantize, Quantize, as_formula
 from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
+from quantkit.numerics.rounding import ACL_BLOCK
 
 _MOST_PRIMITIVES = 160
 
@@ -66,15 +66,11 @@ _Shaped = tuple[FloatMap, tuple[Shape, ...]]
 
 
 def _as_formula(task: Task) -> _Shaped | None:
-    operator, x = task.work.operator if isinstance(task.work, Kernel) else None, Formula.input(0)
-    if isinstance(operator, Dequantize) and not operator.channels_first:
-        operator = FloatMap(functions.dequantized(x, operator.input), operator.types)
-    if isinstance(operator, Quantize) and not operator.channels_first:
-        size = prod(task.kernel_shapes[0][1:])
-        if operator.multiplied(size) in (0, size):
-            x = x if operator.gain == (1,) else x * Formula.constant(operator.gain)
-            x = x if operator.offset == (0,) else x + Formula.constant(operator.offset)
-            operator = FloatMap(functions.quantized(x, operator.output, not operator.multiplied(size)), operator.types)
+    operator = task.work.operator if isinstance(task.work, Kernel) else None
+    if isinstance(operator, Quantize | Dequantize) and not operator.channels_first:
+        has_rest = isinstance(operator, Quantize) and operator.rounding != "onnx"
+        if not (has_rest and prod(task.kernel_shapes[0][1:]) % ACL_BLOCK):
+            operator = as_formula(operator)
     return (operator, task.kernel_shapes) if isinstance(operator, FloatMap) else None
 
 

@@ -1,4 +1,4 @@
-"""Integer tasks on the GPU. The CPU quantizes float inputs on the way, which leaves a quarter of the bytes to send."""
+"""Tasks on the GPU. The CPU quantizes float inputs on the way, which leaves a quarter of the bytes to send."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,18 +11,42 @@ from quantkit.engine.kernels.gpu.program import GpuProgram
 from quantkit.engine.kernels.gpu.schedule import GpuStep, has_shader, schedule
 from quantkit.engine.ops.conversion import Quantize
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.passes.memory import owners
+from quantkit.engine.ops.floats import FloatConvolution
+from quantkit.engine.ops.products import FloatMatMul, MatMul
+from quantkit.engine.passes.memory import is_levels, owners
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
 from quantkit.engine.runtime.stages import KernelStage, Values
 from quantkit.numerics.affine import Array
 
 
-def _is(task: Task, operator: type) -> bool:
-    return isinstance(task.work, Kernel) and isinstance(task.work.operator, operator)
+def _operator(task: Task) -> object:
+    return task.work.operator if isinstance(task.work, Kernel) else None
+
+
+def _has_shader(task: Task) -> bool:
+    return isinstance(task.work, Kernel) and has_shader(task.work.operator)
 
 
 def runs_on_gpu(task: Task) -> bool:
-    return isinstance(task.work, Kernel) and has_shader(task.work.operator)
+    """Whether the task is worth a trip to the device by itself: it multiplies, or it works on levels alone."""
+    multiplies = isinstance(_operator(task), Convolution | FloatConvolution | FloatMatMul | MatMul)
+    return _has_shader(task) and (multiplies or all(map(is_levels, (*task.inputs, *task.outputs))))
+
+
+def _on_device(tasks: Sequence[Task]) -> set[Task]:
+    """Other float work stays on the device only where it would otherwise part one trip from the next."""
+    behind: set[Tensor] = set()
+    for task in tasks:
+        if runs_on_gpu(task) or not behind.isdisjoint(task.inputs):
+            behind.update(task.outputs)
+    needed: set[Tensor] = set()
+    chosen = set()
+    for task in reversed(tasks):
+        possible = _has_shader(task) or isinstance(task.work, Alias)
+        if runs_on_gpu(task) or (possible and task.outputs[0] in behind and task.outputs[0] in needed):
+            needed.update(task.inputs)
+            chosen.add(task)
+    return chosen
 
 
 def split_at_device(tasks: list[Task]) -> list[list[Task]]:
@@ -30,19 +54,21 @@ def split_at_device(tasks: list[Task]) -> list[list[Task]]:
     parts: list[list[Task]] = []
     trip: list[Task] = []
     after: list[Task] = []
-    on_device: set[Tensor] = set()
+    in_trip: set[Tensor] = set()
     on_host: set[Tensor] = set()
+    on_device = _on_device(tasks)
     for task in tasks:
-        quantizes = _is(task, Quantize)
-        if not (quantizes or runs_on_gpu(task) or isinstance(task.work, Alias)):
+        quantizes = isinstance(_operator(task), Quantize) and task not in on_device
+        sent = isinstance(task.work, Alias) and is_levels(task.outputs[0]) and not in_trip.isdisjoint(task.inputs)
+        if not (task in on_device or sent or (quantizes and in_trip.isdisjoint(task.inputs))):
             after.append(task)
             on_host.update(task.outputs)
             continue
-        if not on_host.isdisjoint(task.inputs) or (quantizes and not on_device.isdisjoint(task.inputs)):
+        if not on_host.isdisjoint(task.inputs):
             parts += [trip, after]
-            trip, after, on_device, on_host = [], [], set(), set()
+            trip, after, in_trip, on_host = [], [], set(), set()
         trip.append(task)
-        on_device.update(task.outputs)
+        in_trip.update(task.outputs)
     return [part for part in (*parts, trip, after) if part]
 
 
@@ -52,14 +78,16 @@ class GpuStage:
     def __init__(
         self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int, cpu: str | None
     ) -> None:
-        quantizing = [task for task in tasks if _is(task, Quantize)]
-        others = [task for task in tasks if not _is(task, Quantize)]
+        quantizing = [task for task in tasks if isinstance(_operator(task), Quantize) and task.inputs[0] in inputs]
+        others = [task for task in tasks if task not in quantizing]
         owner = {tensor: tensor for tensor in outputs} | owners(others)
         slots = {tensor: Slot(tensor.nbytes) for tensor in owner.values()}
         computed = {task.outputs[0] for task in others}
-        self._sent = {tensor: slot for tensor, slot in slots.items() if tensor not in computed}
+        sent = [tensor for tensor in slots if tensor not in computed]
+        levels, self._floats = [x for x in sent if is_levels(x)], [x for x in sent if not is_levels(x)]
+        self._sent = [slots[tensor] for tensor in (*levels, *self._floats)]
         self._fetched = {tensor: slots[owner[tensor]] for tensor in outputs}
-        self._host = KernelStage(quantizing, inputs, list(self._sent), threads, cpu)
+        self._host = KernelStage(quantizing, inputs, levels, threads, cpu)
         self.arena_size, self.nbytes = self._host.arena_size, self._host.nbytes
         steps = {}
         for task in others:
@@ -67,7 +95,9 @@ class GpuStage:
                 held = (slots[owner[tensor]] for tensor in (*task.inputs, *task.outputs))
                 *read, written = map(Image, held, task.kernel_shapes)
                 steps[task] = GpuStep(task.work.operator, tuple(read), written)
-        self._layers = {t.outputs[0]: s.operator for t, s in steps.items() if isinstance(s.operator, Convolution)}
+        read_slots = {x.slot for step in steps.values() for x in step.inputs}
+        last = (step for step in steps.values() if step.output.slot not in read_slots)
+        self._sums = {step.output.slot: step.operator for step in last if isinstance(step.operator, Convolution)}
         planned = schedule(list(steps.values()), self._fetched.values())
         self._dispatches = [dispatch for dispatches in planned for dispatch in dispatches]
         labels = dict(zip([*quantizing, *steps], [*self._host.kernels, *map(_label, planned)], strict=True))
@@ -75,16 +105,17 @@ class GpuStage:
 
     @cached_property
     def _program(self) -> GpuProgram:
-        return GpuProgram(open_device(), self._dispatches, list(self._sent.values()), list(self._fetched.values()))
+        return GpuProgram(open_device(), self._dispatches, self._sent, list(self._fetched.values()))
 
     def run(self, values: Values, arena: Array) -> None:
-        results = self._program.run(self._host.run_into_arena(values, arena))
-        for tensor, data in zip(self._fetched, results, strict=True):
-            if tensor.dtype in ("uint8", "int8"):
+        sent = [*self._host.run_into_arena(values, arena), *(values[tensor] for tensor in self._floats)]
+        for (tensor, slot), data in zip(self._fetched.items(), self._program.run(sent), strict=True):
+            if is_levels(tensor):
                 values[tensor] = (data ^ np.uint8(128 * (tensor.dtype == "int8"))).view(tensor.dtype)
-            else:
-                layer = self._layers[tensor]
+            elif (layer := self._sums.get(slot)) is not None:
                 values[tensor] = layer.output_stage.apply(data.view(np.int32).reshape(-1, layer.output_channels))
+            else:
+                values[tensor] = data.view(str(tensor.dtype)).copy()
 
 
 def _label(dispatches: Sequence[Dispatch]) -> str:

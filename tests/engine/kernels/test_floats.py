@@ -91,12 +91,13 @@ def test_rows_that_are_reduced_between_quantizers(cpu, dtype):
         check_kernel(FloatMap(apply("least", real), (dtype, "float32")), [x], cpu, 2)
 
 
-def test_a_formula_is_fused_into_its_convolution():
+@pytest.mark.parametrize("channels", [1, 250])
+def test_a_formula_is_fused_into_its_convolution(channels):
     rng = np.random.default_rng(2)
-    layer = FloatConvolution(reals(rng, 250, 64, 1, 1), reals(rng, 250), Window((1, 1)))
-    gate = FloatMap(X * functions.sigmoid(X * Formula.constant(reals(rng, 250))), ("float32", "float32"))
+    layer = FloatConvolution(reals(rng, channels, 64, 1, 1), reals(rng, channels), Window((1, 1)))
+    gate = FloatMap(X * functions.sigmoid(X * Formula.constant(reals(rng, channels))), ("float32", "float32"))
     x = reals(rng, 2, 3, 3, 64)
-    source, target = placed(x.shape, x.dtype, 0), placed((2, 3, 3, 250), x.dtype, 1)
+    source, target = placed(x.shape, x.dtype, 0), placed((2, 3, 3, channels), x.dtype, 1)
     steps = [Step(layer, (source,), target), Step(gate, (target,), target)]
     actual, program = run_steps(steps, {source: x}, threads=2)
     assert program.kernels[1] == "fused"

@@ -19,6 +19,14 @@ CONSTANTS = {
     ),
     "scales": np.float32([1, 1, 2.5, 0.7]),
     "blocks": dyadic(6, 6, 2, 3),
+    "grouped": dyadic(10, 3, 3, 2),
+    "one_column": integers(-1, 1),
+    "one": np.ones((1, 1), np.float32),
+    "levels": np.arange(15, dtype=np.uint8).reshape(5, 3),
+    "middle": integers(1, 2),
+    "widths": integers(0, 1, 0, 2, 1, 0, 0, 1),
+    "windows": integers(2, 3, 2, 5, 20),
+    "mask": dyadic(1, 3, 1, 5, 20),
     "token": dyadic(2, 6, 1, 20),
     "two": np.float32(2),
     "last": integers(-1),
@@ -38,35 +46,39 @@ def behind_a_layer(nodes, opset=21):
     return qdq_model(text, opset, **{name: own for name, own in CONSTANTS.items() if name != "blocked" or opset > 20})
 
 
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        *(f"y = {op}(b)" for op in ["Abs", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Round"]),
-        *(f"y = {op}(b)" for op in ["Sigmoid", "Tanh", "Softmax", "Softmax<axis=1>", 'Gelu<approximate="tanh">']),
-        *(f"y = {op}(b, {k})" for op, k in [("Sub", "row"), ("Mul", "gains"), ("Max", "whole"), ("PRelu", "gains")]),
-        "c = Abs(b)  d = Neg(c)  e = Exp(d)  f = Sqrt(e)  g = Pow(f, two)  h = Min(g, b, row)  y = Clip(h, , two)",
-        "y = BatchNormalization(b, positive, positive, positive, positive)",
-        "y = LayerNormalization(b, row, row)",
-        "c = Transpose<perm=[0, 2, 3, 1]>(b)  d = LayerNormalization(c, positive)  y = Transpose<perm=[0, 3, 1, 2]>(d)",
-        "m = ReduceMean(b, last)  c = Sub(b, m)  d = Mul(c, c)  v = ReduceMean(d, last)  s = Sqrt(v)  y = Div(c, s)",
-        "c = ReduceL2(b, image)  d = ReduceMean(c, channels)  e = Div(c, d)  y = Mul(b, e)",
-        "c = ReduceMax<keepdims=0>(b, channels)  y = ReduceMin(c)",
-        "c = ReduceSum(b, last)  d = Sigmoid(c)  y = Add(d, whole)",
-        "y = MatMul(b, matrix)",
-        'y = Resize<mode="linear">(b, "", scales)',
-        'c = Transpose<perm=[0, 2, 3, 1]>(b)  y = Resize<mode="linear", axes=[1, 2]>(c, "", "", image)',
-        'c = Abs(b)  y = Resize(c, "", scales)',
-        "y = ConvTranspose<strides=[2, 3]>(b, blocks, positive)",
-        "y = MatMul(b, blocked)",
-        "c = Transpose<perm=[0, 1, 3, 2]>(b)  d = MatMul(b, c)  y = Softmax(d)",
-        "y = Concat<axis=2>(token, b, b)",
-        "c = Concat<axis=1>(b, b)  d, e = Split<axis=1, num_outputs=2>(c)  y = Add(d, e)",
-        "c = Reshape(b, flat)  d = Transpose<perm=[0, 2, 1, 3]>(c)  e = Reshape(d, across)  y = Gather(e, last)",
-        "c = Abs(b)  q = QuantizeLinear(c, step, wide)  y = DequantizeLinear(q, step, wide)",
-        "c = Abs(b)  q = QuantizeLinear(c, steps, zeros)  d = DequantizeLinear(q, steps, zeros)  y = Softmax(d)",
-        "q, s, z = DynamicQuantizeLinear(b)  y = DequantizeLinear(q, s, z)",
-    ],
-)
+FLOAT_NODES = [
+    *(f"y = {op}(b)" for op in ["Abs", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Round"]),
+    *(f"y = {op}(b)" for op in ["Sigmoid", "Tanh", "Softmax", "Softmax<axis=1>", 'Gelu<approximate="tanh">']),
+    *(f"y = {op}(b, {k})" for op, k in [("Sub", "row"), ("Mul", "gains"), ("Max", "whole"), ("PRelu", "gains")]),
+    "c = Abs(b)  d = Neg(c)  e = Exp(d)  f = Sqrt(e)  g = Pow(f, two)  h = Min(g, b, row)  y = Clip(h, , two)",
+    "y = BatchNormalization(b, positive, positive, positive, positive)",
+    "y = LayerNormalization(b, row, row)",
+    "c = Transpose<perm=[0, 2, 3, 1]>(b)  d = LayerNormalization(c, positive)  y = Transpose<perm=[0, 3, 1, 2]>(d)",
+    "m = ReduceMean(b, last)  c = Sub(b, m)  d = Mul(c, c)  v = ReduceMean(d, last)  s = Sqrt(v)  y = Div(c, s)",
+    "c = ReduceL2(b, image)  d = ReduceMean(c, channels)  e = Div(c, d)  y = Mul(b, e)",
+    "c = ReduceMax<keepdims=0>(b, channels)  y = ReduceMin(c)",
+    "c = ReduceSum(b, last)  d = Sigmoid(c)  y = Add(d, whole)",
+    "c = Transpose<perm=[0, 2, 3, 1]>(b)  d = ReduceL2(c, middle)  e = ReduceSum(c, channels)  y = Div(e, d)",
+    "c = AveragePool<kernel_shape=[3, 2], pads=[1, 0, 1, 1]>(b)  y = GlobalAveragePool(c)",
+    "c = Abs(b)  d = InstanceNormalization(c, positive, positive)  y = Pad(d, widths, two)",
+    "c = Reshape(b, windows)  d = Add(c, mask)  y = Softmax(d)",
+    "y = MatMul(b, matrix)",
+    'y = Resize<mode="linear">(b, "", scales)',
+    'c = Transpose<perm=[0, 2, 3, 1]>(b)  y = Resize<mode="linear", axes=[1, 2]>(c, "", "", image)',
+    'c = Abs(b)  y = Resize(c, "", scales)',
+    "y = ConvTranspose<strides=[2, 3]>(b, blocks, positive)",
+    "y = MatMul(b, blocked)",
+    "c = Transpose<perm=[0, 1, 3, 2]>(b)  d = MatMul(b, c)  y = Softmax(d)",
+    "y = Concat<axis=2>(token, b, b)",
+    "c = Concat<axis=1>(b, b)  d, e = Split<axis=1, num_outputs=2>(c)  y = Add(d, e)",
+    "c = Reshape(b, flat)  d = Transpose<perm=[0, 2, 1, 3]>(c)  e = Reshape(d, across)  y = Gather(e, last)",
+    "c = Abs(b)  q = QuantizeLinear(c, step, wide)  y = DequantizeLinear(q, step, wide)",
+    "c = Abs(b)  q = QuantizeLinear(c, steps, zeros)  d = DequantizeLinear(q, steps, zeros)  y = Softmax(d)",
+    "q, s, z = DynamicQuantizeLinear(b)  y = DequantizeLinear(q, s, z)",
+]
+
+
+@pytest.mark.parametrize("nodes", FLOAT_NODES)
 def test_float_nodes_need_no_session(nodes):
     found = check(behind_a_layer(nodes), tolerance=2e-5)
     assert sessions(found) == 0 and not steps(found)["layout"]

@@ -7,6 +7,7 @@ import pytest
 
 from quantkit import Engine
 from quantkit.errors import DeviceError, OptionError
+from tests.engine.lowering.test_native_floats import FLOAT_NODES, behind_a_layer
 from tests.engine.models import check, qdq_model, residual_block, weights
 from tests.engine.random_graphs import random_graph
 from tests.graph.support import random_feed
@@ -56,3 +57,19 @@ def test_no_adapter_is_an_error(gpu, monkeypatch):
     monkeypatch.setattr(device, "open_device", device.open_device.__wrapped__)
     with pytest.raises(DeviceError, match=r"No GPU adapter.*device='cpu'"):
         Engine(residual_block(), device="gpu")
+
+
+@pytest.mark.parametrize("nodes", [*FLOAT_NODES, "y = Conv<group=2, pads=[1, 0, 1, 2], strides=[2, 1]>(b, grouped)"])
+def test_float_nodes_between_layers_stay_on_the_device(gpu, nodes):
+    # The last product stands in for a layer, and keeps every float.
+    model = behind_a_layer(
+        f"{nodes.replace('y = ', 'inner = ')}  rows = Reshape(inner, one_column)  y = MatMul(rows, one)"
+    )
+    found = check(model, tolerance=2e-5, devices=("gpu",))
+    assert [step.operator for step in found.other_steps if not step.kernel.startswith("WGSL")] == ["Quantize"]
+
+
+def test_attention_and_dynamic_layers(gpu):
+    nodes = """c = QDQ<2, -4>(b)  d = Transpose<perm=[0, 1, 3, 2]>(b)  e = QDQ<1, 100>(d)  f = MatMul(c, e)
+        q, s, z = DynamicQuantizeLinear(f)  sums = MatMulInteger(q, levels, z)  y = Cast<to=1>(sums)"""
+    check(behind_a_layer(nodes), devices=("gpu",))

@@ -260,7 +260,9 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "min": lambda _, x, y: x.at_most(y),
     "if negative": lambda _, x, then, otherwise: (x < 0.0).where(then, otherwise),
     "level": lambda _, x, zero, low, high: x.at_least(low - zero).at_most(high - zero) + ROUNDER + (zero - ROUNDER),
-    "as exponent": lambda _, x: (x.view(I32) << 23).view(F32),
+    # Both start with the same sum, whose low bits are the exponent field.
+    "round": lambda _, x: x + (ROUNDER + 126) - (ROUNDER + 126),
+    "half power of two": lambda _, x: ((x + (ROUNDER + 126)).view(I32) << 23).view(F32),
 }
 _REDUCERS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, Value.__add__),

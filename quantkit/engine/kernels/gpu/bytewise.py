@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, stored
-from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
-from quantkit.engine.ops.operator import Operator, Shape
+from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, stored, strides_of
+from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
+from quantkit.engine.ops.operator import Operator
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Affine, Array
@@ -29,11 +29,6 @@ def _each_byte(
     )
 
 
-def _strides(shape: Shape) -> list[int]:
-    """An axis of size 1 has none, so that it broadcasts."""
-    return [prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
-
-
 def _every_level(dtype: str) -> Array:
     return (np.arange(256) + np.iinfo(dtype).min).astype(dtype)
 
@@ -45,7 +40,7 @@ def pair_table(operator: Operator) -> Array:
 
 
 def look_up(operator: Operator, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
-    strides = np.array([_strides(x.shape) for x in (inputs[0], inputs[-1])], np.int32)
+    strides = np.array([strides_of(x.shape) for x in (inputs[0], inputs[-1])], np.int32)
     table = stored(operator.entries) if isinstance(operator, Table) else pair_table(operator)
     parameters = {"table_stride": 256 * (table.ndim == 2)}
     return [_each_byte("look_up", inputs, y, parameters, len(inputs) == 2, constants=strides, tables=table)]
@@ -54,7 +49,7 @@ def look_up(operator: Operator, inputs: Sequence[Image], y: Image) -> list[Dispa
 def gather(x: Image, y: Image, indices: Sequence[Array], padding: Array | int = 0) -> Dispatch:
     """y[i, j, k, l] = x[indices[0][i], ...], or the stored `padding` of channel l where an index is negative."""
     return _gather_offsets(
-        x, y, [np.where(i < 0, -1, i * s) for i, s in zip(indices, _strides(x.shape), strict=True)], padding
+        x, y, [np.where(i < 0, -1, i * s) for i, s in zip(indices, strides_of(x.shape), strict=True)], padding
     )
 
 
@@ -73,14 +68,9 @@ def gather_channels(operator: GatherChannels, inputs: Sequence[Image], y: Image)
     return [take_channels(inputs[0], y, np.array(operator.channels))]
 
 
-def gather_values(operator: Gather, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
-    none = np.zeros(1, int)
-    return [_gather_offsets(inputs[0], y, [operator.rows, none, none, operator.columns])]
-
-
 def transpose(operator: Transpose, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
     (x,) = inputs
-    return [_gather_offsets(x, y, [np.arange(x.shape[axis]) * _strides(x.shape)[axis] for axis in operator.axes])]
+    return [_gather_offsets(x, y, [np.arange(x.shape[axis]) * strides_of(x.shape)[axis] for axis in operator.axes])]
 
 
 def pad(operator: Pad, inputs: Sequence[Image], y: Image) -> list[Dispatch]:

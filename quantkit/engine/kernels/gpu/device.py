@@ -8,7 +8,7 @@ from importlib.resources import files
 from math import prod
 from typing import Any
 
-from quantkit.engine.kernels.gpu.dispatch import Shader
+from quantkit.engine.kernels.gpu.dispatch import INPUT_BUFFERS, Shader
 from quantkit.errors import DeviceError
 
 try:
@@ -31,7 +31,7 @@ class Device:
         self.description = f"{info['device']}, {kind}, through {info['backend_type']}"
         self.largest_buffer = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 2**20)
         self.widest_dispatch = limits["max-compute-workgroups-per-dimension"]
-        kinds = ["uniform", *["read-only-storage"] * 4, "storage"]
+        kinds = ["uniform", *["read-only-storage"] * (len(INPUT_BUFFERS) + 2), "storage"]
         self.bindings = self.native.create_bind_group_layout(
             entries=[{"binding": i, "visibility": "COMPUTE", "buffer": {"type": kind}} for i, kind in enumerate(kinds)]
         )
@@ -81,7 +81,7 @@ def _source(shader: Shader, parameters: tuple[str, ...]) -> str:
     lines += [
         (files(__package__) / "shaders" / f"{name}.wgsl").read_text("utf-8") for name in ("common", *shader.files)
     ]
-    return _unrolled("\n".join(lines), constants)
+    return _unrolled("\n".join([*lines, shader.code]), constants)
 
 
 def _unrolled(code: str, constants: Mapping[str, int]) -> str:

@@ -1,6 +1,6 @@
 """One call of a shader, as plain data that needs no device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
+
+INPUT_BUFFERS = ("first", "second", "third", "fourth", "fifth")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +33,18 @@ class Image:
 
 @dataclass(frozen=True)
 class Shader:
-    """Files of WGSL, and the constants that pick a variant of them."""
+    """Files of WGSL, the constants that pick a variant of them, and generated code that they call."""
 
     files: tuple[str, ...]
     constants: tuple[tuple[str, int], ...]
+    code: str = ""
 
     @classmethod
     def of(cls, *files: str, **constants: int) -> "Shader":
         return cls(files, tuple((name, int(value)) for name, value in constants.items()))
+
+    def after(self, code: str) -> "Shader":
+        return replace(self, code=code)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +68,11 @@ def storage_offset(dtype: str) -> int:
 
 def stored(levels: Array) -> Array:
     return np.asarray(levels.astype(np.int16) + storage_offset(levels.dtype.name), np.uint8)
+
+
+def strides_of(shape: Shape) -> list[int]:
+    """An axis of size 1 has none, so that it broadcasts."""
+    return [prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,14 +1,14 @@
 """Dispatches with their buffers on a device. Tensors stay there from the first dispatch to the last."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, islice, repeat
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
 from quantkit.engine.kernels.gpu.device import Device
-from quantkit.engine.kernels.gpu.dispatch import Dispatch, Slot, ceil_div
+from quantkit.engine.kernels.gpu.dispatch import INPUT_BUFFERS, Dispatch, Slot, ceil_div
 from quantkit.numerics.affine import Array
 
 _GRAIN = 16
@@ -84,7 +84,10 @@ class GpuProgram:
         parameters = dispatch.parameters | {"groups_in_row": in_row, "workgroups": dispatch.workgroups}
         buffers = (
             self._filled(np.array(list(parameters.values()), np.int32), "UNIFORM"),
-            *(self._buffers[slot] for slot in (dispatch.inputs[0], dispatch.inputs[-1])),
+            *(
+                self._buffers[slot]
+                for slot in islice(chain(dispatch.inputs, repeat(dispatch.inputs[-1])), len(INPUT_BUFFERS))
+            ),
             *map(self._filled, (dispatch.constants, dispatch.tables)),
             self._buffers[dispatch.output],
         )

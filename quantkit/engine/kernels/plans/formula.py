@@ -68,6 +68,11 @@ class _Calls:
         shapes = _merged(shapes) if merging else shapes
         self.shape = np.broadcast_shapes(*shapes)
         self.target = _Operand(writable(step.output), shapes[-1], step.output.dtype)
+        # Where each tensor is whole or a single value, rows can be joined, even rows of one value.
+        tensors = (
+            shape for node, shape in zip(leaves, shapes, strict=False) if node.op == "input" or prod(shape[:3]) > 1
+        )
+        self.joinable = not operator.reduces and all(shape in (self.shape, (1, 1, 1, 1)) for shape in tensors)
         self.slots: dict[object, _Operand] = {}
         scalars: list[float] = []
         channels: list[Array] = []
@@ -84,12 +89,13 @@ class _Calls:
                 self.slots[key] = _Operand(
                     readable(x) if x else constant(node.leaf), shape, x.dtype if x else "float32"
                 )
-                code[node] = Instruction("slot", (), shape[3] > 1, list(self.slots).index(key), self.slots[key].dtype)
+                code[node] = Instruction(
+                    "slot", (), self._varies(shape), list(self.slots).index(key), self.slots[key].dtype
+                )
         self.code = _instructions(parts, code)
         self.run = _linear_rows(self.shape, [own.shape for own in self.slots.values()])
-        joinable = not operator.reduces and all(own.shape in (self.shape, (1,) * 4) for own in self.slots.values())
         columns, whole = self.shape[3], SUM_LANES // gcd(self.shape[3], SUM_LANES)
-        self.joined = whole * max(_JOINED_VALUES // (whole * columns), 1) if joinable else 1
+        self.joined = whole * max(_JOINED_VALUES // (whole * columns), 1) if self.joinable else 1
         width = round_up(self.joined * columns, SUM_LANES) + SUM_LANES
         table = np.array([np.resize(values, width) for values in channels], np.float32)
         self.scalars, self.channels, self.pitch = constant(np.array(scalars, np.float32)), constant(table), 4 * width
@@ -105,12 +111,15 @@ class _Calls:
             return [self._call(first, count, channels, joined) for first, count, joined in pieces if count and joined]
         return [self._call(first, count, channels, 1) for first, count in _cut(pixels, self.run)]
 
+    def _varies(self, shape: Shape) -> bool:
+        return (prod(shape) if self.joinable else shape[3]) > 1
+
     def _call(self, first: int, rows: int, channels: range, joined: int) -> Call:
         columns = len(channels) * joined
         arguments: dict[str, Span | int] = {f"{name}{part}": 0 for name in _SLOTS for part in ("", "_pitch")}
         position = np.unravel_index(first, self.shape[:3])
         for name, (span, shape, dtype) in (("target", self.target), *zip(_SLOTS, self.slots.values(), strict=False)):
-            size, varies = np.dtype(dtype).itemsize, shape[3] > 1
+            size, varies = np.dtype(dtype).itemsize, self._varies(shape)
             start = int(np.ravel_multi_index(position, shape[:3], mode="clip")) * shape[3] + channels.start * varies
             pitch = shape[3] * joined * size * _advances(self.shape, shape)
             reach = (rows - 1) * pitch + size * (columns if varies else 1)

@@ -45,7 +45,7 @@ def check(device, operator, *shapes):
 
 @pytest.mark.parametrize(("rounding", "count"), [("acl", 160), ("acl-24", 150)])
 def test_golden_vectors(gpu, rounding, count):
-    cases = [case for case in golden_cases(rounding) if has_shader(case.operator)]
+    cases = [case for case in golden_cases(rounding) if case.inputs[0].dtype != np.float32]
     assert len(cases) == count
     for case in cases:
         case.check(on_gpu(gpu, case.operator, case.inputs))

@@ -4,9 +4,12 @@
 @group(0) @binding(0) var<uniform> p: Parameters;
 @group(0) @binding(1) var<storage, read> first: array<u32>;
 @group(0) @binding(2) var<storage, read> second: array<u32>;
-@group(0) @binding(3) var<storage, read> constants: array<vec4<i32>>;
-@group(0) @binding(4) var<storage, read> tables: array<u32>;
-@group(0) @binding(5) var<storage, read_write> output: array<u32>;
+@group(0) @binding(3) var<storage, read> third: array<u32>;
+@group(0) @binding(4) var<storage, read> fourth: array<u32>;
+@group(0) @binding(5) var<storage, read> fifth: array<u32>;
+@group(0) @binding(6) var<storage, read> constants: array<vec4<i32>>;
+@group(0) @binding(7) var<storage, read> tables: array<u32>;
+@group(0) @binding(8) var<storage, read_write> output: array<u32>;
 
 const LANES = vec4(0, 1, 2, 3);
 const SINGLE = 0;
