@@ -157,7 +157,9 @@ def inspect_executable(
 
 def integer_share(plan: ExecutionPlan, source: Source, feed: Mapping[str, Array]) -> float:
     """Only a run can tell the work of the float nodes, such as an LSTM's or that of a loop's body."""
-    integer = {node.name for node in source.nodes} - {node.name for node in _in_float(plan)}
+    if not (floating := _in_float(plan)):
+        return float(any(node.op_type.startswith(("Conv", "Gemm", "MatMul")) for node in source.nodes))
+    integer = {node.name for node in source.nodes} - {node.name for node in floating}
     work = measure_work(source.model, feed, optimize=False)
     return sum(count for node, count in work if node.name in integer) / max(sum(count for _, count in work), 1)
 
