@@ -16,3 +16,9 @@ def gpu():
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True)
+def threads_for_any_work(monkeypatch):
+    """The test models are too small to be given a second thread otherwise."""
+    monkeypatch.setattr("quantkit.engine.runtime.stages.CYCLES_A_THREAD", 1)

@@ -4,6 +4,7 @@ Stages hand each other numpy arrays, each in the layout that its writer chose.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,8 @@ from quantkit.engine.kernels import steps as native
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.kernels.threads import never_freed_in_a_child
 from quantkit.engine.lowering.source import Source
+from quantkit.engine.ops.convolution import Convolution
+from quantkit.engine.ops.floats import FloatConvolution
 from quantkit.engine.passes.memory import is_levels, owners, plan_memory
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
 from quantkit.errors import ModelError
@@ -20,6 +23,8 @@ from quantkit.numerics.affine import Array
 
 Values = dict[Tensor, Any]
 
+# Waking a helper takes tens of microseconds, and costs the caller a few.
+CYCLES_A_THREAD = 75_000
 _WORTH_THREADS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "ConvInteger", "MatMulInteger", "Einsum", "LSTM", "GRU")
 
 
@@ -69,7 +74,7 @@ class KernelStage:
                 steps.append(native.Step(task.work.operator, tuple(read), written))
         self._written = [(tensor, place(tensor, tensor.shape)) for tensor in inputs if is_levels(tensor)]
         self._read = [(tensor, place(tensor, tensor.shape)) for tensor in outputs if is_levels(tensor)]
-        self._program = Program(steps, threads, cpu)
+        self._program = Program(steps, max(1, min(threads, sum(map(_cycles, steps)) // CYCLES_A_THREAD)), cpu)
         self.nbytes = self._program.nbytes
         names = iter(self._program.kernels)
         self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
@@ -115,6 +120,13 @@ class KernelStage:
         self._program.run(memories)
         values.update(zip(self._wide_outputs, results, strict=True))
         values.update({tensor: values[same].copy() for tensor, same in self._copies.items()})
+
+
+def _cycles(step: native.Step) -> int:
+    """Roughly, on a fast core."""
+    layer = step.operator if isinstance(step.operator, Convolution | FloatConvolution) else None
+    multiplies = prod(step.output.shape[:3]) * prod(layer.weights.shape) if layer else 0
+    return multiplies // 128 + sum(tensor.nbytes for tensor in (*step.inputs, step.output)) // 16
 
 
 class NumpyStage:

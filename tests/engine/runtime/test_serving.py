@@ -84,11 +84,22 @@ def test_a_run_needs_no_helper(monkeypatch):
     assert threads._pool.jobs.empty()
 
 
+def test_only_work_that_is_worth_it_wakes_a_helper(monkeypatch):
+    monkeypatch.undo()
+    engine, offered = Engine(MODEL, 2), []
+    monkeypatch.setattr("quantkit.engine.kernels.program.offer", offered.append)
+    for height, jobs in ((100, 0), (8000, 1)):
+        engine.run(None, feed_of(height=height))
+        assert len(offered) == jobs
+
+
 SERVER = """
 import os, sys, threading, weakref
 import numpy as np
 import quantkit
+from quantkit.engine.runtime import stages
 
+stages.CYCLES_A_THREAD = 1
 engine = quantkit.Engine(sys.argv[1], 2)
 x = np.random.default_rng(0).standard_normal((4, 3, 400, 5), "f")
 (expected,) = engine.run(None, {"x": x})
