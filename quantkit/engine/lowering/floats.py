@@ -12,10 +12,11 @@ from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape, UnsupportedError
 from quantkit.engine.plan import FloatNodes, Step, Tensor
+from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, name_of, new_constant, values_read
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.shapes import infer_node
-from quantkit.graph.traits import traits_of
+from quantkit.graph.traits import data_inputs, traits_of
 
 _LONGEST_SHAPE = 64
 
@@ -75,6 +76,8 @@ def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     tensors = [state.tensors[value] for value in values_read(node) if value in state.tensors]
     if not state.source.has_integer_work or any(t.known_shape is None or t.dtype is None for t in tensors):
         return [(None, None)] * len(node.outputs)
+    if (shape := _broadcast_shape(state, node, tensors)) is not None:
+        return [(shape, "float32")]
     if node.op_type.endswith("Pool") and attribute(node, "ceil_mode", 0):
         return [(_ceil_pool_shape(node, tensors[0].shape), tensors[0].dtype), *[(None, None)] * len(node.outputs[1:])]
     stand_ins = {value: _stand_in(state, value) for value in node.inputs if value is not None}
@@ -85,6 +88,20 @@ def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     inputs = [value and stand_ins[value] for value in node.inputs]
     infer_node(ir.Node(domain, node.op_type, inputs, node.attributes.values(), outputs=outputs), opsets)
     return [_type_of(value) for value in outputs]
+
+
+def _broadcast_shape(state: Lowering, node: ir.Node, tensors: list[Tensor]) -> Shape | None:
+    """The commonest float nodes are spared ONNX's inference, which is most of what a new input shape costs."""
+    keeps_shape = traits_of(node).elementwise or is_op(node, "Softmax", "LayerNormalization")
+    if not keeps_shape or len(node.outputs) > 1 or {tensor.dtype for tensor in tensors} != {"float32"}:
+        return None
+    if is_op(node, "Pow") or any(value in state.from_shapes for value in node.inputs):
+        return None
+    shapes = [state.tensors[x].shape if x in state.tensors else state.constants.shape(x) for x in data_inputs(node)]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ModelError(f"The shapes {shapes} of the inputs of node {node.name!r} do not broadcast.") from None
 
 
 def _ceil_pool_shape(node: ir.Node, shape: Shape) -> Shape | None:

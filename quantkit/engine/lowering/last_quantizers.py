@@ -17,8 +17,10 @@ def convert_with_numpy(state: Lowering, node: ir.Node) -> bool:
     """Add the step, if this is such a node."""
     (output,), shape = node.outputs, state.shape(node.inputs[0])
     x = state.tensors[required_input(node)]
+    if output.uses() or x in state.floating:
+        return False
     scale, zero_point = (state.constants.array(optional_input(node, index)) for index in (1, 2))
-    if output.uses() or x in state.floating or scale is None or zero_point is None or scale.size == 1:
+    if scale is None or zero_point is None or scale.size == 1:
         return False
     axis, block = attribute(node, "axis", 1) % len(shape), attribute(node, "block_size", 0)
     quantizes = node.op_type == "QuantizeLinear"

@@ -11,7 +11,6 @@ from quantkit.engine.lowering.channel_scales import ChannelAffine, channel_affin
 from quantkit.engine.lowering.floats import add_float_node
 from quantkit.engine.lowering.last_quantizers import convert_with_numpy
 from quantkit.engine.lowering.look_ups import LookUp, channel_choices
-from quantkit.engine.lowering.output_quantizers import affine_of
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.acl_tables import requantize
@@ -27,7 +26,7 @@ def quantize_linear(state: Lowering, node: ir.Node) -> None:
     if convert_with_numpy(state, node):
         return
     value = required_input(node)
-    affine = affine_of(node, state.constants)
+    affine = state.source.affine(node)
     if affine is not None:
         levels = levels_of(state, value, affine)
     else:
@@ -50,7 +49,7 @@ def dequantize_linear(state: Lowering, node: ir.Node) -> None:
     shape, held = state.shape(node.inputs[0]), state.quantized.get(required_input(node))
     if held is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
         raise UnsupportedError("It does not turn 8-bit levels into float32.")
-    if (affine := affine_of(node, state.constants, held.levels.dtype)) is not None:
+    if (affine := state.source.affine(node, held.levels.dtype)) is not None:
         _define(state, node, Quantized(held.levels, affine))
         return
     by_channel, look_up = channel_affine_of(node, state.constants, shape), state.look_up(node.inputs[0])

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import Constants
-from quantkit.engine.lowering.output_quantizers import find_output_quantizers
+from quantkit.engine.lowering.output_quantizers import affine_of, find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.record import recorded_target
 from quantkit.graph.session import Session
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Affine, Array
 from quantkit.numerics.rounding import Rounding
 from quantkit.options.engine import EngineOptions
 
@@ -51,6 +51,10 @@ class Source:
             self._made[key] = make()
         made: T = self._made[key]
         return made
+
+    def affine(self, node: ir.Node, dtype: str | None = None) -> Affine | None:
+        """`affine_of`, worked out once."""
+        return self.remember((node, dtype, Affine), lambda: affine_of(node, self.constants, dtype))
 
     def session(self, nodes: Sequence[ir.Node], outputs: Sequence[str], threads: int = 1) -> Session:
         """The nodes with those that compute their constants. The feed must include `constants.feed`."""

@@ -1,11 +1,16 @@
 """The window of a convolution or pool node. One image axis is the same as two with a height of 1."""
 
+from functools import lru_cache
+
 import onnx_ir as ir
 
 from quantkit.engine.ops.operator import Shape, require, supported
 from quantkit.engine.ops.window import Window
 from quantkit.graph.edit import attribute
 from quantkit.graph.windows import pads_of
+
+# The same few windows come up in the plan for every shape.
+_checked_window = lru_cache(1024)(Window)
 
 
 def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
@@ -19,7 +24,7 @@ def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
     supported(min(pads) >= 0, "Its padding is negative, which skips a part of its input.")
     if axes == 1:
         kernel, strides, dilations, pads = (1, *kernel), (1, *strides), (1, *dilations), (0, pads[0], 0, pads[1])
-    return Window(tuple(kernel), strides, pads, dilations, bool(attribute(node, "ceil_mode", 0)))
+    return _checked_window(tuple(kernel), tuple(strides), pads, tuple(dilations), bool(attribute(node, "ceil_mode", 0)))
 
 
 def pool_window(node: ir.Node, shape: Shape) -> Window:
