@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantkit.numerics.affine import Affine, Array, LevelType
+from quantkit.numerics.affine import Affine, Array, LevelType, steps_of
 
 # Half of int32, which leaves room for rounding and for the corrections that fitting makes.
 _ACCUMULATOR_LIMIT = 2.0**30
@@ -84,7 +84,8 @@ def covering_grid(weights: Array, bias: Array | None, encoding: Encoding, source
     largest = sizes.max(axis=2, keepdims=True)
     scale = largest / limit if encoding.symmetric else np.full_like(largest, (high - low) / (2 * limit))
     if source is not None:
-        worst_sum = float(source.steps) * sizes.sum(axis=2, keepdims=True)
+        # Wider inputs are multiplied a byte at a time.
+        worst_sum = float(steps_of("uint8")) * sizes.sum(axis=2, keepdims=True)
         if bias is not None and not encoding.float_bias:
             worst_sum = worst_sum + np.abs(bias).reshape(scale.shape).astype(float) / source.scale
         scale = np.maximum(scale, worst_sum / _ACCUMULATOR_LIMIT)

@@ -1,6 +1,6 @@
 """Makes the plan whose estimated output noise is least."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +36,8 @@ class Planner:
     table: CalibrationTable | None
     sensitivities: Sensitivities
     work: Mapping[Layer, float]
+    # The tensors that get the target's wider type.
+    wide: Collection[ir.Value] = ()
 
     def plan(self, placement: Placement) -> Plan:
         """Choose the factors, then the scales, then the layers that get finer weights."""
@@ -64,7 +66,8 @@ class Planner:
         rounded = {value: own for value, own in ranges.items() if placement.rounds(value)}
         signs = upright_signs(channels, rounded, placement)
         rounded = turned(rounded, channels, signs)
-        activations = ActivationNoise(channels, rounded, steps_of(self._dtype), self.options.symmetric_activations)
+        steps = np.array([steps_of(self._dtype(grid[0])) for grid in channels.grids])
+        activations = ActivationNoise(channels, rounded, steps, self.options.symmetric_activations)
         start = filling_factors(channels, activations)
         layers = self._weight_noises(plan, table, channels.factor_numbers, start)
         bounds = {value: bound for value in placement.tensors if np.isfinite(bound := upper_bound(placement, value))}
@@ -87,9 +90,9 @@ class Planner:
             weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
         )
 
-    @property
-    def _dtype(self) -> LevelType:
-        return self.options.activations or self.target.activations or "uint8"
+    def _dtype(self, value: ir.Value) -> LevelType:
+        wide = self.target.wide_activations if value in self.wide else None
+        return wide or self.options.activations or self.target.activations or "uint8"
 
     @property
     def _per_channel(self) -> bool:
@@ -101,7 +104,7 @@ class Planner:
         affines: dict[ir.Value, Affine] = {}
         for grid, (below, above) in zip(channels.grids, ends.T, strict=True):
             above = min(above, *(ceilings.get(value, above) for value in grid))
-            covering = Affine.covering(-below, above, self._dtype, self.options.symmetric_activations)
+            covering = Affine.covering(-below, above, self._dtype(grid[0]), self.options.symmetric_activations)
             rounded = [value for value in grid if placement.rounds(value)]
             affines |= dict.fromkeys(grid, self.target.affine(rounded, covering, placement, affines))
         return affines

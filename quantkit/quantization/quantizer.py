@@ -1,7 +1,7 @@
 """Builds quantized models from one float model, for any choice of the nodes that stay float."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +22,7 @@ from quantkit.quantization.checks.checker import Check, Checker
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.mixed_precision.fallback import worth_leaving_in_float
 from quantkit.quantization.mixed_precision.stored_bits import stored_bits
+from quantkit.quantization.mixed_precision.wide_tensors import Group, Widths
 from quantkit.quantization.placement.place import place
 from quantkit.quantization.planning import Planner
 from quantkit.quantization.sensitivity.measure import Sensitivities, measure_sensitivities, stand_in_feeds
@@ -81,13 +82,21 @@ class Quantizer:
         exact = {name_of(node) for node in graph if self.excluded.get(name_of(node)) != self.target.refusal(node)}
         return replace(plan, stored_bits=stored_bits(plan, noise, exact, self.options.has_budget))
 
+    def widened_plan(self, groups: Sequence[Group]) -> Plan:
+        """The plan with these tensors at 16 bits."""
+        wide = {value for group in groups for value in group}
+        return replace(self._planner, wide=wide).plan(self.placement) if wide else self._first_plan
+
     @cached_property
     def _first_plan(self) -> Plan:
         return self._planner.plan(self.placement)
 
     def default_plan(self) -> Plan:
-        """The plan with every layer in integers, but for a few that would do most of the harm."""
+        """The plan that is all 8-bit, but for a few layers or tensors that would do most of the harm."""
         plan = rated = self.plan({})
+        if self.target.wide_activations:
+            share = 0 if self.options.activations else self.effort.wide_share
+            return self.widened_plan(Widths(plan).worth_widening(share))
         if not (self.effort.float_share and self._planner.sensitivities and plan.affines):
             return plan
 

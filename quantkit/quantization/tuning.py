@@ -38,6 +38,8 @@ NOISE_FOR_WORK = 1.5
 POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0
 # In a better model, up to 40 dB, they do if they cause nine tenths of the noise.
 HARMLESS_NOISE, NEARLY_ALL_DB = 1e-4, 10.0
+# Unasked, each percent of the activations that gets 16 bits must gain 0.1 dB.
+DB_FOR_ALL_WIDE = 10.0
 # A float layer keeps 8-bit weights if they cause no more than this share of the noise.
 STORED_NOISE = 0.02
 # A float layer costs conversions on both sides, however little it multiplies.

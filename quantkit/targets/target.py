@@ -33,6 +33,8 @@ class Target:
     writer: ClassVar[type[QdqWriter]] = QdqWriter
     # None leaves activations in float.
     activations: ClassVar[LevelType | None] = "int8"
+    # What the tensors that need more precision get. Without it, their layers stay float.
+    wide_activations: ClassVar[LevelType | None] = None
     # Finer than the usual weights but slower, and so given only to the layers that gain most.
     precise_weights: ClassVar[WeightLevels] = INT8
     # Whether activations run as integer nodes too, rather than as float nodes that a runtime may turn into tables.

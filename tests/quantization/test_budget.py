@@ -7,8 +7,8 @@ import pytest
 
 import quantkit
 from quantkit.errors import BudgetError, OptionError
-from quantkit.quantization.mixed_precision import search
-from quantkit.quantization.mixed_precision.fallback import Fallback
+from quantkit.quantization.mixed_precision import precision
+from quantkit.quantization.mixed_precision.greedy import Promotion
 from tests.quantization.networks import error_db, float_kernels, images, network, outputs_of
 
 NAMES = ["one", "two", "three", "four"]
@@ -94,9 +94,9 @@ def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work()
 
 def test_a_budget_is_met_even_if_the_harm_is_ranked_wrongly(monkeypatch):
     def in_graph_order(place, plan, *_):
-        return (Fallback(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
+        return (Promotion(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
 
-    monkeypatch.setattr(search, "fallbacks", in_graph_order)
+    monkeypatch.setattr(precision, "fallbacks", in_graph_order)
     model, data = touchy_network(3), images(16)
     wanted = quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").summary.sqnr_db - 1
     assert float_layers(quantkit.quantize(model, data, min_sqnr=wanted, effort="fast")) == set(NAMES[2:])

@@ -40,8 +40,9 @@ class ActivationNoise:
     """The noise of all activations, with their channels side by side in flat arrays."""
 
     def __init__(
-        self, channels: Channels, ranges: Mapping[ir.Value, ClippingRange], steps: int, symmetric: bool
+        self, channels: Channels, ranges: Mapping[ir.Value, ClippingRange], steps: Array, symmetric: bool
     ) -> None:
+        """`steps` holds the number of steps of each grid."""
         members = [[value for value in grid if value in ranges] for grid in channels.grids]
         values = [value for grid in members for value in grid]
         self._values, self._steps = values, steps
@@ -61,7 +62,7 @@ class ActivationNoise:
 
     def by_channel(self, factors: Array) -> Array:
         """The output noise that each channel's rounding causes."""
-        step = self.ends(factors).sum(axis=0)[self.grid_numbers] / self._steps / factors[self.numbers]
+        step = (self.ends(factors).sum(axis=0) / self._steps)[self.grid_numbers] / factors[self.numbers]
         return np.asarray(self._sensitivity * np.square(step) / 12)
 
     def by_tensor(self, factors: Array) -> dict[ir.Value, float]:

@@ -1,1 +1,1 @@
-"""Which layers get more precision than 8 bits."""
+"""Which layers or tensors get more precision than 8 bits."""

@@ -1,4 +1,4 @@
-"""Meets --min-sqnr and --max-drop with the fewest layers in float."""
+"""Meets --min-sqnr and --max-drop with the fewest layers in float, or the fewest tensors at 16 bits."""
 
 import math
 from collections.abc import Iterable
@@ -17,9 +17,9 @@ _COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
 def meet_budget(quantizer: Quantizer, batches: Iterable[Batch]) -> Candidate:
     """`batches` must allow several passes. The candidate's grade and metric are on all of them."""
     budget = _Budget(quantizer, batches)
-    best = Search(quantizer, budget.judge, "needed to meet the accuracy asked for").among_all()
-    if best is None:
-        raise BudgetError(budget.shortfall())
+    search = Search(quantizer, budget.judge, "needed to meet the accuracy asked for")
+    if (best := search.among_all()) is None:
+        raise BudgetError(budget.shortfall(search.precision.name))
     return best
 
 
@@ -45,14 +45,14 @@ class _Budget:
         notes = (f"The budget is met, but {doubt}",) if doubt else ()
         return replace(candidate, check=replace(check, graded=on_all), notes=notes)
 
-    def shortfall(self) -> str:
+    def shortfall(self, tried: str) -> str:
         reached = []
         if self._min_sqnr is not None:
             reached.append(f"{self._best_sqnr:.1f} dB against --min-sqnr {self._min_sqnr:g}")
         if self._max_drop is not None:
             reached.append(f"a drop of {self._least_drop:.2f} points against --max-drop {self._max_drop:g}")
         return (
-            f"No choice of float layers that was tried meets the budget. The best had {' and '.join(reached)}. "
+            f"No choice of {tried} that was tried meets the budget. The best had {' and '.join(reached)}. "
             "Loosen the budget, or keep the float model."
         )
 

@@ -1,7 +1,7 @@
 """Finds the layers whose return to float removes the most noise."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from functools import lru_cache
 
 import onnx_ir as ir
 
@@ -10,19 +10,12 @@ from quantkit.numerics.metrics import decibels
 from quantkit.plan.placement import Placement, Role
 from quantkit.plan.plan import Plan
 from quantkit.quantization import tuning
+from quantkit.quantization.mixed_precision.greedy import CANDIDATES, Promotion, promotions
 
-_CANDIDATES, _FEW_SOURCES = 6, 12
+_FEW_SOURCES = 12
 
 # The placement with these further nodes in float, each with its reason.
 PlaceWith = Callable[[Mapping[str, str]], Placement]
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """Layers to leave in float, and how much that is estimated to lower the noise."""
-
-    layers: tuple[Layer, ...]
-    gain_db: float
 
 
 def worth_leaving_in_float(
@@ -33,8 +26,8 @@ def worth_leaving_in_float(
     def cost(layer: Layer) -> float:
         return max(work[layer], tuning.LEAST_WORK)
 
-    def profit(fallback: Fallback) -> float:
-        return fallback.gain_db - tuning.DB_FOR_ALL_WORK * sum(map(cost, fallback.layers))
+    def profit(fallback: Promotion[Layer]) -> float:
+        return fallback.gain_db - tuning.DB_FOR_ALL_WORK * sum(map(cost, fallback.chosen))
 
     if plan.noise < tuning.HARMLESS_NOISE:
         return ()
@@ -44,32 +37,28 @@ def worth_leaving_in_float(
         return ()
     allowance = float_share - (1 - sum(work.values()))
     # A model with no layer left in integers would be no answer.
-    partial = (each for each in fallbacks(place_with, plan, cost, allowance) if len(each.layers) < len(work))
-    return max([Fallback((), least_db), *partial], key=profit).layers
+    partial = (each for each in fallbacks(place_with, plan, cost, allowance) if len(each.chosen) < len(work))
+    return max([Promotion[Layer]((), least_db), *partial], key=profit).chosen
 
 
 def fallbacks(
     place_with: PlaceWith, plan: Plan, cost: Callable[[Layer], float], allowance: float
-) -> Iterator[Fallback]:
+) -> Iterator[Promotion[Layer]]:
     """Ever larger sets of layers, each grown by the step that removes the most noise for its cost.
 
     A tensor is rounded as long as any layer next to it is an integer one, so a step may take several layers.
     """
-    total = _noise(plan, plan.placement)
-    placement, chosen, noise = plan.placement, tuple[Layer, ...](), total
-    while placement.layers:
-        best, best_rate = None, -1.0
-        steps = [step for step in _steps(plan, placement) if sum(map(cost, chosen + step)) <= allowance]
-        for step in steps[:_CANDIDATES]:
-            trial = place_with({layer.name: "trial" for layer in chosen + step})
-            rate = (noise - _noise(plan, trial)) / sum(map(cost, step))
-            if best is None or rate > best_rate:
-                best, best_rate = (step, trial), rate
-        if best is None:
-            return
-        chosen, placement = chosen + best[0], best[1]
-        noise = _noise(plan, placement)
-        yield Fallback(chosen, decibels(total, noise))
+
+    @lru_cache(2 * CANDIDATES)
+    def placed(chosen: tuple[Layer, ...]) -> Placement:
+        return place_with({layer.name: "trial" for layer in chosen}) if chosen else plan.placement
+
+    return promotions(
+        lambda chosen: _steps(plan, placed(chosen)),
+        lambda chosen: _noise(plan, placed(chosen)),
+        lambda chosen: sum(map(cost, chosen)),
+        allowance,
+    )
 
 
 def _noise(plan: Plan, placement: Placement) -> float:
@@ -82,7 +71,7 @@ def _steps(plan: Plan, placement: Placement) -> list[tuple[Layer, ...]]:
     steps: list[tuple[float, tuple[Layer, ...]]] = [
         (plan.weight_noise.get(layer, 0.0), (layer,)) for layer in placement.layers
     ]
-    noisiest = sorted(placement.tensors, key=lambda value: -plan.tensor_noise.get(value, 0.0))[: 4 * _CANDIDATES]
+    noisiest = sorted(placement.tensors, key=lambda value: -plan.tensor_noise.get(value, 0.0))[: 4 * CANDIDATES]
     steps += [(plan.tensor_noise.get(value, 0.0), _layers_around(value, placement)) for value in noisiest]
     return list(dict.fromkeys(step for _, step in sorted(steps, key=lambda entry: -entry[0]) if step))
 

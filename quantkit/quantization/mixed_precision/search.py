@@ -1,72 +1,70 @@
-"""Searches for the fewest layers to leave in float that make a model good enough."""
+"""Searches for the fewest float layers, or 16-bit tensors, that make a model good enough."""
 
-import math
-from collections.abc import Callable, Iterator
-from itertools import count, takewhile
+from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 
-from quantkit.graph.layers import Layer
-from quantkit.quantization.mixed_precision.fallback import Fallback, fallbacks
+from quantkit.quantization.mixed_precision.greedy import Promotion
+from quantkit.quantization.mixed_precision.precision import precision_of
 from quantkit.quantization.quantizer import Candidate, Quantizer
 
-# Every try is a whole quantization, so only this many of the chosen layers are tried back in integers.
+# Every try is a whole quantization, so only this many of the chosen are tried back at 8 bits.
 _MOST_RETURNS = 8
 
-Layers = tuple[Layer, ...]
+# What gets more precision.
+Choice = tuple[Hashable, ...]
 # Returns the candidate, perhaps with notes, if it is good enough.
 Judge = Callable[[Candidate], Candidate | None]
 
 
 class _HarmOrder:
-    """The layers, most harmful first, ranked only as far as they are asked for."""
+    """The most harmful first, ranked only as far as they are asked for."""
 
-    def __init__(self, growing: Iterator[Fallback]) -> None:
-        self._growing, self._layers = growing, tuple[Layer, ...]()
+    def __init__(self, growing: Iterator[Promotion[Hashable]]) -> None:
+        self._growing, self._ranked = growing, tuple[Hashable, ...]()
 
-    def first(self, wanted: int) -> Layers:
-        while len(self._layers) < wanted:
-            self._layers = next(self._growing).layers
-        return self._layers[:wanted]
+    def first(self, wanted: int) -> Choice:
+        while len(self._ranked) < wanted:
+            self._ranked = next(self._growing).chosen
+        return self._ranked[:wanted]
 
 
 class Search:
-    """Builds and judges each choice of float layers once. `reason` is what the summary says of those layers."""
+    """Builds and judges each choice once. `reason` is what the summary says of float layers."""
 
     def __init__(self, quantizer: Quantizer, judge: Judge, reason: str) -> None:
         self._quantizer, self._judge, self._reason = quantizer, judge, reason
-        self._first_plan = quantizer.plan({})
-        self._order = _HarmOrder(fallbacks(quantizer.place, self._first_plan, lambda _: 1, math.inf))
-        self._passed: dict[frozenset[Layer], bool] = {}
+        self.precision = precision_of(quantizer)
+        self._order = _HarmOrder(self.precision.ranked())
+        self._passed: dict[frozenset[Hashable], bool] = {}
         self._best: Candidate | None = None
 
-    def among_the_worst(self, work: float) -> Candidate | None:
-        """The model with the fewest of the worst layers in float, if they have at most this share of the work."""
-        shares, layers = self._quantizer.work, len(self._first_plan.placement.layers)
-        affordable = takewhile(
-            lambda n: n < layers and sum(map(shares.__getitem__, self._order.first(n))) <= work, count(1)
-        )
-        self._shortest_start(self._order.first, len(list(affordable)))
+    def among_the_worst(self) -> Candidate | None:
+        """The model that promotes the fewest of the worst, if they cost no more than a close model is worth."""
+        precision, first = self.precision, self._order.first
+        counts = range(1, precision.most + 1)
+        affordable = takewhile(lambda n: precision.share(first(n)) <= precision.share_for_close, counts)
+        self._shortest_start(first, len(list(affordable)))
         return self._best
 
     def among_all(self) -> Candidate | None:
-        """Grow the float layers in order of harm until the model passes, then return those that were not needed."""
-        if not self._passes(()) and self._first_plan.placement.layers:
-            # With no layer left in integers the result would be the float model, which is no answer.
-            most = len(self._first_plan.placement.layers) - 1
-            chosen = self._shortest_start(self._order.first, most) or self._sparing_another(self._order.first(most + 1))
-            for layer in chosen[-2::-1][:_MOST_RETURNS]:
-                chosen = fewer if self._passes(fewer := _without(chosen, layer)) else chosen
+        """Grow the choice in order of harm until the model passes, then return what was not needed."""
+        count, most = self.precision.count, self.precision.most
+        if not self._passes(()) and count:
+            chosen = self._shortest_start(self._order.first, most) or ()
+            if not chosen and most < count:
+                chosen = self._sparing_another(self._order.first(count))
+            for each in chosen[-2::-1][:_MOST_RETURNS]:
+                chosen = fewer if self._passes(fewer := _without(chosen, each)) else chosen
         return self._best
 
-    def _passes(self, layers: Layers) -> bool:
-        key, quantizer = frozenset(layers), self._quantizer
-        if key not in self._passed:
-            plan = quantizer.plan({layer.name: self._reason for layer in layers}) if layers else self._first_plan
-            accepted = self._judge(quantizer.build(plan))
+    def _passes(self, chosen: Choice) -> bool:
+        if (key := frozenset(chosen)) not in self._passed:
+            accepted = self._judge(self._quantizer.build(self.precision.plan(chosen, self._reason)))
             self._passed[key], self._best = accepted is not None, accepted or self._best
         return self._passed[key]
 
-    def _shortest_start(self, first: Callable[[int], Layers], most: int) -> Layers | None:
-        """The fewest of the `first` layers that pass, by doubling and then bisection."""
+    def _shortest_start(self, first: Callable[[int], Choice], most: int) -> Choice | None:
+        """The fewest of the `first` that pass, by doubling and then bisection."""
         failing, tried = 0, 1
         while tried <= most and not self._passes(first(tried)):
             failing, tried = tried, min(2 * tried, most) if tried < most else most + 1
@@ -75,7 +73,7 @@ class Search:
             failing, tried = (failing, middle) if self._passes(first(middle)) else (middle, tried)
         return first(tried) if tried <= most else None
 
-    def _sparing_another(self, ranked: Layers) -> Layers:
+    def _sparing_another(self, ranked: Choice) -> Choice:
         """The order is an estimate, so the layer that it ranks as the most harmless may be the one that must go."""
         choices = (_without(ranked, spared) for spared in ranked[-2::-1][:_MOST_RETURNS])
         passing = next(filter(self._passes, choices), ())
@@ -83,5 +81,5 @@ class Search:
         return self._shortest_start(lambda wanted: suspects[:wanted], len(suspects)) or ()
 
 
-def _without(layers: Layers, layer: Layer) -> Layers:
-    return tuple(other for other in layers if other != layer)
+def _without(chosen: Choice, spared: Hashable) -> Choice:
+    return tuple(other for other in chosen if other != spared)

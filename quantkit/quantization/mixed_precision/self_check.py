@@ -7,29 +7,27 @@ from quantkit.evaluation.results import Evaluation
 from quantkit.quantization.mixed_precision.search import Judge, Search
 from quantkit.quantization.quantizer import Candidate, Quantizer
 
-# This share of the work may go to float for a model that is close. One that is merely not broken may take any.
-_WORK_FOR_CLOSE = 0.25
 _SUSPECT_DROP = 25
 _REASON = "needed to keep the model from breaking"
 
 
 def unbroken_default(quantizer: Quantizer) -> Candidate:
-    """The default plan's model or, if that is broken, one with more layers in float."""
+    """The default plan's model or, if that is broken, one with more precision."""
     first = quantizer.build(quantizer.default_plan())
     if first.check is None or not _is_suspect(first.check.graded):
         return first
-    mended = Search(quantizer, _graded("close"), _REASON).among_the_worst(_WORK_FOR_CLOSE)
+    search = Search(quantizer, _graded("close"), _REASON)
+    mended = search.among_the_worst()
     if mended is None and first.check.graded.grade != "broken":
         return first
     mended = mended or Search(quantizer, _graded("close", "different"), _REASON).among_all()
     if mended is None:
         raise BudgetError(
-            f"The quantized model is broken, and no choice of float layers mends it. {_damage(first.check.graded)} "
-            "Check that the samples are typical and preprocessed as in training, and --task. To accept it "
-            "all the same, state what is enough with --min-sqnr or --max-drop."
+            f"The quantized model is broken, and no choice of {search.precision.name} mends it. "
+            f"{_damage(first.check.graded)} Check that the samples are typical and preprocessed as in training, and "
+            "--task. To accept it all the same, state what is enough with --min-sqnr or --max-drop."
         )
-    before, after = (sum(quantizer.work[layer] for layer in each.plan.placement.layers) for each in (first, mended))
-    cost = f"More layers were left in float, with {100 * (before - after):.1f}% of the multiply-adds."
+    cost = search.precision.change(first.plan, mended.plan)
     return replace(
         mended, notes=(f"The first result was {first.check.graded.grade}. {_damage(first.check.graded)} {cost}",)
     )
