@@ -17,6 +17,9 @@ from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine
 
 every_cpu = pytest.mark.parametrize("cpu", [cpu.name for cpu in available_cpus()])
+# The two AVX-512 sets differ only in their table look-ups.
+_BY_MULTIPLIER = {(cpu.width, cpu.dots): cpu.name for cpu in reversed(available_cpus())}
+every_multiplier = pytest.mark.parametrize("cpu", [*_BY_MULTIPLIER.values()])
 MARGIN = 64
 CANARY = 0xA5
 

@@ -18,6 +18,7 @@ from tests.engine.kernels.harness import (
     check_kernel,
     convolution,
     every_cpu,
+    every_multiplier,
     levels,
     numbers,
     pick,
@@ -69,7 +70,7 @@ def test_chains_at_the_edge_of_int16(cpu):
         check_kernel(Convolution(Affine(1, 0, "uint8"), weights, None, "int32", POINTWISE), [x[None, None]], cpu)
 
 
-@every_cpu
+@every_multiplier
 def test_depthwise_layers_that_slide_along_the_image(cpu):
     """Channels that fill no whole strip, and images smaller than a window, a turn of the loop or a stack of rows."""
     rng = np.random.default_rng(9)
@@ -81,7 +82,7 @@ def test_depthwise_layers_that_slide_along_the_image(cpu):
         check(rng, layer, np.add(least, numbers(rng, 0, 9, 2)).tolist(), cpu)
 
 
-@every_cpu
+@every_multiplier
 def test_depthwise(cpu):
     rng = np.random.default_rng(2)
     for _ in range(30):

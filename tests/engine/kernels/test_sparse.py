@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.weights import Weights
 from quantkit.engine.ops.window import Window
-from tests.engine.kernels.harness import check_kernel, convolution, every_cpu, levels, numbers, pick, window
+from tests.engine.kernels.harness import check_kernel, convolution, every_multiplier, levels, numbers, pick, window
 from tests.engine.models import check, qdq_model, weights
 
 
@@ -30,7 +31,7 @@ def label(rng, layer, cpu, size):
     return check_kernel(layer, [x], cpu, threads=pick(rng, 1, 3))
 
 
-@every_cpu
+@every_multiplier
 def test_pruned_layers_of_any_geometry(cpu):
     rng = np.random.default_rng(0)
     for _ in range(10):
@@ -49,10 +50,22 @@ def test_a_pruned_3x3_layer_passes_winograd_over_and_a_single_row_works(output):
     assert label(rng, layer, None, (30, 30)).startswith("sparse") and label(rng, layer, None, (3, 3))
 
 
+@every_multiplier
+def test_1x1_layers_pruned_one_weight_at_a_time(cpu):
+    rng = np.random.default_rng(3)
+    for size, inputs, outputs in (((7, 9), 500, 200), ((23, 25), 250, 61), ((8, 8), 1030, 128)):
+        layer = convolution(rng, inputs, outputs, Window((1, 1)), weights="7-bit", activation=Clamp())
+        # Some outputs have no weight left, and no block is empty.
+        mask = rng.random(layer.weights.shape) < rng.uniform(-0.01, 0.12, (outputs, 1, 1, 1))
+        weights = Weights.of(layer.weights.centred().astype(np.int8) * mask, layer.weights.scale * 4)
+        chosen = label(rng, replace(layer, weights=weights), cpu, size)
+        assert ("of the weights" in chosen) == cpu.startswith("avx")
+
+
 def test_weights_that_would_gain_nothing_run_dense():
     rng = np.random.default_rng(2)
     layer = convolution(rng, 256, 64, Window((1, 1)))
-    for mask in (blocks(rng, layer.weights.shape, 0.7), rng.random(layer.weights.shape) < 0.2):
+    for mask in (blocks(rng, layer.weights.shape, 0.7), rng.random(layer.weights.shape) < 0.4):
         assert label(rng, pruned(rng, layer, mask), None, (4, 4)).startswith("1x1 GEMM")
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
-from quantkit.engine.kernels.code.emitter import I8, I16, I32, Emitter, Value, Variable
+from quantkit.engine.kernels.code.emitter import I8, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
-from quantkit.engine.kernels.code.staging import zipped
+from quantkit.engine.kernels.code.staging import in_fours
 from quantkit.engine.kernels.code.tile import PANEL_HEADER
 
 
@@ -126,7 +126,7 @@ class _Window:
                 for row in rows:
                     row.value = b.load(self.blank_row, I8, self.cpu.width)
         loaded = [row.value for row in rows]
-        return [_interleaved(loaded[first : first + 4]) for first in range(0, len(loaded), 4)]
+        return [in_fours(loaded[first : first + 4]) for first in range(0, len(loaded), 4)]
 
     def _vectors(self, address: Value) -> list[Value]:
         return [self.b.load(address + v * self.cpu.width, I32, self.cpu.lanes) for v in range(4)]
@@ -134,10 +134,3 @@ class _Window:
 
 def _inside(place: Value, end: Value) -> Value:
     return Value(place.b, place.b.ir.icmp_unsigned("<", place.raw, end.raw))
-
-
-def _interleaved(rows: list[Value]) -> list[Value]:
-    """Within each 16 bytes, which is cheap, and which packing undoes. Absent rows have weights of zero."""
-    first, second, third, fourth = [*rows, *rows[-1:] * 3][:4]
-    upper, lower = zipped(first, second, 16), zipped(third, fourth, 16)
-    return [part for low, high in zip(upper, lower, strict=True) for part in zipped(low.view(I16), high.view(I16), 8)]

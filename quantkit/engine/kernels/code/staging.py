@@ -124,11 +124,18 @@ def shuffle_channels(
 def transposed(vectors: list[Value]) -> list[Value]:
     """Sixteen vectors, transposed within each 16 bytes by four perfect shuffles."""
     for _ in range(4):
-        vectors = [half for low, high in zip(vectors[:8], vectors[8:], strict=True) for half in zipped(low, high, 16)]
+        vectors = [half for low, high in zip(vectors[:8], vectors[8:], strict=True) for half in _zipped(low, high, 16)]
     return vectors
 
 
-def zipped(first: Value, second: Value, block: int) -> list[Value]:
+def in_fours(rows: list[Value]) -> list[Value]:
+    """Up to four vectors of bytes, column by column within each 16 bytes, which is cheap and which packing undoes."""
+    first, second, third, fourth = [*rows, *rows[-1:] * 3][:4]
+    pairs = zip(_zipped(first, second, 16), _zipped(third, fourth, 16), strict=True)
+    return [part for upper, lower in pairs for part in _zipped(upper.view(I16), lower.view(I16), 8)]
+
+
+def _zipped(first: Value, second: Value, block: int) -> list[Value]:
     """Two vectors' lanes in turn, within each `block` lanes: the low halves, then the high halves."""
     own = np.arange(first.lanes).reshape(-1, 2, block // 2)
     return [first.pick(np.stack([half, half + first.lanes], -1).ravel(), second) for half in (own[:, 0], own[:, 1])]
@@ -141,7 +148,9 @@ def _interleaved(rows: list[Value]) -> list[Value]:
     half = len(rows) // 2
     unit = I8 if half == 1 else I16
     pairs = zip(_interleaved(rows[:half]), _interleaved(rows[half:]), strict=True)
-    return [part.view(I8) for low, high in pairs for part in zipped(low.view(unit), high.view(unit), low.lanes // half)]
+    return [
+        part.view(I8) for low, high in pairs for part in _zipped(low.view(unit), high.view(unit), low.lanes // half)
+    ]
 
 
 def _sized(values: Value, item_size: int) -> Value:

@@ -15,6 +15,7 @@ from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import Scheme, depthwise_scheme, gemm_scheme, sparsity, transposed_scheme
 from quantkit.engine.kernels.plans.sharing import once
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
+from quantkit.engine.kernels.plans.unstructured import Quads, pack_quads, quad_tasks
 from quantkit.engine.kernels.plans.winograd import is_exact, pack_winograd, winograd_tasks
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.conv_transpose import ConvTranspose
@@ -41,6 +42,9 @@ def plan_convolution(layer: Layer, step: Step, machine: Machine, epilogue: Seque
     if isinstance(layer, Convolution) and _is_depthwise(layer) and (strips := once(pack_strips, layer, cpu)):
         label = f"depthwise, {strips[0].strip.dot.name}"
         return KernelPlan(label, [list(strip_tasks(strips, layer, x, y, machine, epilogue))])
+    if isinstance(layer, Convolution) and (quads := _faster_quads(layer, y.shape, cpu)):
+        label = f"sparse 1x1 GEMM ({quads.share:.0%} of the weights), {quads.dot.name}"
+        return KernelPlan(label, [list(quad_tasks(quads, x, y, machine, epilogue))])
     scheme = once(_scheme, layer, cpu)
     if layer.window.is_pointwise and not isinstance(layer, ConvTranspose) and scheme.name != "depthwise":
         tasks = pointwise_tasks(scheme, x, y, machine, epilogue)
@@ -62,6 +66,16 @@ def _is_depthwise(layer: Convolution) -> bool:
     return not isinstance(layer, ConvTranspose) and 1 < layer.groups == layer.input_channels == layer.output_channels
 
 
+def _faster_quads(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -> Quads | None:
+    """The layer's weights one by one, if that should beat both the dense and the block-sparse kernel."""
+    plain = layer.window.is_pointwise and layer.groups == 1 and not isinstance(layer, ConvTranspose)
+    if not plain or (quads := once(pack_quads, layer, cpu)) is None:
+        return None
+    pixels, (outputs, inputs, *_) = prod(output_shape[:3]), layer.weights.shape
+    steps = pixels * ceil_div(outputs, cpu.lanes) * (ceil_div(inputs, 4) * once(_direct, layer, cpu)[1] + 1)
+    return quads if ceil_div(pixels, cpu.width) * quads.cost < steps else None
+
+
 def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -> int | None:
     """The side of the Winograd tile that is exact and should beat the direct product, if there is one."""
     window, (outputs, inputs, *_) = layer.window, layer.weights.shape
@@ -69,11 +83,11 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
     if not plain or isinstance(layer, ConvTranspose) or inputs < 8:
         return None
     vectors, (_, height, width, _) = ceil_div(outputs, cpu.lanes), output_shape
-    (direct, work, sides), wide = once(_candidates, layer, cpu), cpu.dots[-1]
+    (direct, work), wide = once(_direct, layer, cpu), cpu.dots[-1]
     multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
     fetched = prod(layer.weights.shape) * direct.item_size
     cycles: dict[int | None, float] = {None: _overlapped(multiplies, fetched) * work}
-    for side in sides:
+    for side in (side for side in (2, 4) if once(is_exact, layer, side)):
         positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
         transforms = ceil_div(inputs, 2 * cpu.lanes) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
         computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
@@ -81,12 +95,12 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
     return min(cycles, key=cycles.__getitem__)
 
 
-def _candidates(layer: Convolution, cpu: Cpu) -> tuple[Dot, float, list[int]]:
-    """The direct product's instruction, the share of its work that sparsity leaves, and the exact Winograd sides."""
+def _direct(layer: Convolution, cpu: Cpu) -> tuple[Dot, float]:
+    """The direct product's instruction, and the share of its time that blocks of zeros leave."""
     weights = layer.weights.centred()
     dot = fastest_dot(cpu, weights.reshape(-1, 1))
     _, cost = sparsity(cpu, dot, weights.transpose(0, 2, 3, 1)[None])
-    return dot, min(cost, 1), [side for side in (2, 4) if is_exact(layer, side)]
+    return dot, min(cost, 1)
 
 
 def _overlapped(computing: float, weight_bytes: int) -> float:
