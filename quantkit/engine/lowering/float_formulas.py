@@ -9,10 +9,9 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.float_node import FloatNode, Operand
 from quantkit.engine.ops import functions as f
-from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.operator import UnsupportedError, supported
-from quantkit.engine.plan import TAKES_EITHER, Kernel, Layout, Operation, Step, Tensor
+from quantkit.engine.plan import Layout, Step, Tensor
 from quantkit.graph.edit import attribute
 from quantkit.graph.qdq import is_qdq
 from quantkit.numerics.affine import level_range
@@ -121,33 +120,6 @@ def quantizer(site: FloatNode) -> list[Step]:
     if quantizes:
         return [site.mapped(lambda x, s, z: apply("level", x / s, z, *level_range(str(y.dtype))), [x, *terms])]
     return [site.mapped(lambda x, scale, zero_point: (x - zero_point) * scale, [x, *terms])]
-
-
-def dynamic_quantizer(site: FloatNode) -> list[Step]:
-    """DynamicQuantizeLinear: two passes find the range, and a third quantizes."""
-    supported(len(site.step.outputs) == 3, "One of its outputs has no name.")
-    x, (y, scale, zero_point), name = site.tensor(), site.step.outputs, site.step.name
-    least, largest = (Tensor(f"{name} {op}", (), "float32") for op in ("least", "largest"))
-
-    def extreme(op: str, bound: str, result: Tensor) -> Step:
-        operator = FloatMap(apply(bound, apply(op, Formula.input(0)), 0), ("float32", "float32"))
-        kernel = Kernel(operator, ((1, 1, 1, prod(x.shape)), (1, 1, 1, 1)))
-        return Step(name, Operation(TAKES_EITHER, lambda _: kernel), (x,), (result,))
-
-    def step_size(low: Formula, high: Formula) -> Formula:
-        return apply("if negative", low - high, (high - low) / 255, 1)
-
-    def quantized(x: Formula, scale: Formula, zero_point: Formula) -> Formula:
-        steps = x / scale if site.source.rounding == "onnx" else x * apply("divide", 1, scale)
-        return apply("level", steps, zero_point, 0, 255)
-
-    return [
-        extreme("least", "min", least),
-        extreme("largest", "max", largest),
-        site.mapped(step_size, [least, largest], output=scale),
-        site.mapped(lambda low, s: apply("level", low * -1 / s, 0, 0, 255), [least, scale], output=zero_point),
-        site.mapped(quantized, [x, scale, zero_point], output=y),
-    ]
 
 
 def cast(site: FloatNode) -> list[Step]:

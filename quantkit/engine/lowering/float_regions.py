@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quantkit.engine.lowering import float_formulas, float_layers, float_reductions, resizing
+from quantkit.engine.lowering import dynamic_quantizers, float_formulas, float_layers, float_reductions, resizing
 from quantkit.engine.lowering.float_node import FloatNode
 from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.plan import ExecutionPlan, FloatNodes, Step, Tensor
+from quantkit.graph.edit import is_op
 from quantkit.graph.qdq import is_qdq
 
 FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
@@ -23,7 +24,7 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     "Conv": float_layers.convolution,
     "ConvTranspose": float_layers.transposed_convolution,
     "DequantizeLinear": float_formulas.quantizer,
-    "DynamicQuantizeLinear": float_formulas.dynamic_quantizer,
+    "DynamicQuantizeLinear": dynamic_quantizers.dynamic_quantizer,
     "Gemm": float_layers.matrix_product,
     "InstanceNormalization": float_reductions.instance_normalization,
     "LayerNormalization": float_formulas.layer_normalization,
@@ -40,13 +41,17 @@ def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
     """The plan, which has a step for each float node, with those replaced that the engine has operators for."""
     if not source.has_integer_work or source.options.memory == "low":
         return plan
-    native: dict[Step, list[Step]] = {}
+    sites, native = {}, {}
     for step in plan.steps:
         if isinstance(step.action, FloatNodes):
+            sites[step] = FloatNode(source, next(iter(step.action.reasons)), step, step.action)
             with suppress(UnsupportedError):
-                native[step] = _native_steps(source, step, step.action)
+                native[step] = _native_steps(sites[step])
     for step in _inside_sessions(plan.steps, native):
         del native[step]
+    writers = {step.outputs[0]: sites[step] for step in native}
+    for site in (site for site in writers.values() if is_op(site.node, "DynamicQuantizeLinear")):
+        native |= dynamic_quantizers.by_token(site, writers)
     steps: list[Step] = []
     views = Views(steps)
     for step in plan.steps:
@@ -57,16 +62,16 @@ def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
     return replace(plan, steps=steps).only(plan.outputs)
 
 
-def _native_steps(source: Source, step: Step, action: FloatNodes) -> list[Step]:
-    """None for a node that only moves values, as it may merge with those before it."""
-    (node,), tensors = action.reasons, (*step.inputs, *step.outputs)
+def _native_steps(site: FloatNode) -> list[Step]:
+    """There are none for a node that only moves values, as it may merge with those before it."""
+    node, tensors = site.node, (*site.step.inputs, *site.step.outputs)
     supported(
         all(x.known_shape is not None and all(x.shape) and x.dtype for x in tensors), "A shape is unknown or empty."
     )
-    if action.changes:
+    if site.action.changes:
         return []
     supported(node.op_type in FLOAT_RULES and (not node.domain or is_qdq(node)), "There is no operator.")
-    return FLOAT_RULES[node.op_type](FloatNode(source, node, step, action))
+    return FLOAT_RULES[node.op_type](site)
 
 
 def _inside_sessions(steps: Sequence[Step], native: dict[Step, list[Step]]) -> list[Step]:

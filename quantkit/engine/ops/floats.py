@@ -58,7 +58,7 @@ class FloatConvolution:
 class FloatMap:
     """A formula of inputs that broadcast. Integers are read as floats, and an integer result must be whole and fit."""
 
-    MOST_TENSORS: ClassVar[int] = 4
+    MOST_TENSORS: ClassVar[int] = 5
 
     formula: Formula
     types: tuple[str, ...]

@@ -10,8 +10,8 @@ from quantkit.graph.traits import traits_of
 
 _PER_SAMPLE_OPS = (
     *("AveragePool", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "Flatten", "GlobalAveragePool"),
-    *("GlobalMaxPool", "Identity", "InstanceNormalization", "LRN", "MaxPool", "ReduceMax", "ReduceMean"),
-    *("Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+    *("GlobalMaxPool", "Identity", "InstanceNormalization", "LRN", "MaxPool", "ReduceL2", "ReduceMax"),
+    *("ReduceMean", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
 
 
@@ -47,6 +47,8 @@ def _works_on_each_sample(step: Step, twin: Step) -> bool:
         return len(ranks) == 1
     if is_op(node, "Softmax", "LogSoftmax"):
         return min(ranks) > 1 and attribute(node, "axis", 1) % min(ranks) != 0
+    if is_op(node, "LayerNormalization"):
+        return len(step.inputs) == 1 and attribute(node, "axis", -1) % min(ranks) != 0
     if is_op(node, "Resize"):
         return len(step.inputs) == 1
     return _reads_one_sample_tensor(node, step) if is_op(node, "Gemm", "MatMul") else is_op(node, *_PER_SAMPLE_OPS)

@@ -46,6 +46,8 @@ def behind_a_layer(nodes, opset=21):
     return qdq_model(text, opset, **{name: own for name, own in CONSTANTS.items() if name != "blocked" or opset > 20})
 
 
+BY_TOKEN = """c = Abs(b)  d = ReduceMax(c, last)  e = Add(d, step)  f = Div(b, e)
+    q, s, z = DynamicQuantizeLinear(f)  g = DequantizeLinear(q, s, z)  y = Mul(g, e)"""
 FLOAT_NODES = [
     *(f"y = {op}(b)" for op in ["Abs", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Round"]),
     *(f"y = {op}(b)" for op in ["Sigmoid", "Tanh", "Softmax", "Softmax<axis=1>", 'Gelu<approximate="tanh">']),
@@ -63,6 +65,7 @@ FLOAT_NODES = [
     "c = Abs(b)  d = InstanceNormalization(c, positive, positive)  y = Pad(d, widths, two)",
     "c = Reshape(b, windows)  d = Add(c, mask)  y = Softmax(d)",
     "y = MatMul(b, matrix)",
+    BY_TOKEN,
     'y = Resize<mode="linear">(b, "", scales)',
     'c = Transpose<perm=[0, 2, 3, 1]>(b)  y = Resize<mode="linear", axes=[1, 2]>(c, "", "", image)',
     'c = Abs(b)  y = Resize(c, "", scales)',

@@ -54,6 +54,8 @@ def map_floats(
     third_pitch: Value,
     fourth: Value,
     fourth_pitch: Value,
+    fifth: Value,
+    fifth_pitch: Value,
     target: Value,
     target_pitch: Value,
     rows: Value,
@@ -64,7 +66,13 @@ def map_floats(
     kept: Value,
 ) -> None:
     """The rows of `channels` and of `kept` are `table_pitch` bytes apart and have slack, which other floats lack."""
-    slots = (first, first_pitch), (second, second_pitch), (third, third_pitch), (fourth, fourth_pitch)
+    slots = (
+        (first, first_pitch),
+        (second, second_pitch),
+        (third, third_pitch),
+        (fourth, fourth_pitch),
+        (fifth, fifth_pitch),
+    )
     block = _Block(cpu, code, slots, columns, _Table(channels, table_pitch), _Table(kept, table_pitch))
     for index, own in enumerate(code):
         if own.op in ("literal", "scalar"):

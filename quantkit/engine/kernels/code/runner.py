@@ -4,7 +4,7 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I32, I64, VOID, Emitter, Value, Variable
 from quantkit.engine.kernels.code.kernel import argument_names
 
-MOST_ARGUMENTS = 16
+MOST_ARGUMENTS = 18
 BASE_BITS = 12  # That leaves 52 for an address.
 COUNTER_SIZE = 64  # A cache line each, so that threads do not fight over their neighbours' counters.
 _SPINS_BEFORE_YIELD = 256

@@ -27,7 +27,7 @@ from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES, Formula
 from quantkit.engine.ops.operator import Shape
 from quantkit.numerics.affine import Array
 
-_SLOTS = "first", "second", "third", "fourth"
+_SLOTS = "first", "second", "third", "fourth", "fifth"
 # Short rows are joined up to about this many values, so that the loop over rows costs little.
 _JOINED_VALUES = 256
 # A value that later passes need is kept in scratch if it takes more primitives than this.

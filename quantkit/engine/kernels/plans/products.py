@@ -47,6 +47,9 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
             vectors = ceil_div(len(panel), cpu.lanes)
             packed = Rows(scratch((product_of.steps + 1) * vectors * cpu.width, scratch(4 * rows)), vectors * cpu.width)
             target = Rows(writable(y), y.pixel_size).at(number * rows + band.start, 4 * panel.start)
+            # A float matrix that is one panel of whole vectors is packed as it is.
+            as_it_is = isinstance(operator, FloatMatMul) and packed.pitch == matrix.pitch
+            packing = [] if as_it_is else product_of.packing(packed, matrix, panel)
             multiplying = call(
                 multiply_matrices,
                 cpu,
@@ -56,7 +59,7 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
                 vectors,
                 left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
                 left_pitch=source.pitch,
-                panel=packed.span,
+                panel=matrix.holding(depth, matrix.pitch) if as_it_is else packed.span,
                 target=target.holding(len(band), 4 * len(panel)),
                 target_pitch=target.pitch,
                 rows=len(band),
@@ -65,7 +68,7 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
                 row_terms=row_terms,
                 scale=product_of.scale,
             )
-            task += [*product_of.packing(packed, matrix, panel), multiplying]
+            task += [*packing, multiplying]
         tasks.append(task)
     return KernelPlan(f"product, {product_of.dot.name}", [tasks])
 
