@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -142,3 +144,12 @@ def test_a_deep_network_runs_in_an_arena_of_a_few_tensors():
     engine = Engine(model, 1)
     engine.run(None, random_feed(model))
     assert engine._workers._arenas[0].size < 3 * 1024
+
+
+def test_inspect_shows_a_pruned_layers_share_of_blocks():
+    dense = weights(32, 64, 1, 1)
+    model = qdq_model(
+        "(float[1, 64, 5, 5] x) => (float[] y) { a = QDQ<4, 128>(x) b = Conv(a, w) y = QDQ<3, 128>(b) }",
+        w=replace(dense, levels=dense.levels * (np.arange(64) < 16).reshape(-1, 1, 1)),
+    )
+    assert check(model).layers[0].kernel.startswith("sparse 1x1 GEMM (25% of the blocks)")

@@ -7,7 +7,6 @@ from quantkit.engine.ops.activation import Clamp
 from quantkit.engine.ops.weights import Weights
 from quantkit.engine.ops.window import Window
 from tests.engine.kernels.harness import check_kernel, convolution, every_multiplier, levels, numbers, pick, window
-from tests.engine.models import check, qdq_model, weights
 
 
 def blocks(rng, shape, share):
@@ -67,12 +66,3 @@ def test_weights_that_would_gain_nothing_run_dense():
     layer = convolution(rng, 256, 64, Window((1, 1)))
     for mask in (blocks(rng, layer.weights.shape, 0.7), rng.random(layer.weights.shape) < 0.4):
         assert label(rng, pruned(rng, layer, mask), None, (4, 4)).startswith("1x1 GEMM")
-
-
-def test_inspect_shows_the_share_of_blocks():
-    dense = weights(32, 64, 1, 1)
-    model = qdq_model(
-        "(float[1, 64, 5, 5] x) => (float[] y) { a = QDQ<4, 128>(x) b = Conv(a, w) y = QDQ<3, 128>(b) }",
-        w=replace(dense, levels=dense.levels * (np.arange(64) < 16).reshape(-1, 1, 1)),
-    )
-    assert check(model).layers[0].kernel.startswith("sparse 1x1 GEMM (25% of the blocks)")
