@@ -1,5 +1,6 @@
 """Reduce a model's tensors inside ONNX Runtime, while each is still in the cache, so that only figures come out."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,17 +18,23 @@ _AXES_ARE_INPUTS_FROM_OPSET = 18
 
 
 class Observation(NamedTuple):
-    """One tensor in one batch. `reductions` is [rows, channels, 4]; `values` is there only if it was asked for."""
+    """One tensor in one batch. `reductions` is [rows, channels, 4]; `values` is there only if it was asked for.
+
+    Each of its figures covers `covered` values.
+    """
 
     shape: tuple[int, ...]
     reductions: Array
+    covered: int
     values: Array | None
 
 
-def reduce_values(values: Array) -> Array:
+def reduce_values(values: Array, samples: int) -> Array:
     """What the graph's reducers compute. A tensor without usable channels counts as one row of one channel."""
     has_channels = values.ndim >= 2 and values.shape[1] <= MAX_CHANNELS
     rows = values.reshape(*(values.shape[:2] if has_channels else (1, 1)), -1 if values.size else 0)
+    if has_channels and values.ndim == 2 and len(values) > samples:
+        rows = values.T[None]  # Its rows are tokens, and far too many to keep figures for each.
     with np.errstate(over="ignore", invalid="ignore"):
         sums = rows.sum(axis=2), np.einsum("rcp,rcp->rc", rows, rows)
     return np.stack([rows.min(axis=2, initial=np.inf), rows.max(axis=2, initial=-np.inf), *sums], axis=2)
@@ -107,8 +114,8 @@ class Probe:
         """One batch's outputs, among which are the shown tensors."""
         return self._session.run(feed)
 
-    def observations(self, outputs: Mapping[str, Array]) -> dict[str, Observation]:
-        """What a run has observed. A tensor that turns out not to hold floats is left out."""
+    def observations(self, outputs: Mapping[str, Array], samples: int) -> dict[str, Observation]:
+        """What a run on so many samples has observed. A tensor that turns out not to hold floats is left out."""
         seen = {}
         for name in self._tensors:
             values = outputs.get(name)
@@ -118,10 +125,11 @@ class Probe:
                 reductions = reductions.reshape(*shape[:2], 4)
             elif isinstance(values, np.ndarray) and values.dtype.kind == "f":
                 values = values.astype(np.float32, copy=False)
-                shape, reductions = values.shape, reduce_values(values)
+                shape, reductions = values.shape, reduce_values(values, samples)
             else:
                 continue
-            seen[name] = Observation(shape, reductions, values if name in self._kept else None)
+            covered = math.prod(shape) // max(math.prod(reductions.shape[:2]), 1)
+            seen[name] = Observation(shape, reductions, covered, values if name in self._kept else None)
         return seen
 
 

@@ -77,7 +77,7 @@ class _StatisticsJob:
         def observe(batch: Batch) -> dict[str, Observation]:
             with naming_samples(batch.feed, *batch.names):
                 outputs = probe.run(batch.feed)
-            seen = probe.observations(outputs)
+            seen = probe.observations(outputs, batch.count + batch.filler)
             _check_finite(seen, batch, self.finite)
             if witness:
                 witness.see(batch, outputs, seen)
@@ -93,13 +93,13 @@ class _StatisticsJob:
 
 def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequence[Batch]) -> _Part:
     # Summing a few batches at a time spreads numpy's cost per call, which rivals a small model's forward pass.
-    reductions: dict[str, dict[tuple[int, ...], list[Array]]] = defaultdict(lambda: defaultdict(list))
+    reductions: dict[str, dict[tuple[tuple[int, ...], int], list[Array]]] = defaultdict(lambda: defaultdict(list))
     histograms: dict[str, Histogram] = {}
     units = UnitCheck()
     for batch in batches:
         units.see(batch)
-        for name, (shape, figures, values) in observe(batch).items():
-            reductions[name][shape].append(batch.real(figures))
+        for name, (shape, figures, covered, values) in observe(batch).items():
+            reductions[name][shape, covered].append(batch.real(figures))
             if values is not None and np.isfinite(figures[..., [LOW, HIGH]]).all():
                 largest = max(-figures[..., LOW].min(initial=0), figures[..., HIGH].max(initial=0))
                 histogram = Histogram.of(batch.real(values), largest)
@@ -107,7 +107,7 @@ def _summarize(observe: Callable[[Batch], dict[str, Observation]], batches: Sequ
                     histograms[name].merge(histogram)
     statistics = {}
     for name, by_shape in reductions.items():
-        statistics[name], *others = (TensorStatistics.of(shape, figures) for shape, figures in by_shape.items())
+        statistics[name], *others = (TensorStatistics.of(*key, figures) for key, figures in by_shape.items())
         for other in others:
             statistics[name].merge(other)
         statistics[name].histogram = histograms.get(name)
@@ -118,7 +118,7 @@ def _check_finite(seen: dict[str, Observation], batch: Batch, finite: Collection
     """A NaN may slip past a minimum or maximum, but not past a sum. A sum may overflow, but not to NaN."""
     if not seen or np.isfinite(np.concatenate([tensor.reductions for tensor in seen.values()], axis=None)).all():
         return
-    for name, (shape, figures, _) in seen.items():
+    for name, (shape, figures, *_) in seen.items():
         broken = np.isnan(figures[..., SQUARES]) | (
             ~np.isfinite(figures[..., [LOW, HIGH]]).all(axis=-1) & (name in finite)
         )

@@ -56,11 +56,11 @@ class TensorStatistics:
     histogram: Histogram | None = None
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], reductions: Sequence[Array]) -> "TensorStatistics":
-        """From the reductions of one or more batches in which the tensor had this shape."""
+    def of(cls, shape: tuple[int, ...], covered: int, reductions: Sequence[Array]) -> "TensorStatistics":
+        """From the reductions, each of `covered` values, of batches in which the tensor had this shape."""
         rows = np.concatenate(reductions)
         has_channels = len(shape) >= 2 and shape[1] <= MAX_CHANNELS and np.isfinite(rows[..., SQUARES]).all()
-        channels = ChannelStatistics.of(rows, len(rows) * math.prod(shape[2:])) if has_channels else None
+        channels = ChannelStatistics.of(rows, len(rows) * covered) if has_channels else None
         low, high = rows[..., LOW].min(initial=np.inf), rows[..., HIGH].max(initial=-np.inf)
         return cls(shape, float(low), float(high), channels)
 

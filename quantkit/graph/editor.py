@@ -59,6 +59,10 @@ class Editor:
             if output is old:
                 self._graph.outputs[index] = new
 
+    def rename(self, value: ir.Value, suffix: str) -> None:
+        """Take from a tensor a name that no longer describes its values."""
+        value.name = self._tensor_names.fresh(f"{value.name}_{suffix}")
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new` stand for `old` everywhere, name included."""
         self.pass_name(old, new, "replaced")

@@ -8,10 +8,23 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, optional_input, required_input
+from quantkit.graph.edit import (
+    attribute,
+    constant,
+    dims,
+    is_float,
+    is_op,
+    name_of,
+    optional_input,
+    required_input,
+    sole_consumer,
+)
+from quantkit.graph.norms import follows_norm, is_pointwise_conv
 from quantkit.graph.qdq import qoperator_of
 from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
+
+_PRUNED_SHARE = 0.1
 
 
 def weights_index(node: ir.Node) -> int:
@@ -72,6 +85,20 @@ class Layer:
     def channels_last(self) -> bool:
         """Whether channels are the last axis of the input and output, and not axis 1."""
         return self.node.op_type == "MatMul"
+
+    @cached_property
+    def is_pruned(self) -> bool:
+        """Whether so many weights are exactly zero that they were meant to be."""
+        return bool(np.count_nonzero(self.stored) <= (1 - _PRUNED_SHARE) * self.stored.size)
+
+    @cached_property
+    def is_on_tokens(self) -> bool:
+        """Whether it is a transformer's linear layer: a Gemm whose rows become tokens, or a 1x1 Conv after a norm."""
+        if is_pointwise_conv(self.node):
+            return follows_norm(self.input)
+        reader = sole_consumer(self.output)
+        shape = dims(reader.outputs[0]) or () if reader is not None and is_op(reader, "Reshape") else ()
+        return is_op(self.node, "Gemm") and any(size != 1 for size in shape[2:])
 
     @property
     def output_axis(self) -> int:

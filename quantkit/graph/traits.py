@@ -49,6 +49,8 @@ class Gradient(Enum):
     CONCAT = auto()
     RESIZE = auto()
     SOFTMAX = auto()
+    NORM = auto()
+    SUM = auto()
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ _TABLE = {
     "Selu Sigmoid Sin Softplus Softsign Sqrt Swish Tanh ThresholdedRelu": _CONTINUOUS,
     "Ceil Floor Round Shrink Sign": Traits(Kind.UNARY, IntegerForm.TABLE),
     "Add Mul": Traits(Kind.BROADCASTING, IntegerForm.ARITHMETIC, Factors.SAME_CHANNEL, Gradient.BINARY),
-    "Div PRelu Sub": replace(_BROADCASTING, gradient=Gradient.BINARY),
-    "Max Mean Min Pow Sum": _BROADCASTING,
+    "Div Pow PRelu Sub": replace(_BROADCASTING, gradient=Gradient.BINARY),
+    "Max Mean Min Sum": _BROADCASTING,
     "Conv ConvTranspose Gemm MatMul": Traits(integer_form=IntegerForm.LAYER, gradient=Gradient.LAYER),
     "DepthToSpace Flatten Gather Identity Reshape Slice SpaceToDepth Split Squeeze Transpose Unsqueeze": _REARRANGING,
     "Concat": replace(_WITHIN_CHANNELS, gradient=Gradient.CONCAT),
@@ -86,6 +88,8 @@ _TABLE = {
     "GlobalMaxPool MaxPool": replace(_WITHIN_CHANNELS, gradient=Gradient.POOL),
     "AveragePool GlobalAveragePool": Traits(Kind.OTHER, IntegerForm.ARITHMETIC, Factors.SAME_CHANNEL, Gradient.POOL),
     "Softmax": Traits(gradient=Gradient.SOFTMAX),
+    "InstanceNormalization LayerNormalization": Traits(gradient=Gradient.NORM),
+    "ReduceMean ReduceSum": Traits(gradient=Gradient.SUM),
 }
 TRAITS = {op_type: traits for op_types, traits in _TABLE.items() for op_type in op_types.split()}
 _UNKNOWN = Traits()

@@ -57,6 +57,11 @@ class QuantizationOptions:
             raise OptionError("--weights-only leaves activations in float. Leave out the options for activations.")
 
     @property
+    def has_usual_activations(self) -> bool:
+        """Whether the user has left the encoding of activations to the target."""
+        return self.activations is None and not self.symmetric_activations
+
+    @property
     def has_budget(self) -> bool:
         """Whether the result must reach a stated accuracy."""
         return self.min_sqnr is not None or self.max_drop is not None

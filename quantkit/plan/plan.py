@@ -1,6 +1,7 @@
 """The plan of a quantized model: every scale, factor and encoding, before any weight is rounded."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +12,8 @@ from quantkit.numerics.affine import Affine, Array, LevelType, level_range
 from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement
 from quantkit.plan.weights import Encoding
+
+RunTimeScale = Literal["call", "token"]
 
 
 def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
@@ -34,6 +37,8 @@ class Plan:
     activations: dict[ir.Value, IntegerActivation] = field(default_factory=dict)
     # Whether the Convs of those activations may have a scale for each channel.
     per_channel: bool = True
+    # The tensors whose scale is computed at run time. Their entries in `affines` are not used.
+    run_time_scales: dict[ir.Value, RunTimeScale] = field(default_factory=dict)
     # By name, the layers that compute in float but store their weights in so many bits.
     stored_bits: dict[str, int] = field(default_factory=dict)
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
@@ -46,8 +51,8 @@ class Plan:
         return sum(self.tensor_noise.values()) + sum(self.weight_noise.values())
 
     def source(self, layer: Layer) -> Affine | None:
-        """The quantizer of the layer's input, if it has one."""
-        return self.affines.get(layer.input)
+        """The quantizer of the layer's input, if it has a static one."""
+        return None if layer.input in self.run_time_scales else self.affines.get(layer.input)
 
     def output_factors(self, layer: Layer) -> Array:
         """[groups, outputs, 1]: what the layer's output channels are multiplied by."""

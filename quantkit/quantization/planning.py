@@ -22,6 +22,7 @@ from quantkit.quantization.equalization.factors import equalize, filling_factors
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
 from quantkit.quantization.equalization.signs import turned, upright_signs
 from quantkit.quantization.ranges.clipping import Seen, clipping_ranges
+from quantkit.quantization.run_time import TokenRanges, token_inputs, with_run_time_scales
 from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
 from quantkit.targets.target import Target
 
@@ -36,6 +37,7 @@ class Planner:
     table: CalibrationTable | None
     sensitivities: Sensitivities
     work: Mapping[Layer, float]
+    token_ranges: TokenRanges | None = None
     # The tensors that get the target's wider type.
     wide: Collection[ir.Value] = ()
 
@@ -49,13 +51,19 @@ class Planner:
         if not placement.tensors:
             noises = self._weight_noises(plan, self.table, {}, np.ones(1))
             return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
-        return self._with_finer_weights(_with_level_rows(self._with_activations(plan, self.table)))
+        plan = self._with_activations(plan, self.table)
+        if self.token_ranges:
+            plan = with_run_time_scales(plan, self.token_ranges, self.work)
+        return self._with_finer_weights(_with_level_rows(plan))
 
     def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
         placement = plan.placement
         table.require(map(name_of, placement.tensors))
         shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
         ranges = clipping_ranges(placement, table, self.sensitivities, self.effort)
+        for value in token_inputs(placement) if self.token_ranges else ():
+            left = self.token_ranges.left(value, "call") if self.token_ranges else 1
+            ranges[value] = replace(ranges[value], sensitivity=ranges[value].sensitivity * left)
         forms = activation_forms(placement, self.target, self.options, ranges, shapes)
         channels = trace_channels(placement, table.tensors, forms.values())
         if not self._per_channel:

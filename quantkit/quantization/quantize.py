@@ -11,6 +11,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from quantkit.calibration.calibrate import build_table
+from quantkit.calibration.reshapes import with_reshaped_rows
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
@@ -120,6 +121,7 @@ def quantize(
             )
         table = table or measured
     if table is not None:
+        table = with_reshaped_rows(table, normal.graph)
         excluded = unseen_layers(normal.graph, table) | excluded
         for name, (source, group, count) in target.prepare(normal, excluded).items():
             table.require([source])

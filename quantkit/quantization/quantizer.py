@@ -12,7 +12,7 @@ from quantkit.calibration.table import CalibrationTable
 from quantkit.data.progress import Progress
 from quantkit.evaluation.parts import output_parts
 from quantkit.evaluation.results import Evaluation
-from quantkit.graph.edit import name_of
+from quantkit.graph.edit import constant, is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.graph.work import macs
 from quantkit.options.quantization import QuantizationOptions
@@ -25,7 +25,8 @@ from quantkit.quantization.mixed_precision.stored_bits import stored_bits
 from quantkit.quantization.mixed_precision.wide_tensors import Group, Widths
 from quantkit.quantization.placement.place import place
 from quantkit.quantization.planning import Planner
-from quantkit.quantization.sensitivity.measure import Sensitivities, measure_sensitivities, stand_in_feeds
+from quantkit.quantization.run_time import TokenRanges
+from quantkit.quantization.sensitivity.measure import Sensitivities, Watch, measure_sensitivities, stand_in_feeds
 from quantkit.quantization.shapes import layer_shapes
 from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.data_free import round_data_free
@@ -67,7 +68,12 @@ class Quantizer:
         self.samples = samples.within_memory(largest, self.effort.samples)
         total = sum(self.macs.values())
         self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
-        self._planner = Planner(self.target, self.options, self.effort, self.table, self._sensitivities(), self.work)
+        tokens = None
+        if self.table is not None and self.target.scales_at_run_time and self.options.has_usual_activations:
+            self.table.require(map(name_of, self.placement.tensors))
+            tokens = TokenRanges(self.placement, self.table)
+        sensitivities = self._sensitivities(tokens.see if tokens else None)
+        self._planner = Planner(self.target, self.options, self.effort, self.table, sensitivities, self.work, tokens)
 
     def place(self, in_float: Mapping[str, str]) -> Placement:
         """The placement with these further nodes left in float."""
@@ -105,7 +111,12 @@ class Quantizer:
 
         if self.target.rated_as is not self.target:
             rated = replace(self._planner, target=self.target.rated_as).plan(place_rated({}))
-        layers = worth_leaving_in_float(place_rated, rated, self.work, self.effort.float_share)
+        # Attention's products have no weights to quantize, and so do not count against the layers that may stay float.
+        products = sum(
+            count for node, count in self.macs.items() if is_op(node, "MatMul") and constant(node.inputs[1]) is None
+        )
+        share = self.effort.float_share + products / max(sum(self.macs.values()), 1)
+        layers = worth_leaving_in_float(place_rated, rated, self.work, share)
         in_float = {layer.name: "rounding there would cause much of the error" for layer in layers}
         return self.plan(in_float) if in_float else plan
 
@@ -121,7 +132,7 @@ class Quantizer:
         self.progress("Checking the result", 0, None)
         return Candidate(model, plan, self.checker.check(model, plan))
 
-    def _sensitivities(self) -> Sensitivities:
+    def _sensitivities(self, watch: Watch | None) -> Sensitivities:
         if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
             return {}
         # Where few samples are borderline, only those show what matters, so a small model is probed on more.
@@ -137,7 +148,7 @@ class Quantizer:
         tensors = {*self.placement.tensors, *map(self.placement.before_clamp, self.placement.tensors)}
         tensors.update(layer.output for layer in self.placement.layers)
         self.progress("Measuring sensitivity", 0, None)
-        return measure_sensitivities(self.model, parts, feeds, tensors, self.pool)
+        return measure_sensitivities(self.model, parts, feeds, tensors, self.pool, watch)
 
     @cached_property
     def _layer_targets(self) -> LayerTargets:

@@ -74,7 +74,7 @@ class Survey:
 
 
 def _widen(extents: dict[str, Array], observed: Mapping[str, Observation]) -> None:
-    for name, (_, figures, _) in observed.items():
+    for name, (_, figures, *_) in observed.items():
         extent = (figures[..., [LOW, HIGH]].swapaxes(1, 2) * _SIGNS).max(axis=0, initial=0)
         known = extents.get(name, extent)
         if known.shape != extent.shape:

@@ -33,6 +33,9 @@ BLOCKS, SMOOTH_WEIGHT = 3, 4.0
 NEGLIGIBLE, WORTH_A_LAST_MUL = 0.002, 0.01
 # Finer weights go to layers whose share of the noise is this many times their share of the work.
 NOISE_FOR_WORK = 1.5
+# A scale for each token takes as long as this many multiply-adds for each value of a layer's input and of its output.
+# It has to gain this many dB for doubling the time of all layers, and in proportion for less.
+TOKEN_MACS, TOKEN_DB = (100, 50), 5.0
 # Unasked, layers stay float only in a model that is estimated to be poorer than 23 dB, and only if that gains 1 dB
 # more than the 0.4 dB that each percent of the work in float is charged.
 POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0

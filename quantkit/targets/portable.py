@@ -6,12 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import Activation, clamp_bounds
-from quantkit.graph.edit import dims, is_op, name_of, required_input
-from quantkit.graph.layers import Layer
+from quantkit.graph.edit import attribute, dims, is_op, name_of, required_input
+from quantkit.graph.layers import Layer, why_not_a_layer
+from quantkit.graph.layout import is_preprocessed_input
+from quantkit.graph.norms import follows_norm, is_only_normalized
 from quantkit.numerics.affine import Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.weights import UINT8, Encoding, WeightLevels
 from quantkit.targets.ort_writer import OrtWriter, is_odd_pool
+from quantkit.targets.qdq.token_layers import Tokens
 from quantkit.targets.target import Target
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 still fits.
@@ -29,6 +32,23 @@ class PortableWriter(OrtWriter):
         for node in (node for layer in placement.layers for node in layer.output.consumers()):
             if is_op(node, "Relu", "Clip") and node not in placement.roles:
                 self._keep_apart(node)
+        for activation in placement.activations.values():
+            self._read_once(activation)
+
+    def _read_once(self, activation: Activation) -> None:
+        """Each reader of a DequantizeLinear gets its own copy, and SiLU is then not fused into one kernel."""
+        real, names = self._real[activation.input], {node.name for node in activation.nodes}
+        uses = [use for use in real.uses() if use.node.name in names]
+        if len(uses) > 1 and activation.output not in self._plan.activations:
+            once = self._editor.add("Sum", f"{real.name}_once", [real])
+            for node, index in uses:
+                node.replace_input_with(index, once)
+
+    def _tokens_of(self, layer: Layer) -> Tokens | None:
+        """An integer Conv cannot end in float, but the matrix product that it stands for can."""
+        if is_op(layer.node, "Conv") and layer.is_on_tokens and layer.input in self._levels:
+            return Tokens.static(self._editor, self._levels[layer.input], layer.stored.ndim)
+        return super()._tokens_of(layer)
 
     def _settle_clamp(self, original: ir.Value, clamp: ir.Node) -> None:
         """A clamp that its quantizer's range does not imply would push its layer back into float."""
@@ -55,15 +75,20 @@ class Portable(Target):
     writer = PortableWriter
     activations = "uint8"
     precise_weights = UINT8
+    scales_at_run_time = True
 
     def refusal(self, node: ir.Node) -> str | None:
-        return "ONNX Runtime multiplies it in float anyway" if is_op(node, "ConvTranspose") else None
+        if is_op(node, "ConvTranspose"):
+            return "ONNX Runtime multiplies it in float anyway"
+        if is_op(node, "Conv") and not why_not_a_layer(node) and _is_cheap_before_a_norm(Layer(node)):
+            return "it costs little, and the norm after it would magnify its rounding"
+        return None
 
     def has_kernel(self, node: ir.Node) -> bool:
         return not is_odd_pool(node)
 
     def may_end_in_float(self, layer: Layer) -> bool:
-        return not is_op(layer.node, "Conv")
+        return not is_op(layer.node, "Conv") or layer.is_on_tokens
 
     def runs_as_gate(self, activation: Activation) -> bool:
         return len(activation.nodes) == 1 and is_op(activation.nodes[0], "HardSwish")
@@ -74,3 +99,11 @@ class Portable(Target):
             return replace(usual, levels=UINT8)
         # The depthwise kernels widen before they multiply.
         return usual if layer.is_depthwise else replace(usual, levels=_SEVEN_BIT)
+
+
+def _is_cheap_before_a_norm(layer: Layer) -> bool:
+    """A norm scales a flat region up to full size. ConvNeXt has depthwise layers there, and transformers their stem."""
+    cuts_patches = attribute(layer.node, "strides") == layer.stored.shape[2:] and layer.weights.shape[3] > 4
+    if cuts_patches and is_preprocessed_input(layer.input):
+        return any(follows_norm(node.outputs[0]) for node in layer.node.graph or ())
+    return layer.is_depthwise and is_only_normalized(layer.output)

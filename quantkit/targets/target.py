@@ -43,6 +43,8 @@ class Target:
     further_ops: ClassVar[tuple[str, ...]] = ()
     # What is integer before the first layer and after the last: nothing, what only moves values, or all that can be.
     ends: Literal["float", "moves", "integer"] = "float"
+    # Whether a linear layer can take an input whose scale is computed at run time.
+    scales_at_run_time: ClassVar[bool] = False
     # Whether the runtime folds the Cast and Mul behind which a float layer can keep small weights.
     folds_weights: ClassVar[bool] = True
 

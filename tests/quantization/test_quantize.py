@@ -10,7 +10,7 @@ import quantkit
 from quantkit.errors import DataError, OptionError, QuantkitError
 from quantkit.parallel import workers
 from quantkit.quantization.weights import reconstruction as fitting
-from tests.quantization.networks import classifier, error_db, images, network, outputs_of
+from tests.quantization.networks import classifier, error_db, images, network, outputs_of, stored
 
 PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "precise_share": 0, "float_share": 0}
 PLAIN |= {"fits": False, "feeds_errors_on": False, "corrects_bias": False}
@@ -249,3 +249,14 @@ def test_one_scale_for_a_layer_gains_from_clipping_a_weight_that_others_can_stan
         result = quantkit.quantize(model, data[:32], per_channel=False, weights_only=True)
         scores.append(error_db(model, result.model, data[32:]))
     assert scores[0] > scores[1] + 1
+
+
+@pytest.mark.parametrize("options", [{}, {"effort": "fast"}, {"target": "acl"}, {"weights_only": True}], ids=str)
+def test_the_zeros_of_a_pruned_layer_stay_zero(options):
+    rng = np.random.default_rng(0)
+    first, second = (rng.normal(size=shape) * (rng.random(shape) < 0.3) for shape in ((32, 8, 3, 3), (8, 32, 1, 1)))
+    model = network("[one] c = Conv(x, first) r = Relu(c) [two] y = Conv(r, second)", first=first, second=second)
+    proto = quantkit.quantize(model, images(32), **options).model
+    for weights, (levels, _, zero) in zip((first, second), stored(proto, 1).values(), strict=True):
+        assert (levels[weights == 0] == zero.ravel()[0]).all()
+    assert error_db(model, proto, images(8, seed=9)) > 33

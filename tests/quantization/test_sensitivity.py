@@ -36,6 +36,10 @@ BODIES = [
     't = Resize(x, "", double)',
     't = Resize(x, "", half)',
     "t = Softmax<axis=1>(x)",
+    "c = Conv(x, mixing) t = MatMul(c, x)",
+    "t = LayerNormalization(x, six_gains)",
+    "t = InstanceNormalization(x, four_gains, four_gains)",
+    "m = ReduceMean<axes=[1]>(x) d = Sub(x, m) t = Pow(d, two)",
 ]
 
 
@@ -48,6 +52,7 @@ def test_a_gain_is_the_output_noise_that_a_unit_of_noise_causes(body):
         kernel=rng.normal(0, 0.3, (4, 4, 3, 3)) * SIZES[::-1],
         **{"thin": (4, 1, 3, 3), "paired": (4, 2, 3, 3), "mixing": (4, 4, 1, 1), "square": (6, 6), "wide": (144, 64)},
         **{"sizes": SIZES, "column": np.array([-1, 4, 4, 4]), "repeats": np.array([3, 0, 2, 2])},
+        **{"six_gains": (6,), "four_gains": (4,), "two": 2.0},
         **{"double": np.array([1, 1, 2.0, 2]), "half": np.array([1, 1, 0.5, 0.5])},
     )
     (x,), session = images(1, shape=SHAPE), runtime(model)

@@ -39,7 +39,7 @@ def with_unseen_clipping(model: ir.Model, plan: Plan, survey: Survey) -> ir.Mode
 def _limits(value: ir.Value, plan: Plan, survey: Survey) -> Array | None:
     """[2, channels]: each range, less what the test samples added to it. Infinite where that clips nothing more."""
     extents, factors = survey.extents(name_of(value)), plan.factors.get(value, np.ones(1))
-    if extents is None or not plan.placement.rounds(value):
+    if extents is None or not plan.placement.rounds(value) or value in plan.run_time_scales:
         return None
     tested, others = (
         side if side.shape[1] == len(factors) else side.max(1, keepdims=True, initial=0) for side in extents

@@ -13,6 +13,8 @@ from quantkit.quantization import tuning
 
 # Fewer would save too few bytes for any added error.
 _FEWEST_WEIGHTS = 8192
+# Where nothing is known of their error, layers get 8 bits only if they add more than this to the integer ones.
+_SLIGHT_SHARE = 0.1
 
 
 def _storable(placement: Placement, exact: Container[str]) -> dict[ir.Node, int]:
@@ -28,11 +30,12 @@ def stored_bits(
     plan: Plan, weight_noise: Mapping[str, float], exact: Container[str], has_budget: bool
 ) -> dict[str, int]:
     """8, or 16 where the weights are the trouble. `weight_noise` is what each would cause as an integer layer."""
+    sizes, in_integers = _storable(plan.placement, exact), sum(layer.stored.size for layer in plan.placement.layers)
 
     def bits(name: str) -> int:
         if name not in weight_noise:
-            return 16 if has_budget else 8
+            return 16 if has_budget or sum(sizes.values()) < _SLIGHT_SHARE * in_integers else 8
         return 8 if weight_noise[name] <= tuning.STORED_NOISE * plan.noise else 16
 
     fewest = _FEWEST_WEIGHTS if plan.placement.layers else 0
-    return {name_of(n): bits(name_of(n)) for n, size in _storable(plan.placement, exact).items() if size >= fewest}
+    return {name_of(n): bits(name_of(n)) for n, size in sizes.items() if size >= fewest}

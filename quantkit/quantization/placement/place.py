@@ -92,7 +92,8 @@ def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node]
 def _ends_in_float(layer: Layer, target: Target, before_layers: set[ir.Value]) -> bool:
     if layer.channels_last:
         return True  # Its bias is a separate float Add, so rounding here would only add noise.
-    return layer.output not in before_layers and target.may_end_in_float(layer)
+    on_tokens = layer.is_on_tokens and target.scales_at_run_time
+    return (on_tokens or layer.output not in before_layers) and target.may_end_in_float(layer)
 
 
 def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str, str], to_float: bool = False) -> None:

@@ -68,14 +68,13 @@ def clipping_ranges(
     """The clipping range of every quantized tensor."""
     found: dict[ir.Value, ClippingRange] = {}
     attainable: dict[ir.Value, Array] = {}
+    on_tokens = {end for layer in placement.layers if layer.is_on_tokens for end in (layer.input, layer.output)}
     for value in placement.tensors:
         entry = table.tensors[name_of(value)]
         seen = Seen.of(entry)
-        extent = seen.extent
+        extent, positions = seen.extent, math.prod(entry.shape[2:]) * (entry.shape[0] if value in on_tokens else 1)
         if effort.headroom:
-            extent = _with_headroom(
-                seen, sensitivity_of(value, seen.variance, sensitivities), table.samples, math.prod(entry.shape[2:])
-            )
+            extent = _with_headroom(seen, sensitivity_of(value, seen.variance, sensitivities), table.samples, positions)
         for holder in _holders(value, placement):
             extent = Seen.of(table.tensors[name_of(holder)]).as_stated(extent)
         if placement.before_clamp(value) is not value and (bounds := clamp_bounds(value.producer())):

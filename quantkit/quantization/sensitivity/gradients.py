@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import variables
-from quantkit.graph.edit import attribute, constant, is_float, name_of, required_input
+from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, required_input
 from quantkit.graph.layers import Layer, why_not_a_layer
+from quantkit.graph.patterns import integers
 from quantkit.graph.session import Session
 from quantkit.graph.traits import Gradient, traits_of
 from quantkit.graph.windows import Window
@@ -42,6 +44,8 @@ Vjp = Callable[[Trace, Arrived], Gradients]
 def vjp_of(node: ir.Node) -> Vjp:
     """The node's vector-Jacobian product, which threads may share."""
     rule = traits_of(node).gradient
+    if is_op(node, "MatMul") and is_float(node.outputs[0]) and why_not_a_layer(node):
+        return _product(node)
     odd = (
         why_not_a_layer(node)
         if rule is Gradient.LAYER
@@ -114,6 +118,7 @@ def _binary(node: ir.Node) -> Vjp:
         "Sub": lambda a, b, side: -1.0 if side else 1.0,
         "Mul": lambda a, b, side: a if side else b,
         "Div": lambda a, b, side: -a / (b * b) if side else 1 / b,
+        "Pow": lambda a, b, side: 0.0 if side else b * a ** (b - np.float32(1)),
         "PRelu": lambda a, b, side: np.minimum(a, 0) if side else np.where(a > 0, 1, b),
     }
 
@@ -133,6 +138,47 @@ def _sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != gradient.shape[axis])
     return np.asarray(gradient.sum(axes)).reshape(shape) if axes else np.reshape(gradient, shape)
+
+
+def _product(node: ir.Node) -> Vjp:
+    """A MatMul of two activations, as in attention."""
+    unknown = _unknown(node)
+
+    def vjp(trace: Trace, arrived: Arrived) -> Gradients:
+        (a, b), gradient = (trace[value] for value in node.inputs), arrived[node.outputs[0]]
+        if min(a.ndim, b.ndim) < 2:
+            return unknown(trace, arrived)
+        sides = _sum_to(gradient @ b.swapaxes(-1, -2), a.shape), _sum_to(a.swapaxes(-1, -2) @ gradient, b.shape)
+        return list(zip(node.inputs, sides, strict=True))
+
+    return vjp
+
+
+def _norm(node: ir.Node) -> Vjp:
+    def vjp(trace: Trace, arrived: Arrived) -> Gradients:
+        x, gain, first = trace[node.inputs[0]], trace[node.inputs[1]], attribute(node, "axis", -1)
+        if is_op(node, "InstanceNormalization"):
+            gain, first = gain.reshape(-1, *(1,) * (x.ndim - 2)), 2
+        mean = partial(np.mean, axis=tuple(range(first % x.ndim, x.ndim)), keepdims=True)
+        centred, gradient = x - mean(x), arrived[node.outputs[0]] * gain
+        variance = mean(np.square(centred)) + np.float32(attribute(node, "epsilon", 1e-5))
+        along = centred * (mean(gradient * centred) / variance)
+        return [(node.inputs[0], (gradient - mean(gradient) - along) / np.sqrt(variance))]
+
+    return vjp
+
+
+def _sum(node: ir.Node) -> Vjp:
+    axes = integers(node, 1, "axes")
+
+    def vjp(trace: Trace, arrived: Arrived) -> Gradients:
+        x, gradient = trace[node.inputs[0]], arrived[node.outputs[0]]
+        if gradient.ndim < x.ndim and axes:
+            gradient = np.expand_dims(gradient, axes)
+        share = gradient.size / max(x.size, 1) if is_op(node, "ReduceMean") else 1
+        return [(node.inputs[0], np.broadcast_to(gradient * np.float32(share), x.shape))]
+
+    return _unknown(node) if axes is None else vjp
 
 
 def _concat(node: ir.Node) -> Vjp:
@@ -204,6 +250,8 @@ _RULES: dict[Gradient, Callable[[ir.Node], Vjp]] = {
     Gradient.CONCAT: _concat,
     Gradient.LAYER: _layer,
     Gradient.MOVE: _move,
+    Gradient.NORM: _norm,
+    Gradient.SUM: _sum,
     Gradient.POOL: _pool,
     Gradient.RESIZE: _resize,
     Gradient.SLOPE: _unary,

@@ -4,7 +4,7 @@ A random direction at the outputs is passed back through the float model. The sq
 an unbiased estimate of the output noise that a unit of its own noise causes, so one backward pass rates every tensor.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
 
 import numpy as np
@@ -23,13 +23,20 @@ from quantkit.quantization.sensitivity.gradients import Trace, Vjp, vjp_of
 
 # By tensor name, for each channel: the output noise, as a share of its part's energy, per unit of noise variance.
 Sensitivities = dict[str, Array]
+# Is shown a tensor with its gradient and its values, in each pass.
+Watch = Callable[[ir.Value, Array, Array], None]
 
 # One sample spans about this many steps of a channel's range. A smaller map has no flat regions to speak of.
 _PERIODS, _SMALLEST_MAP = 128, 256
 
 
 def measure_sensitivities(
-    model: ir.Model, parts: Sequence[Part], feeds: Sequence[Feed], tensors: Collection[ir.Value], pool: Executor
+    model: ir.Model,
+    parts: Sequence[Part],
+    feeds: Sequence[Feed],
+    tensors: Collection[ir.Value],
+    pool: Executor,
+    watch: Watch | None = None,
 ) -> Sensitivities:
     """From one backward pass for each feed. Each part of the outputs counts equally, whatever its size."""
     affected, nodes = set(tensors), []
@@ -54,7 +61,7 @@ def measure_sensitivities(
         trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
         pending = {values[name]: direction for name, direction in directions.draw(trace.tensors, trace.random).items()}
         with np.errstate(all="ignore"):  # Figures that come out as NaN or infinite are not used.
-            return _pass_back(trace, pending, vjps, tensors)
+            return _pass_back(trace, pending, vjps, tensors, watch)
 
     return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
 
@@ -88,24 +95,28 @@ def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
 
 
 def _pass_back(
-    trace: Trace, pending: dict[ir.Value, Array], vjps: Mapping[ir.Node, Vjp], tensors: Collection[ir.Value]
+    trace: Trace,
+    pending: dict[ir.Value, Array],
+    vjps: Mapping[ir.Node, Vjp],
+    tensors: Collection[ir.Value],
+    watch: Watch | None,
 ) -> Sensitivities:
     sensitivities: Sensitivities = {}
+
+    def record(gradients: Mapping[ir.Value, Array]) -> None:
+        for value in filter(tensors.__contains__, gradients):
+            sensitivities[name_of(value)] = _sensitivity(gradients[value], trace[value])
+            if watch:
+                watch(value, gradients[value], trace[value])
+
     for node, vjp in vjps.items():
         arrived = {value: pending.pop(value) for value in node.outputs if value in pending}
-        sensitivities |= {
-            name_of(value): _sensitivity(gradient, trace[value])
-            for value, gradient in arrived.items()
-            if value in tensors
-        }
-        if not any(gradient.size for gradient in arrived.values()):
-            continue
-        for value, gradient in vjp(trace, arrived):
+        record(arrived)
+        for value, gradient in vjp(trace, arrived) if any(each.size for each in arrived.values()) else ():
             if value is not None and trace[value].dtype.kind == "f":
                 pending[value] = pending[value] + gradient if value in pending else gradient
-    return sensitivities | {
-        name_of(value): _sensitivity(gradient, trace[value]) for value, gradient in pending.items() if value in tensors
-    }
+    record(pending)
+    return sensitivities
 
 
 def _sensitivity(gradient: Array, values: Array) -> Array:

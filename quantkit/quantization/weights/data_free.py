@@ -22,7 +22,8 @@ def round_data_free(layer: Layer, plan: Plan, table: CalibrationTable | None, ef
     """Let the errors of each kernel cancel, and take what is left of their mean out of the bias."""
     weights, bias = plan.rescaled(layer)
     grid = covering_grid(weights, bias, plan.encodings[layer], plan.source(layer))
-    by_kernel = effort.feeds_errors_on and layer.node.op_type == "Conv" and 1 < layer.weights.shape[3] <= _MOST_TAPS
+    feeds_on = effort.feeds_errors_on and not layer.is_pruned
+    by_kernel = feeds_on and layer.node.op_type == "Conv" and 1 < layer.weights.shape[3] <= _MOST_TAPS
     rounded = QuantizedWeights(grid, _by_kernel(layer, weights, grid) if by_kernel else grid.nearest(weights), bias)
     entry = table.tensors.get(name_of(layer.input)) if table and effort.corrects_bias else None
     if bias is None or entry is None or entry.channel_mean is None or layer.node.op_type == "ConvTranspose":

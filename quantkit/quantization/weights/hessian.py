@@ -9,6 +9,7 @@ from quantkit.quantization.weights.rounding import Hessian
 
 # numpy is quicker for a stack of small matrices, and scipy, which stays in float32, for large ones.
 _LARGE = 64
+_CONJUGATE_STEPS = 4
 
 
 def factor(covariance: Array, rows: int) -> Hessian:
@@ -34,3 +35,16 @@ def solve(hessian: Hessian, right: Array) -> Array:
         return hessian.restored(np.linalg.solve(hessian.upper.swapaxes(1, 2) @ hessian.upper, ordered))
     pairs = zip(hessian.upper, ordered, strict=True)
     return hessian.restored(np.stack([cho_solve((upper.T, True), part, check_finite=False) for upper, part in pairs]))
+
+
+def solve_within(hessian: Hessian, right: Array, kept: Array) -> Array:
+    """Like `solve`, but zero except where `kept`. Each output then has a system of its own, for conjugate gradients."""
+    solution, residual = np.zeros_like(right), right * kept
+    direction, size = residual, np.square(residual).sum(axis=2, keepdims=True)
+    for _ in range(_CONJUGATE_STEPS):
+        product = hessian.restored(hessian.upper.swapaxes(1, 2) @ (hessian.upper @ hessian.ordered(direction))) * kept
+        step = size / ((direction * product).sum(axis=2, keepdims=True) + np.float32(1e-30))
+        solution, residual = solution + step * direction, residual - step * product
+        size, before = np.square(residual).sum(axis=2, keepdims=True), size
+        direction = residual + size / (before + np.float32(1e-30)) * direction
+    return solution

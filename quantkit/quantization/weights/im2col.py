@@ -48,7 +48,7 @@ class Im2col:
 
     def __init__(self, layer: Layer, plan: Plan, pairs: Sequence[Pair]) -> None:
         self._layer, self._factors = layer, plan.output_factors(layer)
-        affine = plan.affines.get(layer.input)
+        affine = plan.source(layer)
         self._scale, self._zero = (affine.scale, affine.zero_point) if affine else (1.0, 0)
         self._windows = {shapes: layer.window(*shapes) for shapes in _by_shape(pairs)}
 

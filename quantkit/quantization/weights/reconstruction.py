@@ -13,7 +13,7 @@ from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.weights.hessian import factor, solve
+from quantkit.quantization.weights.hessian import factor, solve, solve_within
 from quantkit.quantization.weights.im2col import BlockMeans, Im2col, Pair, Patches, overall_mean
 from quantkit.quantization.weights.rounding import Hessian
 
@@ -31,6 +31,7 @@ def reconstruct_layer(
 ) -> QuantizedWeights:
     """Refit by least squares, round with error feedback, and put what is left of the mean into the bias."""
     weights, bias = plan.rescaled(layer)
+    kept = layer.weights.reshape(weights.shape) != 0
     reader = Im2col(layer, plan, [*fitted, *held])
     parts = [part for task in range(_TASKS) if (part := fitted[task::_TASKS])]
     blocks = list(pool.map(reader.block_means, [*parts, held]))
@@ -50,13 +51,20 @@ def reconstruct_layer(
     hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_span))
     if refits:
         gradient = np.sum([gradient for _, gradient in moments], axis=0)
-        change = solve(hessians[0], gradient)
+        change = solve_within(hessians[0], gradient, kept) if layer.is_pruned else solve(hessians[0], gradient)
         weights = weights + _trust(weights, change, reader.rows(held, blocks[-1], mean)) * change
 
     encoding = plan.encodings[layer]
     grid = covering_grid(weights, bias, encoding, plan.source(layer))
     if not effort.feeds_errors_on:
         result = QuantizedWeights(grid, grid.nearest(weights), bias)
+    elif layer.is_pruned:
+        steps = grid.steps(depth)
+        rounded = (
+            own.round_within(kept[..., at], weights[..., at], steps[..., at], grid.low, grid.high)
+            for own, at in zip(hessians, spans, strict=True)
+        )
+        result = QuantizedWeights(grid, np.concatenate(list(rounded), axis=2), bias)
     elif depth <= _FEW_WEIGHTS and encoding.per_channel:
         result = QuantizedWeights(*_on_luckiest_grid(weights, grid, hessians[0]), bias)
     else:

@@ -19,7 +19,9 @@ class Hessian:
     upper: Array
     order: Array
 
-    def round(self, weights: Array, steps: Array, low: int, high: int) -> tuple[Array, Array]:
+    def round(
+        self, weights: Array, steps: Array, low: int, high: int, kept: Array | None = None
+    ) -> tuple[Array, Array]:
         """Round [groups, outputs, depth] weights to whole numbers of their steps, and give each output's cost too.
 
         This is Babai's nearest plane, which GPTQ also computes: one input's weights are rounded at a time, after taking
@@ -36,9 +38,18 @@ class Hessian:
                 aim, level, step = aims[:, k], levels[:, k], steps[:, k]
                 aim += (feedback[:, k : k + 1, k + 1 : end] @ errors[:, k + 1 : end])[:, 0]
                 np.minimum(np.maximum(np.rint(aim / step), low), high, out=level)
+                if kept is not None:
+                    level *= kept[..., self.order[k]]
                 np.subtract(wanted[:, k], level * step, out=errors[:, k])
         aims -= levels * steps
         return self.restored(levels), np.einsum("gko,gko,gk->go", aims, aims, np.square(pivots[..., 0]))
+
+    def round_within(self, kept: Array, weights: Array, steps: Array, low: int, high: int) -> Array:
+        """Round a pruned layer. Its zeros can take on no error, so for some outputs the nearest levels are better."""
+        fed_back, cost = self.round(weights, steps, low, high, kept)
+        nearest = np.clip(np.rint(weights / steps), low, high)
+        nearest_cost = np.square(self.upper @ self.ordered(weights - nearest * steps)).sum(axis=1)
+        return np.where((cost < nearest_cost)[..., None], fed_back, nearest)
 
     def ordered(self, by_output: Array) -> Array:
         """[groups, outputs, depth] as [groups, depth in order, outputs]."""

@@ -10,7 +10,9 @@ from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
 from quantkit.targets.qdq.activations import ActivationWriter
+from quantkit.targets.qdq.norm_gains import fold_into_norm
 from quantkit.targets.qdq.storage import store_as_integers
+from quantkit.targets.qdq.token_layers import TokenLayer, Tokens
 from quantkit.targets.qdq.weight_nodes import give_weights, round_trip
 
 
@@ -28,12 +30,16 @@ class QdqWriter:
         self._recorded: dict[ir.Value, Array] = {}
         self._levels: dict[ir.Value, ir.Value] = {}
         self._real: dict[ir.Value, ir.Value] = {}
+        self._tokens: dict[ir.Value, Tokens] = {}
+        self._token_layers: dict[Layer, TokenLayer] = {}
         for value in plan.placement.tensors:
             if step := plan.activations.get(value):
                 node = self._nodes[name_of(step.activation.nodes[-1])]
                 ActivationWriter(self._editor, plan, step, node, self._real[step.input]).write()
             self._quantize(value, plan.placement.comes_as_levels(value) or step is not None)
         for layer in plan.placement.layers:
+            if tokens := self._tokens_of(layer):
+                self._token_layers[layer] = TokenLayer(self._editor, self._nodes[layer.name], tokens)
             if layer.output in plan.factors and layer.output not in plan.affines:
                 self._restore(layer)
         self._adapt()
@@ -42,13 +48,20 @@ class QdqWriter:
         self.model.metadata_props.update(encode_factors({name_of(v): f for v, f in self._recorded.items()}))
 
     def stored_input(self, layer: Layer) -> ir.Value:
-        """The levels that a layer reads, or its float input where activations are not quantized."""
+        """The levels that a layer reads, or the real values where it has no static scale."""
+        if layer.input in self._tokens:
+            return self._tokens[layer.input].rounded(self._editor)
         return self._levels.get(layer.input) or self._values[name_of(layer.input)]
 
     def set_weights(self, layer: Layer, weights: QuantizedWeights) -> None:
         """Put a layer's quantized weights and bias in place of its float ones."""
         plan = self._plan
-        give_weights(self._editor, self._nodes[layer.name], layer, plan.encodings[layer], weights, plan.source(layer))
+        if layer in self._token_layers:
+            self._token_layers[layer].set_weights(plan.encodings[layer], weights)
+        else:
+            give_weights(
+                self._editor, self._nodes[layer.name], layer, plan.encodings[layer], weights, plan.source(layer)
+            )
 
     def finished(self) -> ir.Model:
         """The model, without the float weights that it no longer uses."""
@@ -56,6 +69,10 @@ class QdqWriter:
             store_as_integers(self._editor, self._nodes[name], bits)
         remove_unused(self.model.graph)
         return self.model
+
+    def _tokens_of(self, layer: Layer) -> Tokens | None:
+        """The input of a layer that a Gemm or Conv between quantizers cannot express."""
+        return self._tokens.get(layer.input)
 
     def _adapt(self) -> None:
         """A target's last changes to the graph, whose layers have no weights yet."""
@@ -69,12 +86,17 @@ class QdqWriter:
         value, factors = self._values[name], self._plan.factors.get(original)
         uses, rank = list(value.uses()), len(self._plan.shapes[original])
         integer_readers = {node.name for node in original.consumers() if original in placement.operands(node)}
-        rescaled = (
-            value if comes_as_levels or factors is None else self._times(value, factors, original, rank, "rescaled")
+        read_rescaled = len(integer_readers) == len(original.consumers()) and not value.is_graph_output()
+        is_rescaled = (
+            factors is None or comes_as_levels or (read_rescaled and fold_into_norm(self._editor, value, factors))
         )
+        rescaled = value if is_rescaled or factors is None else self._times(value, factors, original, rank, "rescaled")
         if placement.before_clamp(original) is not original and (clamp := value.producer()) is not None:
             self._settle_clamp(original, clamp)
-        self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
+        if kind := self._plan.run_time_scales.get(original):
+            real, self._tokens[original] = rescaled, Tokens.at_run_time(self._editor, rescaled, name, rank, kind)
+        else:
+            self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
         self._real[original], true = real, value
         if comes_as_levels:
             true = real if factors is None else self._times(real, 1 / factors, original, rank, "restored")
