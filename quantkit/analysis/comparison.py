@@ -12,7 +12,7 @@ from quantkit.analysis.diagnostics.input_range import range_warnings
 from quantkit.analysis.diagnostics.outputs import output_warnings
 from quantkit.analysis.diagnostics.saturation import saturation_warnings
 from quantkit.analysis.layerwise.layers import layer_errors
-from quantkit.analysis.models import NamedModel, check_comparable
+from quantkit.analysis.models import NamedModel, aligned, check_comparable
 from quantkit.analysis.outputs import OutputsJob
 from quantkit.analysis.results import Comparison, LayerError
 from quantkit.analysis.samples import Samples, open_samples
@@ -28,6 +28,7 @@ from quantkit.graph.load import ModelSource, is_quantized, source_files
 from quantkit.graph.normalize import normalize
 from quantkit.graph.record import recorded_target
 from quantkit.graph.session import runnable_ops
+from quantkit.graph.tflite.read import tflite_file
 from quantkit.options.comparison import ComparisonOptions
 from quantkit.options.data import DataOptions
 from quantkit.options.declare import declarations, flag, resolve
@@ -67,7 +68,7 @@ def compare(
     """
     groups = resolve(options, DataOptions, ComparisonOptions, EngineOptions, EvaluationOptions)
     reading, settings, engine, judging = groups
-    reference, candidates = NamedModel.of(float_model, "float model"), _candidates(quantized)
+    reference, candidates = aligned(NamedModel.of(float_model, "float model"), _candidates(quantized))
     runtimes = _runtimes(candidates, settings, engine, options)
     for candidate in candidates:
         check_comparable(reference, candidate)
@@ -101,12 +102,21 @@ def _runtimes(
     """Unless the user chooses, each file runs in the arithmetic of the target that it was made for."""
     if given.get("threads") is not None:
         raise OptionError("A comparison has no --threads: it uses all cores, and times each model on one.")
-    targets = (TARGETS.get(recorded_target(candidate.model) or "", Target) for candidate in candidates)
-    in_engine = [(settings.runtime or target.runtime) == "engine" for target in targets]
+    runtimes = [_runtime(candidate, settings.runtime, engine) for candidate in candidates]
     for name in declarations(EngineOptions):
-        if given.get(name) is not None and not any(in_engine):
+        if given.get(name) is not None and not any(runtime.engine for runtime in runtimes):
             raise OptionError(f"{flag(name)} is an option of the engine. Add --runtime engine, or leave it out.")
-    return [Runtime(engine if chosen else None) for chosen in in_engine]
+    return runtimes
+
+
+def _runtime(candidate: NamedModel, chosen: str | None, engine: EngineOptions) -> Runtime:
+    file = tflite_file(candidate.model)
+    if chosen == "litert" and file is None:
+        raise OptionError(f"LiteRT runs only .tflite files, and {candidate.name} is none. Leave out --runtime.")
+    if file and chosen in (None, "litert"):
+        return Runtime(tflite=file)
+    target = TARGETS.get(recorded_target(candidate.model) or "", Target)
+    return Runtime(engine if (chosen or target.runtime) == "engine" else None)
 
 
 def _candidates(quantized: Any) -> list[NamedModel]:
@@ -143,11 +153,11 @@ class _Study:
 
     def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
         speed = measure_speed(self.runnable, candidate.model, runtime, self.samples.few[0].feed)
-        layers, layer_samples, note = self._layers(candidate.model, runtime)
+        layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
         return Comparison(
             model=candidate.name,
             float_model=self.reference.name,
-            runtime="engine" if runtime.engine else "onnxruntime",
+            runtime=runtime.name,
             samples=evaluation.samples,
             grade=evaluation.grade,
             metric=evaluation.metric,
@@ -185,6 +195,6 @@ class _Study:
             return [f"{candidate.name} has no quantized tensors or weights."]
         scorer, few = self.samples.scorer, self.samples.few
         warnings = range_warnings(candidate.model, [batch.feed for batch in few])
-        if runtime.engine is None:
+        if runtime.name == "onnxruntime":
             warnings += saturation_warnings(scorer, self.runnable, candidate.model, few[:_CHECKED_SAMPLES])
         return warnings

@@ -7,8 +7,11 @@ import onnx_ir as ir
 
 from quantkit.errors import ModelError, suggestion
 from quantkit.graph.edit import all_graphs, name_of
+from quantkit.graph.fixing import set_input_shapes
 from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
 from quantkit.graph.save import fits_one_file, to_proto
+from quantkit.graph.tflite.ends import with_ends_of
+from quantkit.graph.tflite.read import tflite_file, to_model
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,21 @@ class NamedModel:
             return int(to_proto(self.model).ByteSize())
         tensors = (value.const_value for graph in all_graphs(self.model.graph) for value in graph.initializers.values())
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def aligned(reference: NamedModel, candidates: list[NamedModel]) -> tuple[NamedModel, list[NamedModel]]:
+    """Each .tflite file takes the float model's names, types and layouts, and the float model takes its sizes."""
+    if tflite_file(reference.model):
+        raise ModelError(f"{reference.name} is a .tflite file. Give the float ONNX model first.")
+    models = []
+    for candidate in candidates:
+        if file := tflite_file(candidate.model):
+            file, sources = with_ends_of(file, reference.model), candidate.model.graph.meta
+            set_input_shapes(reference.model, {name: end.shape for name, end in file.inputs.items()})
+            candidate = NamedModel(candidate.name, to_model(file))
+            candidate.model.graph.meta.update({**sources, **candidate.model.graph.meta})
+        models.append(candidate)
+    return reference, models
 
 
 def numeric_outputs(model: ir.Model) -> list[str]:

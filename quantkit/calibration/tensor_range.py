@@ -39,11 +39,15 @@ class TensorRange:
 
     def of_group(self, group: int, groups: int) -> "TensorRange":
         """The entry of one of so many equal groups of the channels."""
-        shape = (self.shape[0], self.shape[1] // groups, *self.shape[2:])
+        return self.of_channels(np.split(np.arange(self.shape[1]), groups)[group])
+
+    def of_channels(self, channels: Array) -> "TensorRange":
+        """The entry of a tensor that holds these channels."""
+        shape = (self.shape[0], len(channels), *self.shape[2:])
         if self.channel_low is None:
             return TensorRange(self.low, self.high, shape)
         figures = np.array([self.channel_low, self.channel_high, self.channel_mean, self.channel_variance])
-        low, high, *moments = np.split(figures, groups, axis=1)[group]
+        low, high, *moments = figures[:, channels]
         ends = max(self.low, float(low.min())), min(self.high, float(high.max()))
         return TensorRange(*ends, shape, low, high, *moments)
 

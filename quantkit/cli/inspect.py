@@ -10,7 +10,6 @@ import typer
 
 from quantkit.cli.binding import with_options
 from quantkit.cli.console import plain, say, say_json
-from quantkit.errors import OptionError
 from quantkit.options.declare import resolve
 from quantkit.options.engine import EngineOptions
 
@@ -25,18 +24,19 @@ _SHAPE_HELP = "An input's shape, such as 1,3,480,640. Free sizes are otherwise 1
 
 @with_options(EngineOptions)
 def inspect(
-    model: Annotated[Path, typer.Argument(help="Any ONNX model.")],
+    model: Annotated[Path, typer.Argument(help="Any ONNX model, or a .tflite file.")],
     shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help=_SHAPE_HELP)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON, with every channel's values.")] = False,
     **options: Any,
 ) -> None:
     """Show how the engine runs each layer, which nodes Arm Compute Library accepts, and what runs in float."""
     from quantkit.engine.engine import Engine
+    from quantkit.graph.fixing import named_shapes
 
     (engine_options,) = resolve(options, EngineOptions)
     engine = Engine(model, **vars(engine_options))
     names = [info.name for info in engine.get_inputs()]
-    found = engine.inspect(dict(_named_shape(text, names) for text in shape or ()))
+    found = engine.inspect(named_shapes(shape or (), names))
     if as_json:
         say_json(found.as_dict())
         return
@@ -46,16 +46,6 @@ def inspect(
     _say_refusals(found)
     _say_widths(found)
     _say_summary(found)
-
-
-def _named_shape(text: str, names: Sequence[str]) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition("=")
-    if not name and len(names) != 1:
-        raise OptionError(f"The model has the inputs {list(names)}. Name one, as in --shape NAME={text}.")
-    try:
-        return name or names[0], [int(size) for size in sizes.strip("[]() ").replace("x", ",").split(",")]
-    except ValueError:
-        raise OptionError(f"--shape takes whole numbers, such as 1,3,224,224, not {sizes!r}.") from None
 
 
 def _line(text: str, indent: int = 0) -> None:

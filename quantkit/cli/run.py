@@ -23,7 +23,7 @@ _BATCHES_CHECKED = 8
 
 @with_options(EngineOptions, DataOptions, without=LABEL_OPTIONS)
 def run(
-    model: Annotated[Path, typer.Argument(help="Any ONNX model.")],
+    model: Annotated[Path, typer.Argument(help="Any ONNX model, or a .tflite file.")],
     data: Annotated[Path, typer.Option(help=DATA_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     **options: Any,

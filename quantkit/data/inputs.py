@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.errors import DataError, ModelError
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Affine, Array
 
 Feed = dict[str, Array]
 Shape = tuple[int | None, ...]
@@ -23,7 +23,8 @@ class InputSpec:
     """One input of a model. A size of None is free, and a shape of None leaves the rank free too.
 
     An input that is not `batched` takes one bare image. Axis 0 of `shape` is then ours, and the feed goes without it.
-    A recurrent state or a sequence has its batch on axis 1, and is never cut along axis 0.
+    A recurrent state or a sequence has its batch on axis 1, and is never cut along axis 0. An input that takes
+    `levels` has real values quantized for it.
     """
 
     name: str
@@ -31,6 +32,7 @@ class InputSpec:
     shape: Shape | None
     batched: bool = True
     batch_axis: int = 0
+    levels: Affine | None = None
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -74,6 +76,8 @@ def check_size(shape: Sequence[int], origin: str) -> None:
 def as_input(array: Array, spec: InputSpec, sample: str) -> Array:
     """A contiguous copy in the input's type. Refuses values that the type cannot hold."""
     where = f"Sample {sample}, input {spec.name!r}"
+    if spec.levels and array.dtype.kind == "f":
+        array = spec.levels.quantize(as_input(array, InputSpec(spec.name, np.dtype(np.float32), spec.shape), sample))
     with np.errstate(all="ignore"):
         converted = np.array(array, spec.dtype, order="C")
     if converted.dtype.kind in "biu":

@@ -123,7 +123,7 @@ def _normalization(
     spec: InputSpec, options: DataOptions, preset: DataOptions, color: Color
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and the deviation in 0..255 units."""
-    takes_pixels = np.dtype(spec.dtype) == np.uint8
+    takes_pixels = np.dtype(spec.dtype) == np.uint8 and spec.levels is None
     if not (takes_pixels or options.preset or options.mean or options.std or options.pixel_max):
         raise OptionError(f"State how pixels become the {spec}, as the model was trained:\n{_HOW_TO_STATE}")
     _check_units(options)

@@ -1,4 +1,4 @@
-"""The two things that can run a quantized model, behind one interface."""
+"""The things that can run a quantized model, behind one interface."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +9,8 @@ import onnx_ir as ir
 from quantkit.data.dataset import Feed
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import EXACT_KERNELS, Session
+from quantkit.graph.tflite.interpreter import Interpreter
+from quantkit.graph.tflite.read import TfliteFile
 from quantkit.graph.work import integer_share
 from quantkit.numerics.affine import Array
 from quantkit.options.engine import EngineOptions
@@ -28,11 +30,23 @@ class Runner:
 class Runtime:
     """quantkit's engine with these options, or without any, ONNX Runtime with its default ones.
 
-    With `exact`, ONNX Runtime uses kernels that cannot saturate, and so computes the same on every CPU.
+    With `exact`, ONNX Runtime uses kernels that cannot saturate, and so computes the same on every CPU. With `tflite`,
+    LiteRT runs that file in the place of the model that was read from it.
     """
 
     engine: EngineOptions | None = None
     exact: bool = False
+    tflite: TfliteFile | None = None
+
+    @property
+    def name(self) -> str:
+        """As --runtime takes it."""
+        return "litert" if self.tflite else "engine" if self.engine else "onnxruntime"
+
+    @property
+    def for_pieces(self) -> "Runtime":
+        """What runs parts of the model. LiteRT cannot, but it rounds as ONNX does."""
+        return Runtime(EngineOptions(rounding="onnx")) if self.tflite else self
 
     @property
     def on_gpu(self) -> bool:
@@ -41,6 +55,9 @@ class Runtime:
 
     def open(self, model: ir.Model, arena: bool = True, threads: int = 1) -> Runner:
         """Get a loaded model ready to run. Without `arena`, ONNX Runtime is slower, but frees its memory."""
+        if self.tflite:
+            interpreter = Interpreter(self.tflite, threads)
+            return Runner(interpreter.run, interpreter.integer_share)
         if self.engine is None:
             session = Session(
                 model, None, threads, config=EXACT_KERNELS if self.exact else None, whole=True, arena=arena

@@ -19,6 +19,7 @@ from quantkit.graph.patterns import integers
 from quantkit.graph.qdq import is_qdq, qoperator_of
 from quantkit.graph.read import from_proto, read_file
 from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.tflite.read import TfliteFile, is_tflite, tflite_file, to_model
 from quantkit.graph.weights import read_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -43,7 +44,9 @@ def load(source: ModelSource) -> ir.Model:
         model = from_proto(source)
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model = from_proto(read_file(path))
+        model = (
+            to_model(TfliteFile.of(path.read_bytes(), str(path))) if is_tflite(path) else from_proto(read_file(path))
+        )
     else:
         raise ModelError(f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
     _inline_functions(model)
@@ -128,7 +131,7 @@ def source_files(model: ir.Model) -> list[Path]:
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
     """The inputs that a sample must feed, with None for each free size."""
-    specs = []
+    specs, file = [], tflite_file(model)
     for value in model.graph.inputs:
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"Input {value.name!r} is not a tensor. Export the model with tensors as inputs.")
@@ -136,7 +139,8 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
         if shape is not None and len(shape) == 3 and shape[0] != 1 and _gains_batch_axis(value):
             specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), (1, *shape), batched=False))
         else:
-            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape, batch_axis=_batch_axis(value)))
+            levels = file.inputs[name_of(value)].levels if file else None
+            specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape, True, _batch_axis(value), levels))
     return specs
 
 

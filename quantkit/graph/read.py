@@ -26,7 +26,6 @@ _OTHER_FORMATS = {
         for v in (2, 4, 5)
     },
     (0, b"\x89HDF"): f"an HDF5 file, such as a Keras model, not an ONNX model. {_EXPORT}",
-    (4, b"TFL3"): f"a TensorFlow Lite model, not an ONNX model. {_EXPORT}",
     (4, b"ORTM"): "in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.",
     (0, b"<"): "a web page, not an ONNX model. Download the raw file.",
 }

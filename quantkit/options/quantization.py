@@ -7,6 +7,7 @@ from quantkit.errors import OptionError
 from quantkit.options.declare import option
 
 Effort = Literal["fast", "default", "max"]
+IoType = Literal["float32", "int8", "uint8"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class QuantizationOptions:
     symmetric_weights: bool = option(True, "Centre weights on zero. Asymmetric weights have one scale for each layer.")
     symmetric_activations: bool = option(False, "Centre activation ranges on zero.")
     activations: Literal["uint8", "int8"] | None = option(None, "The type of activations. The target's unless given.")
+    io_type: IoType = option("float32", "The type of a .tflite file's inputs and outputs.")
+    shape: tuple[str, ...] = option(
+        (),
+        "Fix an input's shape, such as 1,3,480,640. A .tflite file otherwise takes the samples'.",
+        metavar="[NAME=]N,...",
+    )
     exclude: tuple[str, ...] = option((), "Leave the node of this name in float. May be repeated.", metavar="NODE")
     exclude_ops: tuple[str, ...] = option((), "Leave all nodes of this type in float. May be repeated.", metavar="OP")
     min_sqnr: float | None = option(

@@ -9,10 +9,19 @@ import onnx_ir as ir
 from quantkit.graph.activations import Activation, clamp_bounds, variables
 from quantkit.graph.edit import attribute, constant, dims, is_op, private_producer, required_input
 from quantkit.graph.patterns import per_channel, with_constant
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Affine, Array, LevelType, level_range
 
 # x * Sigmoid(slope * x + offset) is SiLU itself, and is within 0.021 of GELU and 0.032 of Mish.
 _SIGMOID_GATES = {"SiLU": (1.0, 0.0), "Gelu": (1.702, 0.0), "Mish": (1.26, 0.57)}
+
+
+def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
+    """The only output quantizer with which integer runtimes take a Sigmoid, Softmax or Tanh."""
+    low, high = level_range(dtype)
+    count = high - low + 1
+    if is_op(node, "Tanh"):
+        return Affine(2 / count, low + count // 2, dtype)
+    return Affine(1 / count, low, dtype) if is_op(node, "Sigmoid", "Softmax") else None
 
 
 class Form(Enum):
@@ -54,6 +63,12 @@ class IntegerActivation:
         if self.form is Form.PLAIN:
             return [self.input, self.output]
         return [] if self.bounds in (None, (0, np.inf)) else [self.output]
+
+    def gate_affine(self, dtype: LevelType) -> Affine | None:
+        """The quantizer of the gate, if the form has one."""
+        low, high = level_range(dtype)
+        steps = {Form.HARD_GATE: high - low, Form.SIGMOID_GATE: high - low + 1}.get(self.form)
+        return Affine(float(np.float32(1 / steps)), low, dtype) if steps else None
 
 
 def hard_swish(activation: Activation) -> IntegerActivation:

@@ -6,23 +6,13 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import is_op
 from quantkit.graph.layers import Layer
-from quantkit.numerics.affine import Affine, Array, LevelType, level_range
+from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement
 from quantkit.plan.weights import Encoding
 
 RunTimeScale = Literal["call", "token"]
-
-
-def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
-    """The only output quantizer with which integer runtimes take a Sigmoid, Softmax or Tanh."""
-    low, high = level_range(dtype)
-    count = high - low + 1
-    if is_op(node, "Tanh"):
-        return Affine(2 / count, low + count // 2, dtype)
-    return Affine(1 / count, low, dtype) if is_op(node, "Sigmoid", "Softmax") else None
 
 
 @dataclass(frozen=True)
@@ -35,15 +25,19 @@ class Plan:
     factors: dict[ir.Value, Array] = field(default_factory=dict)
     shapes: dict[ir.Value, tuple[int, ...]] = field(default_factory=dict)
     activations: dict[ir.Value, IntegerActivation] = field(default_factory=dict)
-    # Whether the Convs of those activations may have a scale for each channel.
+    # Whether the Convs of those activations may have a scale for each channel, and their gates a zero point.
     per_channel: bool = True
+    symmetric: bool = False
     # The tensors whose scale is computed at run time. Their entries in `affines` are not used.
     run_time_scales: dict[ir.Value, RunTimeScale] = field(default_factory=dict)
     # By name, the layers that compute in float but store their weights in so many bits.
     stored_bits: dict[str, int] = field(default_factory=dict)
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
     tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
+    channel_noise: dict[ir.Value, Array] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)
+    # By layer name: what is added to each output channel before it is rounded, in steps.
+    dither: dict[str, Array] = field(default_factory=dict)
 
     @property
     def noise(self) -> float:

@@ -29,6 +29,7 @@ class Opened:
     normalized: ir.Model
     scorer: Scorer
     batches: Iterable[Batch]
+    first: Batch
 
 
 def open_samples(
@@ -61,4 +62,5 @@ def open_samples(
     if wants_labels or too_many:
         reading = replace(reading, samples=most) if too_many else reading
         batches = dataset = open_dataset(data, specs, reading, scorer.classes if wants_labels else None)
-    return Opened(normalized, scorer, list(batches) if options.has_budget and dataset.count is None else batches)
+    batches = list(batches) if options.has_budget and dataset.count is None else batches
+    return Opened(normalized, scorer, batches, first)

@@ -19,6 +19,7 @@ from quantkit.quantization.activation_forms import activation_forms, without_dep
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.equalization.channels import Channels, trace_channels, upper_bound
 from quantkit.quantization.equalization.factors import equalize, filling_factors
+from quantkit.quantization.equalization.gates import gate_factors, stretched
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
 from quantkit.quantization.equalization.signs import turned, upright_signs
 from quantkit.quantization.ranges.clipping import Seen, clipping_ranges
@@ -70,8 +71,10 @@ class Planner:
             channels = without_depthwise_factors(channels, forms.values())
         if not self.effort.equalizing_rounds:
             channels = channels.without(channels.families)
+        stretches_gates = self.target.all_integer and self._per_channel and self.effort.equalizing_rounds
+        gated = gate_factors(placement, ranges, channels.factor_numbers) if stretches_gates else {}
 
-        rounded = {value: own for value, own in ranges.items() if placement.rounds(value)}
+        rounded = {v: stretched(own, gated.get(v, 1)) for v, own in ranges.items() if placement.rounds(v)}
         signs = upright_signs(channels, rounded, placement)
         rounded = turned(rounded, channels, signs)
         steps = np.array([steps_of(self._dtype(grid[0])) for grid in channels.grids])
@@ -87,6 +90,7 @@ class Planner:
             value: (signs * factors)[numbers] for value, numbers in channels.factor_numbers.items() if numbers.any()
         }
         ceilings = {value: bound * rescaled[value].min() for value, bound in bounds.items() if value in rescaled}
+        rescaled |= {value: own * rescaled.get(value, 1) for value, own in gated.items()}
         return replace(
             plan,
             affines=self._affines(placement, channels, activations.ends(factors), ceilings),
@@ -94,7 +98,9 @@ class Planner:
             shapes=shapes,
             activations=forms,
             per_channel=self._per_channel,
+            symmetric=self.options.symmetric_activations,
             tensor_noise=activations.by_tensor(factors),
+            channel_noise=activations.by_tensor_and_channel(factors),
             weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
         )
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -17,12 +18,14 @@ from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.tasks.means import MetricFunction
-from quantkit.files import PathLike, check_kind, check_output
+from quantkit.files import PathLike, atomic_write, check_kind, check_output
 from quantkit.graph.edit import describe, is_op, name_of
+from quantkit.graph.fixing import named_shapes, set_input_shapes
 from quantkit.graph.load import ModelSource, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
 from quantkit.graph.record import TARGET_KEY
 from quantkit.graph.save import save, to_proto
+from quantkit.graph.tflite.read import tflite_file
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.graph.upgrade import upgrade
 from quantkit.options.calibration import CalibrationOptions
@@ -41,11 +44,12 @@ from quantkit.quantization.placement.exclusion import excluded_nodes
 from quantkit.quantization.placement.fragile import unseen_layers
 from quantkit.quantization.placement.place import place
 from quantkit.quantization.quantizer import Quantizer
+from quantkit.quantization.shapes import input_shapes
 from quantkit.quantization.summary import Summary, summarize
 from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.layer_targets import TargetSampler
 from quantkit.targets.registry import choose_target
-from quantkit.targets.target import Target
+from quantkit.targets.target import ForeignFile, Target
 
 _INT4_OPSET = 21
 
@@ -57,15 +61,22 @@ class Quantized:
     summary: Summary
     _model: ir.Model = field(repr=False)
     _sources: list[str | os.PathLike[str]] = field(repr=False)
+    _file: ForeignFile | None = field(default=None, repr=False)
 
     @property
     def model(self) -> onnx.ModelProto:
-        """The model as `save` writes it."""
+        """The model as `save` writes it, or as it was before it became a .tflite file."""
         return to_proto(self._model)
 
     def save(self, path: PathLike) -> None:
         """Write the model atomically, and never over a file that it was made from."""
-        save(self._model, path, self._sources)
+        if self._file is None and Path(path).suffix.lower() == ".tflite":
+            raise OptionError(f"A model is quantized for its format. Give {path} to `quantize` as its output.")
+        if self._file is None:
+            return save(self._model, path, self._sources)
+        check_kind(path, self._file.suffix)
+        with atomic_write(path, inputs=self._sources) as file:
+            file.write(self._file.contents)
 
 
 def quantize(
@@ -85,21 +96,24 @@ def quantize(
     """
     groups = DataOptions, CalibrationOptions, QuantizationOptions, EvaluationOptions
     reading, ranging, chosen, judging = resolve(options, *groups)
-    target, effort = choose_target(chosen), EFFORTS[chosen.effort]
+    target, effort = choose_target(chosen, output, options.get("target") is not None), EFFORTS[chosen.effort]
     if not isinstance(calibration, CalibrationTable | str | os.PathLike | None):
         raise OptionError("calibration= takes a table or its path. Give samples as data=.")
     _check_sources(data is not None, calibration is not None, chosen, options)
     loaded = load(model)
+    if tflite_file(loaded):
+        raise ModelError("A .tflite file cannot be quantized. Give the float ONNX model.")
     if is_quantized(loaded):
         raise ModelError("The model is already quantized. Quantize the float model that it was made from.")
     given = [*source_files(loaded), data, calibration, options.get("recipe"), reading.labels, reading.class_names]
     sources = [source for source in given if isinstance(source, str | os.PathLike)]
     if output is not None:
         check_output(output, sources)
-        check_kind(output, ".onnx")
+        check_kind(output, target.suffix)
     table = CalibrationTable.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
     if table is not None:
         table.check(loaded)
+    set_input_shapes(loaded, named_shapes(chosen.shape, list(map(name_of, loaded.graph.inputs))))
     opened = open_samples(loaded, data, reading, chosen, judging, metric) if data is not None else None
 
     normal = opened.normalized if opened else normalize(loaded)
@@ -107,7 +121,10 @@ def quantize(
     if chosen.weight_bits == 4:
         upgrade(normal, _INT4_OPSET)
     excluded = excluded_nodes(loaded, normal, chosen, target)
+    target.rewrite(normal, excluded)
     placement = place(normal.graph, target, excluded)
+    shapes = input_shapes(normal, opened.first if opened else None, table)
+    target.check_model(normal, placement, shapes)
     sampler = TargetSampler(placement.layers, effort.rows) if effort.fits else None
     survey = Survey(effort.samples, opened.scorer.parts if opened else (), sampler)
     if opened:
@@ -134,10 +151,12 @@ def quantize(
             normal, excluded, target, chosen, effort, table, survey, checker, pool, progress or _unreported
         )
         _check_has_layers(quantizer.plan({}))
+        quantizer = quantizer if target.floats_layers_unasked else quantizer.with_copies()
         candidate = (
             meet_budget(quantizer, opened.batches) if opened and chosen.has_budget else unbroken_default(quantizer)
         )
-    result = Quantized(summarize(loaded, quantizer, candidate), candidate.model, sources)
+    file = target.file(candidate.model, shapes)
+    result = Quantized(summarize(loaded, quantizer, candidate, file), candidate.model, sources, file)
     if output is not None:
         result.save(output)
     return result

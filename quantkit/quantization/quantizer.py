@@ -20,6 +20,7 @@ from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
 from quantkit.quantization.checks.checker import Check, Checker
 from quantkit.quantization.effort import Effort
+from quantkit.quantization.mixed_precision.copies import Copied, with_copies
 from quantkit.quantization.mixed_precision.fallback import worth_leaving_in_float
 from quantkit.quantization.mixed_precision.stored_bits import stored_bits
 from quantkit.quantization.mixed_precision.wide_tensors import Group, Widths
@@ -58,6 +59,8 @@ class Quantizer:
     checker: Checker | None
     pool: Executor
     progress: Progress
+    # Given where `model` is the one with copied channels.
+    copied: Copied | None = None
 
     def __post_init__(self) -> None:
         self.placement, samples = self.place({}), self.survey.samples
@@ -82,6 +85,7 @@ class Quantizer:
     def plan(self, in_float: Mapping[str, str]) -> Plan:
         """The plan with these further nodes left in float."""
         plan = self._planner.plan(self.place(in_float)) if in_float else self._first_plan
+        plan = replace(plan, dither=self.copied.dither) if self.copied else plan
         if not self.target.folds_weights:
             return plan
         graph, noise = self.model.graph, {layer.name: own for layer, own in self._first_plan.weight_noise.items()}
@@ -97,13 +101,22 @@ class Quantizer:
     def _first_plan(self) -> Plan:
         return self._planner.plan(self.placement)
 
+    def with_copies(self) -> "Quantizer":
+        """A quantizer of the same function, whose noisiest channels are computed several times if that pays."""
+        sensitivities = self._planner.sensitivities
+        if not (self.effort.float_share and sensitivities and self.table):
+            return self
+        copied = with_copies(self.model, self._first_plan, self.table, sensitivities, self.work)
+        return replace(self, model=copied.model, table=copied.table, copied=copied) if copied else self
+
     def default_plan(self) -> Plan:
         """The plan that is all 8-bit, but for a few layers or tensors that would do most of the harm."""
         plan = rated = self.plan({})
         if self.target.wide_activations:
             share = 0 if self.options.activations else self.effort.wide_share
             return self.widened_plan(Widths(plan).worth_widening(share))
-        if not (self.effort.float_share and self._planner.sensitivities and plan.affines):
+        share = self.effort.float_share * self.target.floats_layers_unasked
+        if not (share and self._planner.sensitivities and plan.affines):
             return plan
 
         def place_rated(in_float: Mapping[str, str]) -> Placement:
@@ -133,6 +146,8 @@ class Quantizer:
         return Candidate(model, plan, self.checker.check(model, plan))
 
     def _sensitivities(self, watch: Watch | None) -> Sensitivities:
+        if self.copied:
+            return self.copied.sensitivities
         if self.table is None or not self.effort.probes or not (self.placement.tensors or self.options.has_budget):
             return {}
         # Where few samples are borderline, only those show what matters, so a small model is probed on more.

@@ -3,10 +3,17 @@
 import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
-from quantkit.data.dataset import Feed
+from quantkit.data.dataset import Batch, Feed
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.graph.work import measure_shapes
+
+
+def input_shapes(model: ir.Model, first: Batch | None, table: CalibrationTable | None) -> dict[str, tuple[int, ...]]:
+    """The shapes of the inputs in the first batch, or else as far as the model or a table states them."""
+    if first is not None:
+        return {name: array.shape for name, array in first.feed.items()}
+    return {name_of(value): shape for value in model.graph.inputs if (shape := _stated_shape(value, table)) is not None}
 
 
 def layer_shapes(

@@ -16,6 +16,7 @@ from quantkit.quantization.checks.checker import Check, runtime_of
 from quantkit.quantization.quantizer import Candidate, Quantizer
 from quantkit.quantization.samples import FEWEST_TO_JUDGE
 from quantkit.quantization.sensitivity.measure import stand_in_feeds
+from quantkit.targets.target import ForeignFile
 
 _NAMES_SHOWN = 5
 _TIMED_SECONDS = 0.1
@@ -68,16 +69,18 @@ class Summary:
         return "\n".join(f"{label:10}{text}" for label, text in (*lines, *(("Note", note) for note in self.notes)))
 
 
-def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate) -> Summary:
+def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, file: ForeignFile | None) -> Summary:
     """The summary of a finished model."""
     options, check, reasons = quantizer.options, candidate.check, candidate.plan.placement.float_reasons
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
     summary = Summary(
-        target=f"int{options.weight_bits} weights, float activations" if options.weights_only else options.target,
+        target=f"int{options.weight_bits} weights, float activations"
+        if options.weights_only
+        else quantizer.target.name,
         float_bytes=saved_bytes(original),
-        quantized_bytes=saved_bytes(candidate.model),
+        quantized_bytes=len(file.contents) if file else saved_bytes(candidate.model),
         float_nodes=tuple(node for node in nodes if node.has_weights or not options.weights_only),
-        notes=candidate.notes,
+        notes=candidate.notes + (file.notes if file else ()),
     )
     if check is None or quantizer.checker is None:
         texts = {"Error": "not measured; `quantkit compare` measures it on samples"}

@@ -47,3 +47,6 @@ DB_FOR_ALL_WIDE = 10.0
 STORED_NOISE = 0.02
 # A float layer costs conversions on both sides, however little it multiplies.
 LEAST_WORK = 0.005
+# Where no layer may stay float, a block of copied channels must remove this many times its share of the time in noise,
+# and this much at least.
+NOISE_FOR_COPIES, WORTH_COPIES = 0.75, 0.03

@@ -6,13 +6,13 @@ from typing import ClassVar, Literal, NamedTuple
 import onnx_ir as ir
 
 from quantkit.graph.activations import Activation
+from quantkit.graph.fixing import Shapes
 from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Affine, LevelType
 from quantkit.options.comparison import Runtime
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.plan.activations import IntegerActivation, integer_activation
+from quantkit.plan.activations import IntegerActivation, integer_activation, pinned_affine
 from quantkit.plan.placement import Placement
-from quantkit.plan.plan import pinned_affine
 from quantkit.plan.weights import INT8, Encoding, WeightLevels
 from quantkit.targets.qdq.writer import QdqWriter
 
@@ -25,12 +25,23 @@ class ChannelGroup(NamedTuple):
     groups: int
 
 
+class ForeignFile(NamedTuple):
+    """A model in another format than ONNX, and what its user should know."""
+
+    suffix: str
+    contents: bytes
+    notes: tuple[str, ...]
+
+
 class Target:
     """The defaults are those of a runtime that takes int8 everywhere. A subclass states where its own differs."""
 
     name: ClassVar[str]
     runtime: ClassVar[Runtime] = "onnxruntime"
     writer: ClassVar[type[QdqWriter]] = QdqWriter
+    suffix: ClassVar[str] = ".onnx"
+    # Whether the few layers that would do most of the harm stay float. If not, their channels get copies.
+    floats_layers_unasked: ClassVar[bool] = True
     # None leaves activations in float.
     activations: ClassVar[LevelType | None] = "int8"
     # What the tensors that need more precision get. Without it, their layers stay float.
@@ -55,6 +66,13 @@ class Target:
 
     def check(self, options: QuantizationOptions) -> None:
         """Raise an OptionError for options that the runtime cannot honour."""
+
+    def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
+        """Raise a ModelError if the float model, with inputs of these shapes, could not be written."""
+
+    def file(self, model: ir.Model, shapes: Shapes) -> ForeignFile | None:
+        """The file for a quantized model, unless that is the model itself."""
+        return None
 
     def refusal(self, node: ir.Node) -> str | None:
         """Why a layer has to stay float, if it does."""
@@ -93,6 +111,9 @@ class Target:
         shared = layer.output_axis == 1 and layer.groups > 1
         per_channel = options.symmetric_weights and options.per_channel is not False and not shared
         return Encoding(INT8, per_channel, options.symmetric_weights)
+
+    def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
+        """Rewrite the float model before it is calibrated, in place. No new tensor may need a range."""
 
     def prepare(self, model: ir.Model, excluded: Collection[str]) -> dict[str, ChannelGroup]:
         """Rewrite the calibrated float model, in place, into ops that the runtime has. Returns the new tensors."""

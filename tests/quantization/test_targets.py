@@ -55,7 +55,7 @@ def assert_cannot_saturate(proto):
 def assert_acl_accepts(model, proto):
     engine, samples = quantkit.Engine(proto, threads=1), images(8)
     found = engine.inspect()
-    assert {layer.acl_refusal for layer in found.layers} <= {None, "a fully connected layer has no float32 output"}
+    assert [(node.name, node.acl_refusal) for node in found.nodes if not node.acl_accepts] == []
     assert not [node.name for node in found.float_nodes if node.op_type in ("Conv", "Gemm", "MatMul")]
     assert all(levels.dtype == np.int8 and levels.min() >= -127 for levels, *_ in stored(proto, 1).values())
     assert sqnr_db(outputs_of(model, samples), engine.run(None, {"x": np.concatenate(samples)})) > 30

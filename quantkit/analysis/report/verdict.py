@@ -9,7 +9,7 @@ from quantkit.analysis.results import EXACT_DB, Comparison, LayerError
 from quantkit.evaluation.results import Accuracy, Grade
 from quantkit.evaluation.tasks.base import counted
 
-RUNTIME_NAMES = {"onnxruntime": "ONNX Runtime", "engine": "quantkit's engine"}
+RUNTIME_NAMES = {"onnxruntime": "ONNX Runtime", "engine": "quantkit's engine", "litert": "LiteRT"}
 
 _HEADLINES: dict[Grade, str] = {
     "close": "Close to the float model",

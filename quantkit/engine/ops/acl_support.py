@@ -81,7 +81,8 @@ def _layer_refusal(layer: Convolution) -> str | None:
     weights, to_float = layer.weights, target == "float32"
     int32_bias = layer.bias is not None and layer.bias.dtype == "int32"
     refusals = {
-        "it is a transposed convolution": isinstance(layer, ConvTranspose),
+        "a transposed convolution has one group, no dilation and an 8-bit output": isinstance(layer, ConvTranspose)
+        and (layer.groups > 1 or layer.window.dilations != (1, 1) or to_float),
         "a convolution has one group, unless it is depthwise": layer.groups > 1 and layer.kind != "depthwise",
         "the output cannot be int32": target == "int32",
         "per-channel weights must be int8 with zero point 0": (weights.per_channel or weights.zero_point.size > 1)

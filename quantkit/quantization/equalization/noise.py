@@ -65,6 +65,10 @@ class ActivationNoise:
         step = (self.ends(factors).sum(axis=0) / self._steps)[self.grid_numbers] / factors[self.numbers]
         return np.asarray(self._sensitivity * np.square(step) / 12)
 
+    def by_tensor_and_channel(self, factors: Array) -> dict[ir.Value, Array]:
+        """The same, cut by tensor."""
+        return dict(zip(self._values, np.split(self.by_channel(factors), self._tensor_starts[1:]), strict=True))
+
     def by_tensor(self, factors: Array) -> dict[ir.Value, float]:
         """The output noise that each tensor's rounding causes."""
         noise = np.add.reduceat(self.by_channel(factors), self._tensor_starts)

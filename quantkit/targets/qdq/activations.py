@@ -10,8 +10,8 @@ from quantkit.graph.activations import variables
 from quantkit.graph.edit import constant, is_op, name_of
 from quantkit.graph.editor import Editor
 from quantkit.numerics.affine import Affine, Array
-from quantkit.plan.activations import Form, IntegerActivation
-from quantkit.plan.plan import Plan, pinned_affine
+from quantkit.plan.activations import Form, IntegerActivation, pinned_affine
+from quantkit.plan.plan import Plan
 from quantkit.targets.qdq.weight_nodes import depthwise_weights, quantized_constant, round_trip
 
 # A Sigmoid in steps of 1/256 takes its lowest and its highest level beyond these inputs.
@@ -24,6 +24,7 @@ class ActivationWriter:
     def __init__(self, editor: Editor, plan: Plan, step: IntegerActivation, node: ir.Node, x: ir.Value) -> None:
         self._editor, self._plan, self._step, self._node, self._x = editor, plan, step, node, x
         self._name, self._source, self._shape = name_of(step.output), plan.affines[step.input], plan.shapes[step.input]
+        self._gate_affine = step.gate_affine(self._source.dtype) or self._source
 
     def write(self) -> None:
         {Form.LINEAR: self._linear, Form.HARD_GATE: self._hard_gate, Form.SIGMOID_GATE: self._sigmoid_gate}.get(
@@ -35,7 +36,7 @@ class ActivationWriter:
         for index, value in enumerate(node.inputs):
             if value in variables(node):
                 node.replace_input_with(index, self._x)
-            elif is_op(node, "Add", "Mul") and (array := constant(value)) is not None:
+            elif is_op(node, "Add", "Mul", "PRelu") and (array := constant(value)) is not None:
                 name, dtype = f"{self._name}_operand", self._source.dtype
                 node.replace_input_with(index, quantized_constant(self._editor, name, array, dtype))
         # Where the result shares another scale, a second quantizer takes it there.
@@ -60,7 +61,10 @@ class ActivationWriter:
         """The gate's quantizer does the clipping."""
         step, name = self._step, f"{self._name}_gate"
         gate = self._depthwise(name, 1 / (np.float32(1 / step.slope) * self._factors(step.input)), step.offset)
-        self._become("Mul", [self._x, self._settled(gate, Affine.covering(0, 1, self._source.dtype))])
+        affine = self._gate_affine
+        if self._plan.symmetric:
+            gate, affine = self._editor.add("Relu", f"{name}_open", [gate]), Affine.covering(0, 1, affine.dtype, True)
+        self._become("Mul", [self._x, self._settled(gate, affine)])
 
     def _sigmoid_gate(self) -> None:
         step, logit, dtype = self._step, self._x, self._source.dtype
@@ -70,9 +74,7 @@ class ActivationWriter:
             logit = self._depthwise(f"{self._name}_logit", slope, step.offset)
             logit = self._settled(logit, Affine.covering(low.min(), high.max(), dtype))
         gate = self._editor.add("Sigmoid", f"{self._name}_gate", [logit])
-        pinned = pinned_affine(gate.producer(), dtype)
-        assert pinned is not None
-        self._become("Mul", [self._x, round_trip(self._editor, gate, pinned, name_of(gate))[1]])
+        self._become("Mul", [self._x, round_trip(self._editor, gate, self._gate_affine, name_of(gate))[1]])
 
     def _factors(self, value: ir.Value) -> Array:
         return self._plan.factors.get(value, np.ones(self._shape[1], np.float32))

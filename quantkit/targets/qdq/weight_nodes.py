@@ -55,6 +55,12 @@ def pointwise_levels(slope: Array, offset: Array | float, source: Affine, per_ch
     return np.rint(slope / scale).astype(np.int8), scale
 
 
+def averaging_weights(editor: Editor, name: str, shape: tuple[int, ...], weight: float) -> ir.Value:
+    """Filters that have this weight everywhere."""
+    scale = np.array(weight / _GATE_LEVEL, np.float32)
+    return _dequantized(editor, f"{name}_weight", np.full(shape, _GATE_LEVEL, np.int8), scale, 0, 0, None)
+
+
 def quantized_constant(editor: Editor, name: str, array: Array, dtype: LevelType) -> ir.Value:
     """A constant operand, under one scale."""
     affine = Affine.covering(array.min(), array.max(), dtype)

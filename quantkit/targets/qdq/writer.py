@@ -1,5 +1,7 @@
 """Writes a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from quantkit.graph.edit import is_op, name_of, remove_unused, values_by_name
@@ -56,6 +58,9 @@ class QdqWriter:
     def set_weights(self, layer: Layer, weights: QuantizedWeights) -> None:
         """Put a layer's quantized weights and bias in place of its float ones."""
         plan = self._plan
+        result = plan.affines.get(plan.placement.result(layer.output))
+        if layer.name in plan.dither and result and weights.bias is not None:
+            weights = replace(weights, bias=weights.bias + plan.dither[layer.name] * result.scale)
         if layer in self._token_layers:
             self._token_layers[layer].set_weights(plan.encodings[layer], weights)
         else:

@@ -1,0 +1,252 @@
+"""Between a `Network` and the bytes of a .tflite file, through ai-edge-litert's schema."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from quantkit.errors import ModelError, OptionError, QuantkitError
+from quantkit.graph.limits import check_graph_size, check_tensor_size
+from quantkit.graph.tflite.network import Network, Operator, Quantization, Tensor
+
+MAGIC = b"TFL3"
+SIGNATURE = "serving_default"
+_TYPES = ("float32", "float16", "int32", "uint8", "int64", "int8", "int16", "bool")
+_LARGEST_FILE = 2**31 - 2**24
+# Each operator's table of options, and the version that brought its int8 form.
+_OPERATORS = {
+    "ADD": ("Add", 2),
+    "ARG_MAX": ("ArgMax", 2),
+    "AVERAGE_POOL_2D": ("Pool2D", 2),
+    "BATCH_MATMUL": ("BatchMatMul", 2),
+    "CONCATENATION": ("Concatenation", 2),
+    "CONV_2D": ("Conv2D", 3),
+    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3),
+    "DEPTH_TO_SPACE": ("DepthToSpace", 2),
+    "DEQUANTIZE": (None, 2),
+    "DIV": ("Div", 2),
+    "FULLY_CONNECTED": ("FullyConnected", 4),
+    "GATHER": ("Gather", 2),
+    "GELU": ("Gelu", 2),
+    "LEAKY_RELU": ("LeakyRelu", 2),
+    "LOGISTIC": (None, 2),
+    "MAXIMUM": (None, 2),
+    "MAX_POOL_2D": ("Pool2D", 2),
+    "MEAN": ("Reducer", 2),
+    "MINIMUM": (None, 2),
+    "MIRROR_PAD": ("MirrorPad", 2),
+    "MUL": ("Mul", 2),
+    "PAD": (None, 2),
+    "PADV2": (None, 2),
+    "REDUCE_MAX": ("Reducer", 2),
+    "REDUCE_MIN": ("Reducer", 2),
+    "RELU": (None, 2),
+    "RELU6": (None, 2),
+    "RESHAPE": ("Reshape", 1),
+    "RESIZE_BILINEAR": ("ResizeBilinear", 3),
+    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3),
+    "SLICE": (None, 2),
+    "SOFTMAX": ("Softmax", 2),
+    "SPACE_TO_DEPTH": ("SpaceToDepth", 2),
+    "STRIDED_SLICE": ("StridedSlice", 2),
+    "SUB": ("Sub", 2),
+    "SUM": ("Reducer", 2),
+    "TANH": (None, 2),
+    "TRANSPOSE": (None, 2),
+    "TRANSPOSE_CONV": ("TransposeConv", 3),
+}
+
+
+def litert(module: str) -> Any:
+    """A module of ai-edge-litert, which is an extra."""
+    try:
+        return import_module(f"ai_edge_litert.{module}")
+    except ImportError as error:
+        raise OptionError('A .tflite file needs LiteRT. Install it with `pip install "quantkit[litert]"`.') from error
+
+
+@cache
+def _schema() -> Any:
+    return litert("schema_py_generated")
+
+
+def _table(kind: str, **fields: Any) -> Any:
+    table = getattr(_schema(), f"{kind}T")()
+    for name, entry in fields.items():
+        assert hasattr(table, name), f"{kind} has no field {name}"
+        setattr(table, name, entry)
+    return table
+
+
+class _AlignedBuffer:
+    """The schema asks for 16-byte alignment, which microcontrollers need and its Python code leaves out."""
+
+    def __init__(self, contents: bytes) -> None:
+        self._contents = contents
+
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(16, len(self._contents))
+        return _table("Buffer", data=np.frombuffer(self._contents, np.uint8)).Pack(builder)
+
+
+def encode(network: Network) -> bytes:
+    """The file. The same network gives the same bytes."""
+    schema, buffers, codes = _schema(), {b"": 0}, dict[tuple[str, int], int]()
+    used = (tensor for each in network.operators for tensor in (*each.inputs, *each.outputs) if tensor)
+    numbers = {tensor: number for number, tensor in enumerate(dict.fromkeys([*network.inputs.values(), *used]))}
+
+    def buffer(contents: bytes) -> int:
+        return buffers.setdefault(contents, len(buffers))
+
+    def operator(each: Operator) -> Any:
+        options, version = _OPERATORS.get(each.kind, (None, 1))
+        return _table(
+            "Operator",
+            opcodeIndex=codes.setdefault((each.kind, version), len(codes)),
+            inputs=[numbers[tensor] if tensor else -1 for tensor in each.inputs],
+            outputs=[numbers[tensor] for tensor in each.outputs],
+            builtinOptionsType=getattr(schema.BuiltinOptions, f"{options}Options") if options else 0,
+            builtinOptions=_table(f"{options}Options", **each.options) if options else None,
+        )
+
+    graph = _table(
+        "SubGraph",
+        name="main",
+        tensors=[_tensor_table(t, 0 if t.data is None else buffer(t.data.tobytes())) for t in numbers],
+        inputs=[numbers[tensor] for tensor in network.inputs.values()],
+        outputs=[numbers[tensor] for tensor in network.outputs.values()],
+        operators=list(map(operator, network.operators)),
+    )
+    inputs, outputs = (
+        [_table("TensorMap", name=name, tensorIndex=numbers[tensor]) for name, tensor in side.items()]
+        for side in (network.inputs, network.outputs)
+    )
+    metadata = [_table("Metadata", name=key, buffer=buffer(text.encode())) for key, text in network.metadata.items()]
+    if (size := sum(map(len, buffers))) > _LARGEST_FILE:
+        raise ModelError("The weights are over 2 GB, which a .tflite file cannot hold. Write an .onnx file.")
+    model = _table(
+        "Model",
+        version=3,
+        description="quantkit",
+        operatorCodes=[_code_table(kind, version) for kind, version in codes],
+        subgraphs=[graph],
+        buffers=[_AlignedBuffer(contents) if contents else _table("Buffer") for contents in buffers],
+        metadata=metadata,
+        signatureDefs=[_table("SignatureDef", signatureKey=SIGNATURE, inputs=inputs, outputs=outputs)],
+    )
+    builder = schema.flatbuffers.Builder(size + 2**20)
+    builder.Finish(model.Pack(builder), MAGIC)
+    return bytes(builder.Output())
+
+
+def _code_table(kind: str, version: int) -> Any:
+    code = getattr(_schema().BuiltinOperator, kind)
+    return _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=version)
+
+
+def _tensor_table(tensor: Tensor, buffer: int) -> Any:
+    kind, given = getattr(_schema().TensorType, tensor.dtype.upper()), tensor.quantization
+    quantization = given and _table(
+        "QuantizationParameters",
+        scale=given.scale.astype(np.float32),
+        zeroPoint=given.zero_point.astype(np.int64),
+        quantizedDimension=given.axis,
+    )
+    shape = np.array(tensor.shape, np.int32)
+    return _table("Tensor", name=tensor.name, shape=shape, type=kind, buffer=buffer, quantization=quantization)
+
+
+@contextmanager
+def as_damage(name: str) -> Iterator[None]:
+    """Offsets that lead nowhere, and operands that do not fit each other, show as any of these errors."""
+    try:
+        yield
+    except QuantkitError:
+        raise
+    except (struct.error, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{name} is truncated, damaged or no .tflite file. Download or write it again.") from error
+
+
+def decode(contents: bytes, name: str) -> Network:
+    """The main graph of a file that may be damaged. Messages call the file `name`."""
+    with as_damage(name):
+        if contents[4:8] != MAGIC:
+            raise ValueError(contents[4:8])
+        return _decode(_schema().Model.GetRootAs(contents), contents)
+
+
+def _decode(model: Any, contents: bytes) -> Network:
+    schema, graph = _schema(), _items(model, "Subgraphs")[0]
+    names = {code: kind for kind, code in vars(schema.BuiltinOperator).items() if kind.isupper()}
+    kinds = [
+        (code.CustomCode() or b"").decode() or names.get(number, f"number {number}")
+        for code in _items(model, "OperatorCodes")
+        for number in [max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
+    ]
+    buffers = [
+        contents[each.Offset() :][: each.Size()] if each.Offset() > 1 else _vector(each, "Data").data
+        for each in _items(model, "Buffers")
+    ]
+    tensors = dict(enumerate(_tensor(table, buffers) for table in _items(graph, "Tensors")))
+    operators = [
+        Operator(
+            kinds[table.OpcodeIndex()],
+            [None if number == -1 else tensors[number] for number in _vector(table, "Inputs").tolist()],
+            [tensors[number] for number in _vector(table, "Outputs").tolist()],
+            _options(table),
+        )
+        for table in _items(graph, "Operators")
+    ]
+    signatures = [signature for signature in _items(model, "SignatureDefs") if signature.SubgraphIndex() == 0]
+
+    def side(field: str) -> dict[str, Tensor]:
+        keys = {entry.TensorIndex(): entry.Name().decode() for each in signatures[:1] for entry in _items(each, field)}
+        return {keys.get(number, tensors[number].name): tensors[number] for number in _vector(graph, field).tolist()}
+
+    metadata = {}
+    for entry in _items(model, "Metadata"):
+        with suppress(UnicodeDecodeError):  # Other tools keep binary records here.
+            metadata[entry.Name().decode()] = bytes(buffers[entry.Buffer()]).decode()
+    return Network(side("Inputs"), side("Outputs"), operators, metadata)
+
+
+def _items(table: Any, field: str) -> list[Any]:
+    count = getattr(table, f"{field}Length")()
+    if count > len(table._tab.Bytes):
+        raise IndexError(field)
+    check_graph_size(count // 8, 0)  # An operator brings a few tensors and buffers with it.
+    return [getattr(table, field)(index) for index in range(count)]
+
+
+def _vector(table: Any, field: str) -> Any:
+    return np.zeros(0, np.uint8) if getattr(table, f"{field}IsNone")() else getattr(table, f"{field}AsNumpy")()
+
+
+def _options(operator: Any) -> dict[str, Any]:
+    table = operator.BuiltinOptions()
+    options = _schema().BuiltinOptionsCreator(operator.BuiltinOptionsType(), table) if table else None
+    return dict(vars(options)) if options else {}
+
+
+def _tensor(table: Any, buffers: list[Any]) -> Tensor:
+    name, shape = (table.Name() or b"").decode(), tuple(_vector(table, "Shape").tolist())
+    dtype = next((each for each in _TYPES if getattr(_schema().TensorType, each.upper()) == table.Type()), None)
+    if dtype is None or table.Sparsity():
+        raise ModelError(f"Tensor {name!r} is sparse, or of a type that quantkit cannot read. Give an int8 file.")
+    if min(shape, default=0) < 0:
+        raise ValueError(shape)
+    check_tensor_size(name, shape)
+    given, quantization, stored = table.Quantization(), None, buffers[table.Buffer()]
+    if given and given.ScaleLength() and "int" in dtype:
+        scale, zero_point = np.broadcast_arrays(_vector(given, "Scale"), _vector(given, "ZeroPoint"))
+        axis = given.QuantizedDimension() if len(shape) > 1 else 0
+        if not (np.isfinite(scale) & (scale >= 0)).all() or (len(scale) > 1 and len(scale) != shape[axis]):
+            raise ValueError(scale)
+        quantization = Quantization(scale, zero_point, axis)
+    data = np.frombuffer(stored, dtype).reshape(shape) if len(stored) or not math.prod(shape) else None
+    return Tensor(name, shape, dtype, quantization, data)

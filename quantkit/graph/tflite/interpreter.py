@@ -1,0 +1,71 @@
+"""Runs a .tflite file in LiteRT, with its default delegate, XNNPACK."""
+
+import math
+from collections.abc import Mapping
+from threading import local
+from typing import Any
+
+import numpy as np
+
+from quantkit.errors import ModelError
+from quantkit.graph.tflite.flatbuffer import litert
+from quantkit.graph.tflite.network import Operator
+from quantkit.graph.tflite.read import TfliteFile
+from quantkit.numerics.affine import Array
+
+
+class Interpreter:
+    """Takes and gives tensors as the file's ends say. Each thread that calls `run` gets an interpreter of its own."""
+
+    def __init__(self, file: TfliteFile, threads: int = 1) -> None:
+        self._file, self._threads, self._own = file, threads, local()
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        file = self._file
+        try:
+            interpreter, inputs, outputs = self._started()
+            for name, end in file.inputs.items():
+                x = np.moveaxis(feed[name], 1, -1) if end.moved else feed[name]
+                x = end.tensor.affine.quantize(x) if end.real and end.tensor.affine else x
+                interpreter.set_tensor(inputs[end.key], np.ascontiguousarray(x))
+            interpreter.invoke()
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(f"LiteRT cannot run {file.name}: {error} Try --runtime engine.") from error
+        results = {}
+        for name, end in file.outputs.items():
+            y = interpreter.get_tensor(outputs[end.key])
+            y = end.tensor.affine.dequantize(y) if end.real and end.tensor.affine else y
+            results[name] = (np.moveaxis(y, -1, 1) if end.moved else y).reshape(end.shape)
+        return results
+
+    def _started(self) -> tuple[Any, dict[str, int], dict[str, int]]:
+        if not hasattr(self._own, "started"):
+            network = self._file.network
+            interpreter = litert("interpreter").Interpreter(
+                model_content=self._file.contents, num_threads=self._threads
+            )
+            interpreter.allocate_tensors()
+            sides = (
+                (network.inputs, interpreter.get_input_details()),
+                (network.outputs, interpreter.get_output_details()),
+            )
+            places = [{key: own["index"] for key, own in zip(*side, strict=True)} for side in sides]
+            self._own.started = interpreter, places[0], places[1]
+        started: tuple[Any, dict[str, int], dict[str, int]] = self._own.started
+        return started
+
+    def integer_share(self, _: object = None) -> float:
+        """The share of the multiply-adds, from 0 to 1, whose operands are integers."""
+        work = [(_macs(operator), operator.outputs[0].affine) for operator in self._file.network.operators]
+        return sum(macs for macs, affine in work if affine) / max(sum(macs for macs, _ in work), 1)
+
+
+def _macs(operator: Operator) -> int:
+    shapes, result = [tensor.shape if tensor else () for tensor in operator.inputs], operator.outputs[0].shape
+    if operator.kind in ("CONV_2D", "FULLY_CONNECTED"):
+        return math.prod(result) * math.prod(shapes[1][1:])
+    if operator.kind == "DEPTHWISE_CONV_2D":
+        return math.prod(result) * math.prod(shapes[1][:3])
+    if operator.kind == "TRANSPOSE_CONV":
+        return math.prod(shapes[2]) * math.prod(shapes[1][:3])
+    return math.prod(result) * shapes[0][-1] if operator.kind == "BATCH_MATMUL" else 0

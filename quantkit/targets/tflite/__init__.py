@@ -1,0 +1,1 @@
+"""Writes a QDQ model as a .tflite file, and runs such a file in LiteRT."""

@@ -1,0 +1,108 @@
+"""What the rules share while they turn a QDQ graph into operators."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.activations import clamp_bounds, variables
+from quantkit.graph.edit import constant, name_of, producer, sole_consumer
+from quantkit.graph.names import Names
+from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
+from quantkit.graph.tflite.network import CHANNELS_LAST, FUSED_BOUNDS, Quantization, Tensor
+from quantkit.numerics.affine import Affine, Array
+from quantkit.targets.tflite.emitter import Emitter, Held, Shape
+
+
+class NoForm(Exception):
+    """A rule's reason why no builtin operators compute its node."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NoForm(reason)
+
+
+def shape_of(value: ir.Value) -> Shape:
+    if value.shape is None or not value.shape.is_static():
+        raise NoForm("the size of its result depends on the data")
+    return value.shape.numpy()
+
+
+def known(value: ir.Value | None) -> Array:
+    if (array := constant(value)) is None:
+        raise NoForm("a setting of it is computed at run time")
+    return array
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a node's result is clamped and rounded, to become `value`. Without `affine` it is float."""
+
+    value: ir.Value
+    affine: Affine | None = None
+    bounds: tuple[float, float] = FUSED_BOUNDS[0]
+
+
+class Conversion(Emitter):
+    """A quantized tensor, its levels and the real values that they stand for are all held as the same int8 tensor."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(Names.of_tensors(graph))
+        self.held: dict[ir.Value, Held] = {}
+        # For each matrix that a Flatten made: what it was before.
+        self.flattened: dict[Tensor, Held] = {}
+
+    def operand(self, value: ir.Value | None) -> Held:
+        assert value is not None
+        if value in self.held:
+            return self.held[value]
+        if dequantizer := producer(value, "DequantizeLinear"):
+            affine = affine_at(dequantizer, 1, None)
+            require(affine, "its constant has several scales")
+            return Held.plain(self.constant(known(dequantizer.inputs[0]), Quantization.of(affine) if affine else None))
+        return Held.plain(self.constant(known(value)))
+
+    def real(self, x: Held) -> Held:
+        """In float, if it is quantized."""
+        if x.affine and x.tensor.data is not None:
+            return Held(self.constant(x.affine.dequantize(x.tensor.data)), x.order)
+        return Held(self.converted(x.tensor, None), x.order)
+
+    def ending(self, value: ir.Value, operands: Sequence[Held], fuses: bool = False) -> Ending:
+        """An operator is an integer one if its operands and its result are quantized. With `fuses`, it can clamp."""
+        reader, last = sole_consumer(value), value
+        bounds = clamp_bounds(reader) if fuses else None
+        if bounds and reader is not None:
+            last = reader.outputs[0]
+            reader = sole_consumer(last)
+        if reader is not None and is_qdq(reader, "QuantizeLinear") and all(x.affine for x in operands):
+            return Ending(last, quantizer_of(reader), bounds or FUSED_BOUNDS[0])
+        return Ending(last, None, bounds) if bounds in FUSED_BOUNDS and bounds else Ending(value)
+
+    def begin(self, node: ir.Node, fuses: bool = False, integer: bool = True) -> tuple[Held, Ending]:
+        """The only operand of a node, in the type in which the node computes, and its ending."""
+        x = self.operand(variables(node)[0])
+        ending = self.ending(node.outputs[0], [x if integer else self.real(x)], fuses)
+        return x if ending.affine else self.real(x), ending
+
+    def clamped(
+        self, emit: Callable[[Affine | str, int], Tensor], affine: Affine | None, bounds: Sequence[float]
+    ) -> Tensor:
+        """Call `emit` with a result type and a fused activation that together clamp to the bounds."""
+        if affine is None:
+            return emit("float32", FUSED_BOUNDS.index(tuple(bounds)))
+        fits = (affine.quantize(np.array(FUSED_BOUNDS)) == affine.quantize(np.array(bounds))).all(axis=1)
+        if fits.any():
+            return emit(affine, int(fits.argmax()))
+        low, high = np.clip(affine.bounds, bounds[0], bounds[1])
+        return self.converted(emit(Affine.covering(low, high, affine.dtype), 0), affine)
+
+    def define(self, value: ir.Value, x: Held) -> None:
+        """A tensor takes the value's name if a reader would find the value in it: images have their channels last."""
+        self.held[value] = x
+        usual = x.order == (CHANNELS_LAST if len(x.order) == 4 else tuple(range(len(x.order))))
+        if usual and x.tensor not in self.named and not value.is_graph_output() and x.tensor.data is None:
+            x.tensor.name = name_of(value)
+            self.named.add(x.tensor)

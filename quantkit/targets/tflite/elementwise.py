@@ -1,0 +1,164 @@
+"""Arithmetic and activations: in int8 where all three runtimes have that, and else in float."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.edit import attribute, is_op
+from quantkit.graph.patterns import clip_bounds, per_channel
+from quantkit.graph.tflite.network import FUSED_BOUNDS
+from quantkit.numerics.affine import Affine
+from quantkit.plan.activations import pinned_affine
+from quantkit.targets.tflite.conversion import Conversion, Ending, NoForm, require
+from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.layers import Kernel, clamp, convolve
+from quantkit.targets.tflite.movement import joined
+
+BINARY = {"Add": "ADD", "Sub": "SUB", "Mul": "MUL", "Div": "DIV", "Max": "MAXIMUM", "Min": "MINIMUM", "Pow": "POW"}
+FLOAT_UNARY = ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log", "Neg", "Round", "Sin", "Sqrt")
+
+
+def combined(state: Conversion, kind: str, a: Held, b: Held | float, ending: Ending | None = None) -> Held:
+    """A binary operator. The smaller operand takes the rank and the order of the larger."""
+    b = b if isinstance(b, Held) else Held.plain(state.constant(np.array(b, a.tensor.dtype)))
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    a, b = (
+        x if len(x.shape) == len(shape) else state.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        for x in (a, b)
+    )
+    order = max(a, b, key=lambda x: (x.tensor.data is None, np.prod(x.shape))).order
+    inputs, sizes = [state.arranged(x, order) for x in (a, b)], [shape[axis] for axis in order]
+    require(ending is None or ending.affine or a.tensor.dtype == b.tensor.dtype, "its operands differ in type")
+    if ending is None or a.tensor.dtype not in ("float32", "int8"):
+        return Held(state.emit(kind, inputs, sizes, a.tensor.dtype), order)
+    result = state.clamped(
+        lambda result, fused: state.emit(kind, inputs, sizes, result, fusedActivationFunction=fused),
+        ending.affine,
+        ending.bounds,
+    )
+    return Held(result, order)
+
+
+def applied(state: Conversion, kind: str, x: Held, result: Affine | str = "float32", **options: Any) -> Held:
+    return Held(state.emit(kind, [x.tensor], x.tensor.shape, result, **options), x.order)
+
+
+def binary(state: Conversion, node: ir.Node) -> None:
+    require(len(node.inputs) == 2, "it has other than two operands")
+    operands = list(map(state.operand, node.inputs))
+    ending = state.ending(node.outputs[0], operands, fuses=True) if is_op(node, "Add", "Sub", "Mul") else None
+    a, b = operands if ending and ending.affine else map(state.real, operands)
+    state.define(ending.value if ending else node.outputs[0], combined(state, BINARY[node.op_type], a, b, ending))
+
+
+def squash(state: Conversion, node: ir.Node) -> None:
+    """Sigmoid, Tanh or Softmax, whose int8 results have a fixed scale."""
+    x, ending = state.begin(node)
+    result = (ending.affine and pinned_affine(node, ending.affine.dtype)) or "float32"
+    if is_op(node, "Softmax"):
+        x = applied(state, "SOFTMAX", with_axis_last(state, x, attribute(node, "axis", -1)), result, beta=1.0)
+    else:
+        x = applied(state, "TANH" if is_op(node, "Tanh") else "LOGISTIC", x, result)
+    state.define(ending.value, x)
+
+
+def with_axis_last(state: Conversion, x: Held, axis: int) -> Held:
+    order = tuple(sorted(x.order, key=lambda own: own == axis % len(x.order)))
+    return Held(state.arranged(x, order), order)
+
+
+def leaky_relu(state: Conversion, node: ir.Node) -> None:
+    x, ending = state.begin(node)
+    alpha = attribute(node, "alpha", 0.01)
+    state.define(ending.value, applied(state, "LEAKY_RELU", x, ending.affine or "float32", alpha=alpha))
+
+
+def clip(state: Conversion, node: ir.Node) -> None:
+    """In int8, the range of a quantizer does the clamping."""
+    if (bounds := clip_bounds(node)) is None:
+        raise NoForm("its bounds are computed at run time")
+    x, ending = state.begin(node, integer=bounds[0] <= 0 < bounds[1])
+    if ending.affine is None:
+        return state.define(ending.value, _clipped(state, x, bounds))
+    image = x.tensor if len(x.shape) == 4 else state.view(x.tensor, (1, 1, int(np.prod(x.shape[:-1])), x.shape[-1]))
+
+    def emit(result: Affine | str, fused: int) -> Any:
+        assert isinstance(result, Affine)
+        rescaled = state.converted(image, result)
+        return clamp(state, rescaled, FUSED_BOUNDS[fused]) if fused else rescaled
+
+    state.define(ending.value, Held(state.view(state.clamped(emit, ending.affine, bounds), x.tensor.shape), x.order))
+
+
+def _clipped(state: Conversion, x: Held, bounds: tuple[float, float]) -> Held:
+    if bounds in ((0, np.inf), (0, 6)):
+        return applied(state, "RELU6" if bounds[1] == 6 else "RELU", x)
+    for kind, bound in zip(("MAXIMUM", "MINIMUM"), bounds, strict=True):
+        x = combined(state, kind, x, bound) if np.isfinite(bound) else x
+    return x
+
+
+def prelu(state: Conversion, node: ir.Node) -> None:
+    """slope * x + (1 - slope) * Relu(x), as two taps of a depthwise filter.
+
+    XNNPACK has no int8 PRELU, and Arm NN's cannot change the scale.
+    """
+    x, array = state.operand(node.inputs[0]), state.real(state.operand(node.inputs[1])).tensor.data
+    slope = per_channel(array, len(x.shape), x.shape[1]) if array is not None and len(x.shape) in (2, 3, 4) else None
+    x, ending = state.begin(node, integer=slope is not None)
+    if ending.affine is None or slope is None:
+        falling = combined(state, "MUL", _clipped(state, x, (-np.inf, 0)), state.real(state.operand(node.inputs[1])))
+        return state.define(ending.value, combined(state, "ADD", applied(state, "RELU", x), falling))
+    image = state.image(x)
+    row = state.view(image, (image.shape[0], 1, image.shape[1] * image.shape[2], len(slope)))
+    both = joined(state, [row, clamp(state, row, (0, np.inf))], 1)
+    kernel = Kernel.fixed(np.stack([slope, 1 - slope], axis=1)[..., None, None], both, len(slope))
+    result = state.view(convolve(state, both, kernel, ending.affine), image.shape)
+    state.define(ending.value, state.from_image(result, len(x.shape)))
+
+
+def _softplus(state: Conversion, node: ir.Node, x: Held) -> Held:
+    """Relu(x) + Log(1 + Exp(-|x|)), which cannot overflow."""
+    small = applied(state, "EXP", applied(state, "NEG", applied(state, "ABS", x)))
+    return combined(state, "ADD", applied(state, "RELU", x), applied(state, "LOG", combined(state, "ADD", small, 1.0)))
+
+
+def _hard_sigmoid(state: Conversion, node: ir.Node, x: Held) -> Held:
+    x = combined(state, "MUL", x, attribute(node, "alpha", 0.2))
+    return _clipped(state, combined(state, "ADD", x, attribute(node, "beta", 0.5)), (0, 1))
+
+
+def _elu(state: Conversion, node: ir.Node, x: Held) -> Held:
+    falling = combined(state, "SUB", applied(state, "EXP", _clipped(state, x, (-np.inf, 0))), 1.0)
+    return combined(
+        state, "ADD", applied(state, "RELU", x), combined(state, "MUL", falling, attribute(node, "alpha", 1.0))
+    )
+
+
+def _cast(state: Conversion, node: ir.Node, x: Held) -> Held:
+    dtype = ir.DataType(attribute(node, "to")).numpy().name
+    require(dtype in ("float32", "float16", "int32", "int64", "uint8", "int8", "bool"), f"it casts to {dtype}")
+    return x if dtype == x.tensor.dtype else applied(state, "CAST", x, dtype)
+
+
+FLOAT_FORMS: dict[str, Callable[[Conversion, ir.Node, Held], Held]] = {
+    **dict.fromkeys(FLOAT_UNARY, lambda state, node, x: applied(state, node.op_type.upper(), x)),
+    "Cast": _cast,
+    "Elu": _elu,
+    "Gelu": lambda state, node, x: applied(state, "GELU", x, approximate=attribute(node, "approximate") == "tanh"),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda state, _, x: applied(state, "HARD_SWISH", x),
+    "LogSoftmax": lambda state, node, x: applied(
+        state, "LOG_SOFTMAX", with_axis_last(state, x, attribute(node, "axis", -1))
+    ),
+    "Mish": lambda state, node, x: combined(state, "MUL", x, applied(state, "TANH", _softplus(state, node, x))),
+    "Reciprocal": lambda state, _, x: combined(state, "DIV", Held.plain(state.constant(np.ones((), np.float32))), x),
+    "Softplus": _softplus,
+}
+
+
+def in_float(state: Conversion, node: ir.Node) -> None:
+    x = state.real(state.operand(node.inputs[0]))
+    state.define(node.outputs[0], FLOAT_FORMS[node.op_type](state, node, x))

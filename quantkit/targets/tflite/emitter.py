@@ -1,0 +1,162 @@
+"""Adds operators to a network, and holds each ONNX tensor in whichever order of axes is cheapest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from quantkit.graph.names import Names
+from quantkit.graph.tflite.network import CHANNELS_LAST, Operator, Order, Quantization, Tensor, inverse
+from quantkit.numerics.affine import Affine, Array
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Held:
+    """An ONNX tensor. Axis `i` of `tensor` is its axis `order[i]`."""
+
+    tensor: Tensor
+    order: Order
+
+    @classmethod
+    def plain(cls, tensor: Tensor) -> "Held":
+        return cls(tensor, tuple(range(len(tensor.shape))))
+
+    @property
+    def shape(self) -> Shape:
+        """The shape in ONNX."""
+        return tuple(self.tensor.shape[axis] for axis in inverse(self.order))
+
+    @property
+    def affine(self) -> Affine | None:
+        return self.tensor.affine
+
+    def axis(self, axis: int) -> int:
+        """Where an ONNX axis is."""
+        return self.order.index(axis % len(self.order))
+
+    def transposed(self, permutation: Sequence[int]) -> "Held":
+        """ONNX's Transpose, which moves nothing here."""
+        return Held(self.tensor, tuple(list(permutation).index(axis) for axis in self.order))
+
+
+class Emitter:
+    """New tensors are named after `stem`. An operator that no output needs is dropped at the end."""
+
+    def __init__(self, names: Names) -> None:
+        self.operators: list[Operator] = []
+        self.stem, self.names = "", names
+        # The tensors that have the name of an ONNX tensor, by which `compare` finds them.
+        self.named: set[Tensor] = set()
+        self._copies: dict[tuple[Any, ...], Tensor] = {}
+        self._before_reshape: dict[Tensor, Tensor] = {}
+
+    def constant(self, array: Array, quantization: Quantization | None = None) -> Tensor:
+        name = self.names.fresh(f"{self.stem}/constant")
+        return Tensor(name, array.shape, array.dtype.name, quantization, np.asarray(array, order="C"))
+
+    def integers(self, numbers: Any) -> Tensor:
+        return self.constant(np.array(numbers, np.int32))
+
+    def emit(
+        self, kind: str, inputs: Sequence[Tensor | None], shape: Sequence[int], result: Affine | str, **options: Any
+    ) -> Tensor:
+        """The output of a new operator. `result` is its quantizer, or else its type."""
+        dtype, levels = (result, None) if isinstance(result, str) else (result.dtype, Quantization.of(result))
+        output = Tensor(self.names.fresh(f"{self.stem}/{kind}"), tuple(map(int, shape)), dtype, levels)
+        self.operators.append(Operator(kind, list(inputs), [output], options))
+        return output
+
+    def move(self, kind: str, x: Tensor, rest: Sequence[Tensor], shape: Sequence[int], **options: Any) -> Tensor:
+        """The same for an operator whose output is quantized as its input is."""
+        return self.emit(kind, [x, *rest], shape, x.affine or x.dtype, **options)
+
+    def converted(self, x: Tensor, affine: Affine | None) -> Tensor:
+        """The tensor under this quantizer, or without one."""
+        if x.affine == affine:
+            return x
+        if (x, affine) not in self._copies:
+            self._copies[x, affine] = self.emit(
+                "QUANTIZE" if affine else "DEQUANTIZE", [x], x.shape, affine or "float32"
+            )
+        return self._copies[x, affine]
+
+    def view(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """The same elements in the same order."""
+        x = x if x in self.named else self._before_reshape.get(x, x)
+        if x.shape == tuple(shape):
+            return x
+        if x.data is not None:
+            return self.constant(x.data.reshape(shape), x.quantization)
+        result = self.move("RESHAPE", x, [self.integers(shape)], shape, newShape=list(shape))
+        self._before_reshape[result] = x
+        return result
+
+    def permuted(self, x: Tensor, permutation: Order) -> Tensor:
+        """Runtimes transpose four axes at most, so those that stay together are taken as one."""
+        shape = tuple(x.shape[axis] for axis in permutation)
+        if x.data is not None:
+            return self.constant(x.data.transpose(permutation), x.quantization)
+        long = [axis for axis in range(len(x.shape)) if x.shape[axis] > 1]
+        places = [long.index(axis) for axis in permutation if axis in long]
+        runs = [[long[p] for _, p in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])]
+        if len(runs) <= 1:
+            return self.view(x, shape)
+        if (x, permutation) not in self._copies:
+            source, order = x, permutation
+            if len(shape) > 4:
+                source = self.view(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
+                order = tuple(sorted(runs).index(run) for run in runs)
+            moved = self.move("TRANSPOSE", source, [self.integers(order)], [source.shape[axis] for axis in order])
+            self._copies[x, permutation] = self.view(moved, shape)
+        return self._copies[x, permutation]
+
+    def arranged(self, x: Held, order: Sequence[int]) -> Tensor:
+        """The tensor with its ONNX axes in this order."""
+        return x.tensor if tuple(order) == x.order else self.permuted(x.tensor, tuple(map(x.order.index, order)))
+
+    def image(self, x: Held) -> Tensor:
+        """As [batch, height, width, channels]. A matrix or a signal gets the axes that it lacks."""
+        batch, channels, *sizes = x.shape
+        tensor = self.arranged(x, channels_last(len(x.order)))
+        return tensor if len(sizes) == 2 else self.view(tensor, (batch, *(1, 1, *sizes)[-2:], channels))
+
+    def from_image(self, image: Tensor, rank: int) -> Held:
+        """The inverse of `image`."""
+        shape = (image.shape[0], *image.shape[5 - rank :])
+        return Held(image if rank == 4 else self.view(image, shape), channels_last(rank))
+
+    def reshaped(self, x: Held, shape: Shape) -> Held:
+        """ONNX's Reshape, without a transpose where the axes that it joins are neighbours as they are held."""
+        sources, targets = _blocks(x.shape, shape)
+        held = [axis for axis in x.order if x.shape[axis] > 1]
+        blocks = sorted(zip(sources, targets, strict=True), key=lambda pair: held.index(pair[0][0]))
+        if [axis for source, _ in blocks for axis in source] != held:
+            return Held.plain(self.view(self.arranged(x, range(len(x.order))), shape))
+        long = [axis for _, target in blocks for axis in target]
+        usual = [*([CHANNELS_LAST] if len(shape) == 4 else []), tuple(range(len(shape)))]
+        fitting = (order for order in usual if [axis for axis in order if axis in long] == long)
+        order = next(fitting, (*(axis for axis in range(len(shape)) if axis not in long), *long))
+        return Held(self.view(x.tensor, [shape[axis] for axis in order]), order)
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def _blocks(source: Shape, target: Shape) -> tuple[list[list[int]], ...]:
+    """The axes longer than 1 of two shapes, cut into the shortest runs that hold the same elements."""
+    cuts = sorted(set(accumulate(source, mul)) & set(accumulate(target, mul)))
+
+    def runs(shape: Shape) -> list[list[int]]:
+        ends = [
+            (np.searchsorted(cuts, end), axis) for axis, end in enumerate(accumulate(shape, mul)) if shape[axis] > 1
+        ]
+        return [[axis for _, axis in run] for _, run in groupby(ends, lambda pair: pair[0])]
+
+    return runs(source), runs(target)

@@ -1,0 +1,230 @@
+"""Layers with weights. All become convolutions, since Arm NN takes a scale for each channel only there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.activations import variables
+from quantkit.graph.edit import attribute, constant, is_op, optional_input, producer, sole_consumer
+from quantkit.graph.qdq import dequantize
+from quantkit.graph.tflite.network import FUSED_BOUNDS, SAME, VALID, Quantization, Tensor, same_pads
+from quantkit.graph.windows import pads_of
+from quantkit.numerics.affine import Affine, Array
+from quantkit.targets.tflite.conversion import Conversion, Ending, known, require, shape_of
+from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.movement import padded
+
+# Halves and quarters of the largest weight are whole levels too.
+_TOP_LEVEL = 124
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """[outputs, height, width, inputs of a group] weights and a real bias. With `scale` the weights are levels."""
+
+    weights: Array
+    bias: Array | float = 0.0
+    scale: Array | None = None
+    groups: int = 1
+
+    @classmethod
+    def fixed(cls, weights: Array, x: Tensor, groups: int = 1) -> "Kernel":
+        """Weights that stand for an op which has none, in the type of x. Each filter keeps its exact sum."""
+        if x.affine is None:
+            return cls(weights.astype(np.float32), groups=groups)
+        sizes = np.abs(weights)
+        levels = np.rint(weights * _TOP_LEVEL / (sizes.max(axis=(1, 2, 3), keepdims=True) + 1e-30))
+        scale = (sizes.sum(axis=(1, 2, 3)) + 1e-9) / np.maximum(np.abs(levels).sum(axis=(1, 2, 3)), 1)
+        return cls(levels.astype(np.int8), scale=scale.astype(np.float32), groups=groups)
+
+    def real(self) -> "Kernel":
+        return (
+            self
+            if self.scale is None
+            else replace(self, weights=dequantize(self.weights, self.scale, None, 0), scale=None)
+        )
+
+    def dense(self) -> "Kernel":
+        """In one group, with zeros between what were the groups."""
+        outputs, height, width, inputs = self.weights.shape
+        own = np.eye(self.groups, dtype=self.weights.dtype).repeat(outputs // self.groups, axis=0)
+        weights = self.weights[:, :, :, None] * own[:, None, None, :, None]
+        return replace(self, weights=weights.reshape(outputs, height, width, self.groups * inputs), groups=1)
+
+    def tensors(self, state: Conversion, x: Tensor, depthwise: bool = False) -> list[Tensor]:
+        weights, bias = (
+            self.weights.swapaxes(0, 3) if depthwise else self.weights,
+            np.zeros(len(self.weights)) + self.bias,
+        )
+        if self.scale is None or x.affine is None:
+            return [state.constant(weights), state.constant(bias.astype(np.float32))]
+        zeros, unit = np.zeros(self.scale.shape, np.int64), np.float32(x.affine.scale) * self.scale
+        levels = np.clip(np.rint(bias / unit), -(2**31), 2**31 - 1).astype(np.int32)
+        axis = 3 if depthwise and len(self.scale) > 1 else 0
+        return [
+            state.constant(weights, Quantization(self.scale, zeros, axis)),
+            state.constant(levels, Quantization(unit, zeros)),
+        ]
+
+
+def windowed(x: Tensor, extents: Sequence[int], strides: Sequence[int], pads: Sequence[int]) -> tuple[list[int], bool]:
+    """The height and width that a window gives, and whether SAME padding gives the same."""
+    axes = list(zip(x.shape[1:3], extents, strides, pads[:2], pads[2:], strict=True))
+    sizes = [(size + before + after - extent) // stride + 1 for size, extent, stride, before, after in axes]
+    same = [(-(-size // stride), same_pads(size, extent, stride)[0]) for size, extent, stride, _, _ in axes]
+    return sizes, any(pads) and same == list(zip(sizes, pads[:2], strict=True))
+
+
+def convolve(
+    state: Conversion,
+    x: Tensor,
+    kernel: Kernel,
+    affine: Affine | None,
+    bounds: Sequence[float] = FUSED_BOUNDS[0],
+    strides: Sequence[int] = (1, 1),
+    dilations: Sequence[int] = (1, 1),
+    pads: Sequence[int] = (0, 0, 0, 0),
+) -> Tensor:
+    """CONV_2D or DEPTHWISE_CONV_2D, after a PAD where the pads are not those of SAME."""
+    extents = [(taps - 1) * gap + 1 for taps, gap in zip(kernel.weights.shape[1:3], dilations, strict=True)]
+    sizes, same = windowed(x, extents, strides, pads)
+    x = x if same else padded(state, x, [(0, 0), *zip(pads[:2], pads[2:], strict=True), (0, 0)])
+    options: dict[str, Any] = {"padding": SAME if same else VALID, "strideH": strides[0], "strideW": strides[1]}
+    options |= {"dilationHFactor": dilations[0], "dilationWFactor": dilations[1]}
+    outputs, depthwise = len(kernel.weights), kernel.groups > 1 and kernel.weights.shape[3] == 1
+    options |= {"depthMultiplier": outputs // kernel.groups} if depthwise else {}
+    inputs = [x, *(kernel if depthwise else kernel.dense()).tensors(state, x, depthwise)]
+    kind, shape = "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D", (x.shape[0], *sizes, outputs)
+    return state.clamped(
+        lambda result, fused: state.emit(kind, inputs, shape, result, fusedActivationFunction=fused, **options),
+        affine,
+        bounds,
+    )
+
+
+def mix_last_axis(
+    state: Conversion, x: Tensor, kernel: Kernel, affine: Affine | None, bounds: Sequence[float] = FUSED_BOUNDS[0]
+) -> Tensor:
+    """A 1x1 convolution along the last axis of a tensor of any rank."""
+    image = x if len(x.shape) == 4 else state.view(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
+    result = convolve(state, image, kernel, affine, bounds)
+    return result if len(x.shape) == 4 else state.view(result, (*x.shape[:-1], len(kernel.weights)))
+
+
+def two_axes(node: ir.Node, name: str, default: int, rank: int) -> tuple[int, ...]:
+    """An attribute for height and width. A signal has a height of 1."""
+    require(rank in (3, 4), "it has more than two image axes")
+    return (default, default, *attribute(node, name, ()))[-2:]
+
+
+def window_pads(node: ir.Node, kernel: Sequence[int], x: Held) -> tuple[int, ...]:
+    pads = pads_of(node, kernel, x.shape[2:])
+    return pads if len(pads) == 4 else (0, pads[0], 0, pads[1])
+
+
+def _stored(value: ir.Value | None) -> tuple[Array, Array | None]:
+    """A constant's levels and scales, or its real values."""
+    if (node := producer(value, "DequantizeLinear")) is None:
+        return known(value), None
+    zero_point = constant(optional_input(node, 2))
+    require(zero_point is None or not zero_point.any(), "its weights have a zero point")
+    return known(node.inputs[0]), known(node.inputs[1]).ravel()
+
+
+def _begin(state: Conversion, node: ir.Node, bias: ir.Value | None, value: ir.Value) -> tuple[Held, Kernel, Ending]:
+    """The input and the weights as ONNX lays them out, both in the type in which the layer computes."""
+    x, (weights, scale) = state.operand(node.inputs[0]), _stored(node.inputs[1])
+    ending = state.ending(value, [state.real(x) if scale is None else x], fuses=True)
+    levels, unit = _stored(bias) if bias is not None else (np.zeros(1), None)
+    kernel = Kernel(
+        weights, levels.ravel().astype(float) * (1 if unit is None else unit), scale, attribute(node, "group", 1)
+    )
+    return x if ending.affine else state.real(x), kernel, ending
+
+
+def _laid_out(kernel: Kernel, weights: Array, ending: Ending) -> Kernel:
+    """Given [outputs, inputs, ...] weights."""
+    shaped = weights.reshape(*weights.shape[:2], *(1, 1, *weights.shape[2:])[-2:]).transpose(0, 2, 3, 1)
+    return replace(kernel, weights=shaped) if ending.affine else replace(kernel, weights=shaped).real()
+
+
+def conv(state: Conversion, node: ir.Node) -> None:
+    x, kernel, ending = _begin(state, node, optional_input(node, 2), node.outputs[0])
+    strides, dilations = (two_axes(node, name, 1, len(x.shape)) for name in ("strides", "dilations"))
+    pads, kernel = window_pads(node, kernel.weights.shape[2:], x), _laid_out(kernel, kernel.weights, ending)
+    result = convolve(state, state.image(x), kernel, ending.affine, ending.bounds, strides, dilations, pads)
+    state.define(ending.value, state.from_image(result, len(x.shape)))
+
+
+def conv_transpose(state: Conversion, node: ir.Node) -> None:
+    """TRANSPOSE_CONV gives all that the taps reach, and the pads are then cut off."""
+    x, kernel, ending = _begin(state, node, optional_input(node, 2), node.outputs[0])
+    strides, dilations = (two_axes(node, name, 1, len(x.shape)) for name in ("strides", "dilations"))
+    (inputs, per_group, *taps), groups = kernel.weights.shape, kernel.groups
+    weights = kernel.weights.reshape(groups, -1, per_group, *taps).swapaxes(1, 2).reshape(-1, inputs // groups, *taps)
+    kernel, image = _laid_out(kernel, weights, ending).dense(), state.image(x)
+    before, sizes = np.array(window_pads(node, taps, x)[:2]), np.array((1, *shape_of(node.outputs[0])[2:])[-2:])
+    # Taps of zero stand for a dilation, and reach the outputs that only the bias would.
+    start, spread = np.maximum(-before, 0), (np.array(image.shape[1:3]) - 1) * strides
+    reach = start + (np.array(kernel.weights.shape[1:3]) - 1) * dilations + 1
+    extents = np.max([reach, start + before + sizes - spread, strides], axis=0)
+    weights = np.zeros((len(kernel.weights), *extents, inputs), kernel.weights.dtype)
+    weights[:, start[0] : reach[0] : dilations[0], start[1] : reach[1] : dilations[1]] = kernel.weights
+    shape = (image.shape[0], *(spread + extents), len(weights))
+    weights_tensor, bias = replace(kernel, weights=weights).tensors(state, image)
+    operands = [state.integers(shape), weights_tensor, image, bias]
+
+    def emit(result: Affine | str, fused: int) -> Tensor:
+        """Arm NN overlooks a fused activation here."""
+        whole = state.emit(
+            "TRANSPOSE_CONV", operands, shape, result, padding=VALID, strideH=strides[0], strideW=strides[1]
+        )
+        return clamp(state, whole, FUSED_BOUNDS[fused]) if fused else whole
+
+    cuts = zip(-start - before, sizes + start + before - spread - extents, strict=True)
+    result = padded(state, state.clamped(emit, ending.affine, ending.bounds), [(0, 0), *cuts, (0, 0)])
+    state.define(ending.value, state.from_image(result, len(x.shape)))
+
+
+def clamp(state: Conversion, image: Tensor, bounds: Sequence[float]) -> Tensor:
+    """As a depthwise convolution, since XNNPACK has no int8 RELU."""
+    channels = image.shape[3]
+    return convolve(state, image, Kernel.fixed(np.ones((channels, 1, 1, 1)), image, channels), image.affine, bounds)
+
+
+def fully_connected(state: Conversion, node: ir.Node) -> None:
+    """Gemm or MatMul. After a Flatten, the weights take the order in which the image is held."""
+    bias, value = optional_input(node, 2), node.outputs[0]
+    plain = (attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0)) == (1, 1, 0)
+    require(plain and (bias is None or math.prod(shape_of(bias)) in (1, shape_of(value)[-1])), "it is no plain layer")
+    if (
+        bias is None
+        and (reader := sole_consumer(value)) is not None
+        and is_op(reader, "Add")
+        and variables(reader) == [value]
+    ):
+        term = next(operand for operand in reader.inputs if operand is not value)
+        bias, value = (term, reader.outputs[0]) if known(term).shape == shape_of(value)[-1:] else (None, value)
+    x, kernel, ending = _begin(state, node, bias, value)
+    weights = kernel.weights if attribute(node, "transB") else kernel.weights.T
+    if (image := state.flattened.get(x.tensor)) and image.order[0] == 0:
+        weights = weights.reshape(-1, *image.shape[1:]).transpose(image.order).reshape(weights.shape)
+        rows = state.view(image.tensor, (1, 1, *x.shape))
+    else:
+        rows = state.arranged(x, range(len(x.shape)))
+    result = mix_last_axis(state, rows, _laid_out(kernel, weights, ending), ending.affine, ending.bounds)
+    state.held[value] = Held.plain(state.view(result, shape_of(value)))
+    state.define(ending.value, state.held[value])
+
+
+def mat_mul(state: Conversion, node: ir.Node) -> None:
+    if node.inputs[1] not in state.held and len(_stored(node.inputs[1])[0].shape) == 2:
+        return fully_connected(state, node)
+    operands = [state.real(state.operand(value)) for value in node.inputs]
+    require(all(len(x.shape) > 1 for x in operands), "it multiplies by a vector")
+    inputs = [state.arranged(x, range(len(x.shape))) for x in operands]
+    state.define(node.outputs[0], Held.plain(state.emit("BATCH_MATMUL", inputs, shape_of(node.outputs[0]), "float32")))

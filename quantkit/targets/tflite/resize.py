@@ -1,0 +1,87 @@
+"""Resize, in forms that every runtime reads alike: Arm NN's parser overlooks `half_pixel_centers`."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.edit import attribute, constant, new_constant, optional_input
+from quantkit.graph.session import Session
+from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
+from quantkit.numerics.affine import Array
+from quantkit.targets.tflite.conversion import Conversion, known, require, shape_of
+from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
+from quantkit.targets.tflite.movement import edge_padded
+
+_OPSET = 19
+
+
+def _matrix(node: ir.Node, axis: int, size: int, count: int) -> Array:
+    """[count, size]: what each output position takes of each input position. ONNX Runtime is asked."""
+    given, rank = constant(optional_input(node, 2)), len(shape_of(node.outputs[0]))
+    axes = [own % rank for own in attribute(node, "axes") or range(rank)]
+    target = [None, new_constant("sizes", np.array([1, size, count, 1]))]
+    if given is not None and given.size:
+        scale = given[axes.index(axis)] if axis in axes else 1
+        target = [new_constant("scales", np.array([1, 1, scale, 1], np.float32))]
+    x = new_constant("x", np.eye(size, dtype=np.float32)[None, :, :, None])
+    settings = {
+        name: entry for name, entry in node.attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")
+    }
+    probe = ir.node("Resize", [x, None, *target], settings, outputs=[ir.Value(name="y")], name="probe")
+    ir.Graph([], [], nodes=[probe], opset_imports={"": _OPSET})
+    return Session.of_nodes([probe], ["y"], optimize=False).run({})["y"][0, :, :, 0].T
+
+
+def _samples(matrix: Array, positions: Array) -> bool:
+    """Whether the matrix interpolates linearly at these positions."""
+    distances = np.clip(positions, 0, matrix.shape[1] - 1)[:, None] - np.arange(matrix.shape[1])
+    return np.allclose(matrix, np.maximum(1 - np.abs(distances), 0), 0, 1e-3)
+
+
+def _image(state: Conversion, x: Tensor, matrices: list[Array]) -> Tensor | None:
+    """By a RESIZE operator, if one takes from the right positions."""
+    sizes = [len(matrix) for matrix in matrices]
+
+    def fits(positions: Callable[..., Array]) -> bool:
+        return all(_samples(matrix, positions(np.arange(len(matrix)), *matrix.shape)) for matrix in matrices)
+
+    def resized(kind: str, **options: bool) -> Tensor:
+        return state.move(kind, x, [state.integers(sizes)], (x.shape[0], *sizes, x.shape[3]), **options)
+
+    whole = all(count % size == 0 for count, size in (matrix.shape for matrix in matrices))
+    if whole and fits(lambda at, count, size: at * size // count):
+        return resized("RESIZE_NEAREST_NEIGHBOR")
+    if fits(lambda at, count, size: at * size / count):
+        return resized("RESIZE_BILINEAR")
+    if fits(lambda at, count, size: at * (size - 1) / max(count - 1, 1)):
+        return resized("RESIZE_BILINEAR", alignCorners=True)
+    if sizes == [2 * size for size in x.shape[1:3]] and fits(lambda at, *_: at / 2 - 0.25):
+        # Doubling from the centres of pixels is repeating them, and then a blur.
+        x = edge_padded(state, resized("RESIZE_NEAREST_NEIGHBOR"), [(0, 0), (1, 1), (1, 1), (0, 0)])
+        blur = np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1])[..., None] / 16, (x.shape[3], 3, 3, 1))
+        return convolve(state, x, Kernel.fixed(blur, x, len(blur)), x.affine)
+    return None
+
+
+def resize(state: Conversion, node: ir.Node) -> None:
+    """What no RESIZE operator computes is a 1x1 convolution along each axis that changes."""
+    require(attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize", "it crops")
+    if (scales := optional_input(node, 2)) is not None:
+        known(scales)
+    x, shape = state.operand(node.inputs[0]), shape_of(node.outputs[0])
+    if attribute(node, "mode", "nearest") != "nearest":
+        x, _ = state.begin(node)
+    changed = [axis for axis, size in enumerate(x.shape) if size != shape[axis]]
+    for order in (CHANNELS_LAST, tuple(range(4))) if len(shape) == 4 and changed else ():
+        if set(changed) <= set(order[1:3]):
+            matrices = [_matrix(node, axis, x.shape[axis], shape[axis]) for axis in order[1:3]]
+            if result := _image(state, state.arranged(x, order), matrices):
+                return state.define(node.outputs[0], Held(result, order))
+    held = x.order
+    for axis in changed:
+        order = tuple(sorted(x.order, key=lambda own: own == axis))
+        kernel = Kernel.fixed(_matrix(node, axis, x.shape[axis], shape[axis])[:, None, None], x.tensor)
+        x = Held(mix_last_axis(state, state.arranged(x, order), kernel, x.affine), order)
+    state.define(node.outputs[0], Held(state.arranged(x, held), held))

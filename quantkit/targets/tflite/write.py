@@ -1,0 +1,158 @@
+"""From a QDQ model with fixed shapes to a network of builtin operators."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantkit.errors import ModelError
+from quantkit.graph.edit import describe, is_op, name_of, required_input
+from quantkit.graph.patterns import permutation
+from quantkit.graph.qdq import quantizer_of
+from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor
+from quantkit.options.quantization import IoType
+from quantkit.targets.tflite import elementwise, layers, movement, reductions, selection
+from quantkit.targets.tflite.concatenations import with_safe_concatenations
+from quantkit.targets.tflite.conversion import Conversion, NoForm, require, shape_of
+from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.resize import resize
+
+
+def _quantize(state: Conversion, node: ir.Node) -> None:
+    x, affine = state.operand(node.inputs[0]), quantizer_of(node)
+    require(affine and affine.dtype == "int8", "its levels are not int8 under one scale")
+    levels = state.converted(x.tensor, affine)
+    if levels is not x.tensor and x.tensor in state.named and x.tensor.name == name_of(required_input(node)):
+        state.define(node.outputs[0], Held(levels, x.order))
+    state.held[node.outputs[0]] = Held(levels, x.order)
+
+
+def _dequantize(state: Conversion, node: ir.Node) -> None:
+    if node.inputs[0] in state.held:
+        state.held[node.outputs[0]] = state.held[required_input(node)]
+
+
+_RULES: dict[str, Callable[[Conversion, ir.Node], None]] = {
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
+    "Conv": layers.conv,
+    "ConvTranspose": layers.conv_transpose,
+    "Gemm": layers.fully_connected,
+    "MatMul": layers.mat_mul,
+    **dict.fromkeys(elementwise.BINARY, elementwise.binary),
+    **dict.fromkeys(elementwise.FLOAT_FORMS, elementwise.in_float),
+    **dict.fromkeys(("Sigmoid", "Softmax", "Tanh"), elementwise.squash),
+    **dict.fromkeys(("Clip", "Relu"), elementwise.clip),
+    "LeakyRelu": elementwise.leaky_relu,
+    "PRelu": elementwise.prelu,
+    **dict.fromkeys(("AveragePool", "MaxPool"), reductions.pool),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), reductions.global_pool),
+    **dict.fromkeys((*reductions.REDUCTIONS, "ReduceL2"), reductions.reduce),
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), reductions.normalization),
+    "ArgMax": reductions.arg_max,
+    "Resize": resize,
+    **dict.fromkeys(("Identity", "Sum"), movement.identity),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
+    **dict.fromkeys(("Expand", "Tile"), movement.tile),
+    "Concat": movement.concat,
+    "DepthToSpace": movement.depth_to_space,
+    "Pad": movement.pad,
+    "SpaceToDepth": movement.space_to_depth,
+    "Split": movement.split,
+    "Transpose": movement.transpose,
+    "Gather": selection.gather,
+    "Slice": selection.slice_,
+}
+
+
+def to_network(model: ir.Model, io_type: IoType = "float32") -> Network:
+    """Images come in and go out with their channels last. An end that float nodes compute on stays float32."""
+    graph, state = model.graph, Conversion(model.graph)
+    inputs = {name_of(value): _input(state, value) for value in graph.inputs}
+    for node in graph:
+        state.stem = name_of(node.outputs[0])
+        try:
+            require(not node.domain and node.op_type in _RULES, "no builtin operator computes it")
+            if node.outputs[0] not in state.held:  # It is, if the operator before took this node in.
+                _RULES[node.op_type](state, node)
+        except NoForm as reason:
+            raise ModelError(
+                f"A .tflite file cannot hold {describe(node)}: {reason}. Cut the model before that node, as "
+                "onnx.utils.extract_model does, and do the rest in your program; or write an .onnx file."
+            ) from None
+    outputs = {name_of(value): _output(state, value, io_type) for value in graph.outputs}
+    operators = with_safe_concatenations(state, _needed(state.operators, set(outputs.values())), outputs.values())
+    network = Network(inputs, outputs, operators, dict(model.metadata_props))
+    if io_type != "float32":
+        for name in inputs:
+            _take_levels(network, name, io_type)
+    return network
+
+
+def _input(state: Conversion, value: ir.Value) -> Tensor:
+    shape, dtype = shape_of(value), value.dtype.numpy().name if value.dtype else "float32"
+    order = CHANNELS_LAST if _has_other_shape(shape) and not _is_channels_last(value) else tuple(range(len(shape)))
+    tensor = Tensor(name_of(value), tuple(shape[axis] for axis in order), dtype)
+    state.held[value] = Held(tensor, order)
+    state.named.add(tensor)
+    return tensor
+
+
+def _has_other_shape(shape: tuple[int, ...]) -> bool:
+    """Whether moving the channels would show. Where it would not, nobody could tell which layout a file has."""
+    return len(shape) == 4 and len(set(shape[1:])) > 1
+
+
+def _is_channels_last(value: ir.Value) -> bool:
+    """Whether the model itself moves the channels forward before its first layer."""
+    pending, seen = [value], set[ir.Node]()
+    while pending:
+        for node in (node for node in pending.pop().consumers() if node not in seen):
+            seen.add(node)
+            if is_op(node, "Transpose") and permutation(node) == CHANNELS_FIRST:
+                return True
+            pending += () if is_op(node, "Conv", "ConvTranspose", "Transpose") else node.outputs
+    return False
+
+
+def _output(state: Conversion, value: ir.Value, io_type: IoType) -> Tensor:
+    x, state.stem = state.operand(value), name_of(value)
+    tensor = (
+        x.tensor if x.order == CHANNELS_LAST and _has_other_shape(x.shape) else state.arranged(x, range(len(x.order)))
+    )
+    if affine := tensor.affine:
+        unsigned = replace(affine, zero_point=affine.zero_point + 128, dtype="uint8")
+        tensor = state.converted(tensor, {"float32": None, "int8": affine, "uint8": unsigned}[io_type])
+    if tensor.name != value.name and (tensor in state.named or tensor.data is not None):
+        made = any(tensor in operator.outputs for operator in state.operators)
+        if not made or tensor.name in {output.name for output in (value.graph.outputs if value.graph else ())}:
+            tensor = state.move(
+                "RESHAPE", tensor, [state.integers(tensor.shape)], tensor.shape, newShape=list(tensor.shape)
+            )
+    tensor.name = name_of(value)
+    state.named.add(tensor)
+    return tensor
+
+
+def _needed(operators: list[Operator], wanted: set[Tensor]) -> list[Operator]:
+    kept = []
+    for operator in reversed(operators):
+        if not wanted.isdisjoint(operator.outputs):
+            kept.append(operator)
+            wanted.update(tensor for tensor in operator.inputs if tensor)
+    return kept[::-1]
+
+
+def _take_levels(network: Network, name: str, io_type: IoType) -> None:
+    """Let the caller do what the input's QUANTIZE does, if nothing else reads the input."""
+    tensor = network.inputs[name]
+    readers = [operator for operator in network.operators if tensor in operator.inputs]
+    if [operator.kind for operator in readers] != ["QUANTIZE"] or readers[0].outputs[0] in network.outputs.values():
+        return
+    (levels,) = readers[0].outputs
+    if io_type == "int8":
+        network.operators.remove(readers[0])
+        network.inputs[name], levels.name = levels, name
+    elif levels.quantization:
+        tensor.dtype = io_type
+        tensor.quantization = replace(levels.quantization, zero_point=levels.quantization.zero_point + 128)
