@@ -50,9 +50,6 @@ class Editor:
             self._graph.insert_before(before, node)
         return outputs
 
-    def rename(self, value: ir.Value, name: str) -> None:
-        value.name = self._tensor_names.fresh(name)
-
     def pass_name(self, old: ir.Value, new: ir.Value, suffix: str) -> None:
         """Give `new` the name and description of `old`, and its place among the model's outputs."""
         name, old.name = name_of(old), self._tensor_names.fresh(f"{old.name}_{suffix}")

@@ -56,7 +56,7 @@ def with_copies(
         for node in _widen(editor, tensors, sources, counts[sources]):
             dither[name_of(node)] = np.concatenate([(np.arange(count) + 0.5) / count - 0.5 for count in counts])
         for value, name in zip(tensors, map(name_of, bundle), strict=True):
-            editor.rename(value, f"{name}_copies")
+            editor.rename(value, "copies")
             entries |= {name_of(value): entries[name].of_channels(sources)} if name in entries else {}
             sensitivities |= {name_of(value): sensitivities[name][sources]} if name in sensitivities else {}
     remove_unused(wide.graph)

@@ -21,7 +21,7 @@ def fold_hard_sigmoids(model: ir.Model, excluded: Collection[str]) -> None:
         alpha, beta = np.float32(attribute(node, "alpha", 0.2)), np.float32(attribute(node, "beta", 0.5))
         for index, array in enumerate((constants[0] * alpha, constants[1] * alpha + beta), 1):
             layer.replace_input_with(index, editor.constant(f"{layer.name}_folded", array))
-        editor.rename(layer.outputs[0], f"{node.outputs[0].name}_unclipped")
+        editor.rename(layer.outputs[0], "folded")
         node.op_type = "Clip"
         node.attributes.clear()
         node.resize_inputs(3)
