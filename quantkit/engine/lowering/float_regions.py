@@ -8,10 +8,14 @@ from quantkit.engine.lowering import dynamic_quantizers, float_formulas, float_l
 from quantkit.engine.lowering.float_node import FloatNode
 from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
+from quantkit.engine.lowering.views import longest_merge
 from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.plan import ExecutionPlan, FloatNodes, Step, Tensor
 from quantkit.graph.edit import is_op
 from quantkit.graph.qdq import is_qdq
+
+# A view holds coordinates for each index of an axis. With 33 million, planning took 7 s and 1 GB.
+_LONGEST_VIEW = 2**22
 
 FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     **dict.fromkeys(float_formulas.FORMULAS, float_formulas.elementwise),
@@ -69,6 +73,10 @@ def _native_steps(site: FloatNode) -> list[Step]:
         all(x.known_shape is not None and all(x.shape) and x.dtype for x in tensors), "A shape is unknown or empty."
     )
     if site.action.changes:
+        too_long = (
+            is_op(node, "Flatten", "Reshape") and longest_merge(site.tensor().shape, site.output.shape) > _LONGEST_VIEW
+        )
+        supported(not too_long, "Its view would take too long to plan.")
         return []
     supported(node.op_type in FLOAT_RULES and (not node.domain or is_qdq(node)), "There is no operator.")
     return FLOAT_RULES[node.op_type](site)

@@ -71,6 +71,11 @@ def outer_sum(axes: Sequence[Array]) -> Array:
     return reduce(lambda outer, inner: (outer[:, None] + inner).reshape(-1, *inner.shape[1:]), axes)
 
 
+def longest_merge(old: Shape, new: Shape) -> int:
+    """The longest axis that a view spells out, coordinate by coordinate, on its way from one shape to the other."""
+    return max(prod(old[axes]) for axes, _ in _matching_runs(old, new))
+
+
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of old and new axes that hold equally many elements. Trailing ones join the last run."""
     i = j = 0

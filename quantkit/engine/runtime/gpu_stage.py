@@ -59,8 +59,8 @@ def split_at_device(tasks: list[Task]) -> list[list[Task]]:
     on_device = _on_device(tasks)
     for task in tasks:
         quantizes = isinstance(_operator(task), Quantize) and task not in on_device
-        sent = isinstance(task.work, Alias) and is_levels(task.outputs[0]) and not in_trip.isdisjoint(task.inputs)
-        if not (task in on_device or sent or (quantizes and in_trip.isdisjoint(task.inputs))):
+        renames = isinstance(task.work, Alias) and is_levels(task.outputs[0]) and not in_trip.isdisjoint(task.inputs)
+        if not (task in on_device or renames or (quantizes and in_trip.isdisjoint(task.inputs))):
             after.append(task)
             on_host.update(task.outputs)
             continue

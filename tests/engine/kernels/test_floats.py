@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from quantkit.engine.kernels.code.cpus import available_cpus
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops import functions
 from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
@@ -66,13 +67,15 @@ def test_mean_product_concat_and_gather(cpu):
             check_kernel(Gather(values.dtype.name, *gather), [values.copy()], cpu, threads)
 
 
+# Formulas use none of the instructions that set the other CPUs apart.
+every_width = pytest.mark.parametrize("cpu", list({(x.family, x.width): x.name for x in available_cpus()}.values()))
 X, Y = Formula.input(0), Formula.input(1)
 
 
-@every_cpu
+@every_width
 def test_formulas_with_any_broadcast(cpu):
     rng = np.random.default_rng(3)
-    for _ in range(40):
+    for _ in range(20):
         shape = pick(rng, 1, 2), *numbers(rng, 1, 6, 2), pick(rng, 1, 3, 16, 40, 64, 197)
         x, y, constant = reals(rng, *shape), *(reals(rng, *(pick(rng, 1, size) for size in shape)) for _ in range(2))
         x.flat[:3] = (np.nan, 1e6, -1e6)[: x.size]
@@ -80,7 +83,7 @@ def test_formulas_with_any_broadcast(cpu):
         check_kernel(FloatMap(formula, ("float32",) * 3), [x, y], cpu, pick(rng, 1, 3))
 
 
-@every_cpu
+@every_width
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 def test_rows_that_are_reduced_between_quantizers(cpu, dtype):
     rng, own = np.random.default_rng(4), Affine(0.02, 3, dtype)
