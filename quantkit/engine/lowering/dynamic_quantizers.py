@@ -71,4 +71,13 @@ def by_token(site: FloatNode, writers: Mapping[Tensor, FloatNode]) -> dict[Step,
     scaled = [
         site.mapped(Formula.__truediv__, [end, divisor], output=own) for end, own in ((low, lowest), (high, highest))
     ]
-    return {maximum.step: ends, site.step: [*scaled, *dynamic_quantizer(site, (lowest, highest))]}
+    *steps, quantizing = dynamic_quantizer(site, (lowest, highest))
+    if site.source.rounding != "onnx":
+        levels, scale, zero_point = site.step.outputs
+        quantizing = site.mapped(_quantized_at_once, [rows, divisor, scale, zero_point], output=levels)
+    return {maximum.step: ends, site.step: [*scaled, *steps, quantizing]}
+
+
+def _quantized_at_once(rows: Formula, divisor: Formula, scale: Formula, zero_point: Formula) -> Formula:
+    """One reciprocal for both quotients."""
+    return apply("level", rows * apply("divide", 1, divisor * scale), zero_point, 0, 255)

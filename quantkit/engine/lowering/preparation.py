@@ -49,7 +49,8 @@ def quantize_floats(state: Lowering, value: ir.Value, affine: Affine | ChannelAf
     if isinstance(affine, ChannelAffine):
         gain, offset = gain / affine.scale, offset / affine.scale + affine.zero_point
     output = affine if isinstance(affine, Affine) else Affine(1.0, 0, affine.dtype)
-    operator = Quantize(output, False, state.rounding, tuple(gain.tolist()), tuple(offset.tolist()))
+    by_sample = len(source.shape) > 2 or found.value.is_graph_input()
+    operator = Quantize(output, False, state.rounding, tuple(gain.tolist()), tuple(offset.tolist()), by_sample)
     levels = state.add(name, quantization(operator, source.shape, found.axis), [source], source.shape, affine.dtype)
     if found.widths is not None and found.fill is not None:
         levels = add_padding(state, name, levels, found.widths, affine.quantize(found.fill), found.axis)

@@ -19,6 +19,7 @@ class Quantize:
     """round((x * gain + offset) / scale) + zero point, halves to even; a NaN gives the lowest level.
 
     With `channels_first` the float tensor is NCHW. `gain` and `offset` have one entry, or one for each channel.
+    `by_sample` is false where the first axis may count tokens, which then are all treated alike.
     """
 
     output: Affine
@@ -26,6 +27,7 @@ class Quantize:
     rounding: Rounding = "acl"
     gain: tuple[float, ...] = (1.0,)
     offset: tuple[float, ...] = (0.0,)
+    by_sample: bool = True
 
     def __post_init__(self) -> None:
         check_affine(self.output)
@@ -36,7 +38,7 @@ class Quantize:
 
     def multiplied(self, sample_size: int) -> int:
         """How many leading values of a sample are multiplied by 1 / scale: ACL divides only after its blocks of 16."""
-        return 0 if self.rounding == "onnx" else sample_size - sample_size % ACL_BLOCK
+        return 0 if self.rounding == "onnx" else sample_size - sample_size % ACL_BLOCK * self.by_sample
 
     def output_shape(self, *shapes: Shape) -> Shape:
         shape = Transpose("uint8", True).output_shape(*shapes) if self.channels_first else image_shape(*shapes)

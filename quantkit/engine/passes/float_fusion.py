@@ -10,7 +10,6 @@ from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
-from quantkit.numerics.rounding import ACL_BLOCK
 
 _MOST_PRIMITIVES = 160
 
@@ -68,8 +67,8 @@ _Shaped = tuple[FloatMap, tuple[Shape, ...]]
 def _as_formula(task: Task) -> _Shaped | None:
     operator = task.work.operator if isinstance(task.work, Kernel) else None
     if isinstance(operator, Quantize | Dequantize) and not operator.channels_first:
-        has_rest = isinstance(operator, Quantize) and operator.rounding != "onnx"
-        if not (has_rest and prod(task.kernel_shapes[0][1:]) % ACL_BLOCK):
+        size = prod(task.kernel_shapes[0][1:])
+        if isinstance(operator, Dequantize) or operator.rounding == "onnx" or operator.multiplied(size) == size:
             operator = as_formula(operator)
     return (operator, task.kernel_shapes) if isinstance(operator, FloatMap) else None
 

@@ -113,6 +113,8 @@ def test_quantize_and_dequantize(cpu):
         # Halves are where multiplying by the reciprocal and dividing differ.
         x = (rng.integers(-600, 600, shape) * output.scale / 2).astype(np.float32)
         x.flat[rng.integers(x.size, size=5)] = np.nan, np.inf, -np.inf, 1e30, -1e30
-        quantize = Quantize(output, channels_first, pick(rng, "acl", "onnx"), tuple(gain), tuple(offset))
+        quantize = Quantize(
+            output, channels_first, pick(rng, "acl", "onnx"), tuple(gain), tuple(offset), pick(rng, 0, 1)
+        )
         check_kernel(quantize, [x.transpose(0, 3, 1, 2) if channels_first else x], cpu, threads)
         check_kernel(Dequantize(output, channels_first), [levels(rng, shape, output.dtype)], cpu, threads)

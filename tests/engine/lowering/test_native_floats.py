@@ -128,3 +128,11 @@ def test_attention_in_integers():
         g = Relu(f)  h = QDQ<0, 0>(g)  i = MatMul(h, c)  j = Transpose<perm=[0, 2, 1, 3]>(i)  y = Reshape(j, across)"""
     found = steps(check(behind_a_layer(heads)))
     assert (found["MatMul"], found["matmul"]) == (2, 0)
+
+
+def test_a_scale_for_each_token_by_its_reciprocal():
+    model = behind_a_layer(BY_TOKEN)
+    feed = random_feed(model)
+    (expected,), (actual,) = (Engine(model, 1, rounding).run(None, feed) for rounding in ("onnx", "acl"))
+    assert np.mean(actual != expected) < 0.01
+    np.testing.assert_allclose(actual, expected, atol=np.abs(expected).max() / 100)

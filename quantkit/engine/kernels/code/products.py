@@ -17,6 +17,7 @@ def multiply_matrices(
     left: Value,
     left_pitch: Value,
     panel: Value,
+    panel_pitch: Value,
     target: Value,
     target_pitch: Value,
     rows: Value,
@@ -30,10 +31,10 @@ def multiply_matrices(
     The panel has `vectors` whole vectors for each step. Integer sums start at one more such row behind them, plus
     their row's term, and are scaled at the end.
     """
-    pitch, lanes = vectors * cpu.width, cpu.lanes
+    lanes = cpu.lanes
 
     def panel_row(step: Value) -> list[Value]:
-        return [b.load(panel + step * pitch + v * cpu.width, I32, lanes) for v in range(vectors)]
+        return [b.load(panel + step * panel_pitch + v * cpu.width, I32, lanes) for v in range(vectors)]
 
     with b.loop(rows, tile_rows) as start:
         # The last tile overlaps the one before.

@@ -32,6 +32,9 @@ def plan_quantize(quantize: Quantize, step: Step, machine: Machine) -> KernelPla
     (x,), y, cpu = step.inputs, step.output, machine.cpu
     batch, height, width, channels = y.shape
     pixels, size = height * width, prod(y.shape[1:])
+    if not quantize.channels_first and (quantize.rounding == "onnx" or quantize.multiplied(size) == size):
+        # Nothing sets one image apart from the next, and there may be thousands of them.
+        batch, pixels, size = 1, batch * pixels, batch * size
     planar = quantize.channels_first and 1 not in (pixels, channels)
     quantizer, tasks = _Quantizer(quantize, cpu, channels, size, planar), []
     parts = round_up(ceil_div(size, _BAND_VALUES), machine.threads_for(size / 4))

@@ -1,4 +1,4 @@
-"""Products of two activations. Each panel of the right matrix is packed into scratch just before it is used."""
+"""Products of two activations. A panel of the right matrix that needs packing gets it just before it is used."""
 
 from itertools import product
 from math import prod
@@ -29,6 +29,8 @@ from quantkit.engine.kernels.plans.sizes import ceil_div, split
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 
+_CROWDING_PITCH = 1024
+
 
 def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -> KernelPlan:
     """A task is one band of rows of one matrix."""
@@ -47,9 +49,7 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
             vectors = ceil_div(len(panel), cpu.lanes)
             packed = Rows(scratch((product_of.steps + 1) * vectors * cpu.width, scratch(4 * rows)), vectors * cpu.width)
             target = Rows(writable(y), y.pixel_size).at(number * rows + band.start, 4 * panel.start)
-            # A float matrix that is one panel of whole vectors is packed as it is.
-            as_it_is = isinstance(operator, FloatMatMul) and packed.pitch == matrix.pitch
-            packing = [] if as_it_is else product_of.packing(packed, matrix, panel)
+            packed, packing = product_of.packing(packed, matrix, panel)
             multiplying = call(
                 multiply_matrices,
                 cpu,
@@ -59,7 +59,8 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
                 vectors,
                 left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
                 left_pitch=source.pitch,
-                panel=matrix.holding(depth, matrix.pitch) if as_it_is else packed.span,
+                panel=packed.holding(product_of.steps, vectors * cpu.width),
+                panel_pitch=packed.pitch,
                 target=target.holding(len(band), 4 * len(panel)),
                 target_pitch=target.pitch,
                 rows=len(band),
@@ -82,10 +83,12 @@ class _FloatProduct:
     def row_terms(self, source: Rows, rows: int) -> tuple[Task, int]:
         return [], 0
 
-    def packing(self, packed: Rows, matrix: Rows, panel: range) -> list[Call]:
-        return list(
-            copied(self.cpu, packed, matrix.span, np.arange(self.steps) * (matrix.pitch // 4), np.array(panel), 4)
-        )
+    def packing(self, packed: Rows, matrix: Rows, panel: range) -> tuple[Rows, list[Call]]:
+        """A panel of whole vectors is read where it lies, unless its rows would crowd into a few sets of the cache."""
+        if len(panel) % self.cpu.lanes == 0 and matrix.pitch % _CROWDING_PITCH:
+            return matrix.at(0, 4 * panel.start), []
+        rows = np.arange(self.steps) * (matrix.pitch // 4)
+        return packed, list(copied(self.cpu, packed, matrix.span, rows, np.array(panel), 4))
 
 
 class _IntegerProduct:
@@ -105,8 +108,8 @@ class _IntegerProduct:
         sizes = {"rows": rows, "depth": self.depth, "factor": -self.right_zero}
         return [call(sum_rows, self.cpu, source=held, target=sums, **sizes)], sums
 
-    def packing(self, packed: Rows, matrix: Rows, panel: range) -> list[Call]:
+    def packing(self, packed: Rows, matrix: Rows, panel: range) -> tuple[Rows, list[Call]]:
         source = matrix.at(0, panel.start).holding(self.depth, len(panel) + self.cpu.lanes)
         sizes = {"pitch": matrix.pitch, "depth": self.depth, "size": packed.pitch}
         target = packed.holding(self.steps + 1, packed.pitch)
-        return [call(pack_levels, self.cpu, self.dot, source=source, panel=target, terms=self.terms, **sizes)]
+        return packed, [call(pack_levels, self.cpu, self.dot, source=source, panel=target, terms=self.terms, **sizes)]
