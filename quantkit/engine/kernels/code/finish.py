@@ -13,7 +13,6 @@ from quantkit.engine.kernels.code.vectors import (
     rounded,
     rounded_away,
     store_each,
-    store_first,
 )
 from quantkit.numerics.rounding import ROUNDER
 
@@ -70,11 +69,11 @@ class Finisher:
         cpu, vectors = self.cpu, len(parameters)
         rows = [[self._scaled(total, own) for total, own in zip(row, parameters, strict=True)] for row in sums]
         if output_size(self.form) == 4:
+            done = (vectors - 1) * cpu.width
             for row, target in zip(rows, targets, strict=True):
                 for v, value in enumerate(row[:-1]):
                     self.b.store(target + v * cpu.width, value)
-                done = (vectors - 1) * cpu.width
-                store_first(cpu, target + done, row[-1], channels * 4 - done)
+            store_each(cpu, [at + done for at in targets], [row[-1].view(I8) for row in rows], channels * 4 - done)
             return
         # Narrow rows share the instructions that pack them into bytes.
         together, size = 4 // vectors, vectors * cpu.lanes
