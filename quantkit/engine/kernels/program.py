@@ -14,18 +14,9 @@ from quantkit.engine.kernels.code.cpus import select_cpu
 from quantkit.engine.kernels.code.kernel import Kernel, argument_names
 from quantkit.engine.kernels.code.runner import BASE_BITS, COUNTER_SIZE, run_phases
 from quantkit.engine.kernels.loader import addresses
-from quantkit.engine.kernels.plans.calls import (
-    ABSOLUTE,
-    FIRST_MEMORY,
-    SCRATCH,
-    SHARED,
-    Machine,
-    Span,
-    Task,
-    adopted,
-    readable,
-)
+from quantkit.engine.kernels.plans.calls import Machine, Task
 from quantkit.engine.kernels.plans.schedule import schedule
+from quantkit.engine.kernels.plans.spans import ABSOLUTE, FIRST_MEMORY, SCRATCH, SHARED, Span, adopted, readable
 from quantkit.engine.kernels.steps import Step, address_of, allocate, view_at
 from quantkit.engine.kernels.threads import offer
 from quantkit.engine.ops.operator import require

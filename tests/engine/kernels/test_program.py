@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from quantkit.engine.kernels.plans.calls import writable
+from quantkit.engine.kernels.plans.spans import writable
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.kernels.steps import Step, Tensor, allocate
 from quantkit.engine.ops.pooling import MaxPool

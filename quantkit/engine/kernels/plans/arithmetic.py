@@ -6,10 +6,11 @@ import numpy as np
 
 from quantkit.engine.kernels.code import elementwise
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, readable, scratch, terms, writable
+from quantkit.engine.kernels.plans.calls import Call
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan, by_image
 from quantkit.engine.kernels.plans.rows import RowMap, Rows, copy_rows, gather
+from quantkit.engine.kernels.plans.spans import Offsets, Span, readable, scratch, terms, writable
 from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import ADD_FRACTION_BITS, MUL_FRACTION_BITS, Add, Mul
 from quantkit.engine.ops.operator import Shape

@@ -6,21 +6,11 @@ import numpy as np
 
 from quantkit.engine.kernels.code.conversion import dequantize_run, quantize_rows
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Span,
-    call,
-    constant,
-    readable,
-    scratch,
-    terms,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, call
 from quantkit.engine.kernels.plans.movement import transposed
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
+from quantkit.engine.kernels.plans.spans import Span, constant, readable, scratch, terms, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 

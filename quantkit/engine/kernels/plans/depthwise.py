@@ -9,7 +9,7 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.depthwise import Strip, slide_depthwise
 from quantkit.engine.kernels.code.dots import Dot
-from quantkit.engine.kernels.plans.calls import Machine, Span, Task, adopted, call, readable, writable
+from quantkit.engine.kernels.plans.calls import Machine, Task, call
 from quantkit.engine.kernels.plans.lines import blank_row
 from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import in_steps, laid_out
@@ -17,6 +17,7 @@ from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import folded_bias
 from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, round_up, split
+from quantkit.engine.kernels.plans.spans import Span, adopted, readable, writable
 from quantkit.engine.kernels.steps import Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Affine, Array

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.engine.kernels.plans.calls import Call, Machine, Offsets, Span, Task, evenly, readable, writable
+from quantkit.engine.kernels.plans.calls import Call, Machine, Task
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
 from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
+from quantkit.engine.kernels.plans.spans import Offsets, Span, evenly, readable, writable
 from quantkit.engine.kernels.steps import Tensor
 
 # A band should have enough pixels to pay for fetching the weights.

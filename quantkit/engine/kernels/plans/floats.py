@@ -7,18 +7,12 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.floats import blend_runs, mean_of_floats
-from quantkit.engine.kernels.plans.calls import (
-    KernelPlan,
-    Machine,
-    call,
-    constant,
-    readable,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import KernelPlan, Machine, call
 from quantkit.engine.kernels.plans.output import UNFINISHED
 from quantkit.engine.kernels.plans.panels import pack
 from quantkit.engine.kernels.plans.schemes import Product, Scheme, grid, tap_offsets
 from quantkit.engine.kernels.plans.sizes import split
+from quantkit.engine.kernels.plans.spans import constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.floats import (
     FloatBlend,

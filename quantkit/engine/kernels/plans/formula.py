@@ -8,19 +8,10 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.formula import BLOCK_ROWS, Instruction, map_floats
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Span,
-    call,
-    constant,
-    readable,
-    scratch,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, call
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan
 from quantkit.engine.kernels.plans.sizes import round_up, split
+from quantkit.engine.kernels.plans.spans import Span, constant, readable, scratch, writable
 from quantkit.engine.kernels.steps import ALIGNMENT, Step
 from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES, Formula

@@ -6,20 +6,10 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.floats import block_side, copy_runs, interleave_floats, transpose_runs
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Offsets,
-    Span,
-    Task,
-    call,
-    constant,
-    readable,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.rows import Rows, gather
 from quantkit.engine.kernels.plans.sizes import split
+from quantkit.engine.kernels.plans.spans import Offsets, Span, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.floats import FloatConcat
 from quantkit.engine.ops.movement import Gather

@@ -7,8 +7,9 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import stage_lines
-from quantkit.engine.kernels.plans.calls import SHARED, Call, Span, call, constant, readable, scratch
+from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.sizes import round_up
+from quantkit.engine.kernels.plans.spans import SHARED, Span, constant, readable, scratch
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 
 

@@ -7,21 +7,11 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import interleave_planes, shuffle_channels, transpose_blocks
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Offsets,
-    Span,
-    Task,
-    call,
-    constant,
-    readable,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.rows import Rows, copy_rows, gather, shared_table
 from quantkit.engine.kernels.plans.sizes import round_up, split
+from quantkit.engine.kernels.plans.spans import Offsets, Span, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.table import Table

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.finish import Form
-from quantkit.engine.kernels.plans.calls import Span, terms
+from quantkit.engine.kernels.plans.spans import Span, terms
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.output_stage import OutputStage, Requantize, ToFloat
 from quantkit.numerics.affine import Array

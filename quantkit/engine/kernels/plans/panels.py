@@ -11,10 +11,11 @@ from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
 from quantkit.engine.kernels.code.sparse import multiply_sparse
 from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, Tile, multiply
-from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, adopted, call
+from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.output import Finish
 from quantkit.engine.kernels.plans.saturation import chained
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
+from quantkit.engine.kernels.plans.spans import Offsets, Span, adopted
 from quantkit.engine.kernels.plans.sparsity import SPARSE_ROWS, Blocks, without_zeros
 from quantkit.engine.kernels.steps import allocate
 from quantkit.numerics.affine import Array

@@ -8,24 +8,13 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.products import multiply_matrices, pack_levels, sum_rows
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Span,
-    Task,
-    call,
-    constant,
-    readable,
-    scratch,
-    terms,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.gather import copied
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.panels import tile_rows
 from quantkit.engine.kernels.plans.rows import Rows
 from quantkit.engine.kernels.plans.sizes import ceil_div, split
+from quantkit.engine.kernels.plans.spans import Span, constant, readable, scratch, terms, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 

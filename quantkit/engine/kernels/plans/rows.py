@@ -10,7 +10,8 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import gather_values
 from quantkit.engine.kernels.code.tables import look_up_bytes
 from quantkit.engine.kernels.code.vectors import lookup_entries
-from quantkit.engine.kernels.plans.calls import Call, Offsets, Span, call, constant
+from quantkit.engine.kernels.plans.calls import Call, call
+from quantkit.engine.kernels.plans.spans import Offsets, Span, constant
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
-from quantkit.engine.kernels.plans.calls import SHARED, Offsets
 from quantkit.engine.kernels.plans.output import finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, in_steps, pack
 from quantkit.engine.kernels.plans.saturation import fastest_dot
+from quantkit.engine.kernels.plans.spans import SHARED, Offsets
 from quantkit.engine.kernels.plans.sparsity import density, sparse_cost
 from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.plans.calls import SHARED, Span, constant
 from quantkit.engine.kernels.plans.sizes import round_up
+from quantkit.engine.kernels.plans.spans import SHARED, Span, constant
 from quantkit.numerics.affine import Array
 
 # In steps of the dense kernel: a block, whose inputs no other vector shares, and the start and end of a vector's loop.

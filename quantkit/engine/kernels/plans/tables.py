@@ -5,11 +5,12 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.tables import look_up_blocks
 from quantkit.engine.kernels.code.vectors import lookup_entries
-from quantkit.engine.kernels.plans.calls import SHARED, Call, Span, call, constant, readable, writable
+from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan
 from quantkit.engine.kernels.plans.rows import Rows, look_up_rows, shared_table, stored_entries
 from quantkit.engine.kernels.plans.sharing import once
 from quantkit.engine.kernels.plans.sizes import round_up
+from quantkit.engine.kernels.plans.spans import SHARED, Span, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.table import Table
 

@@ -9,12 +9,13 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.unstructured import QUAD_SIZE, multiply_unstructured
-from quantkit.engine.kernels.plans.calls import SHARED, Machine, Span, Task, call, constant, readable, scratch, writable
+from quantkit.engine.kernels.plans.calls import Machine, Task, call
 from quantkit.engine.kernels.plans.output import Finish, finishes
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import folded_bias
 from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, round_up, split
+from quantkit.engine.kernels.plans.spans import SHARED, Span, constant, readable, scratch, writable
 from quantkit.engine.kernels.steps import Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Affine

@@ -7,20 +7,11 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.windows import blend_corners, reduce_windows
-from quantkit.engine.kernels.plans.calls import (
-    Call,
-    KernelPlan,
-    Machine,
-    Task,
-    call,
-    constant,
-    readable,
-    terms,
-    writable,
-)
+from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.output import Finish, finish_of, stored
 from quantkit.engine.kernels.plans.rows import Rows, shared_table
 from quantkit.engine.kernels.plans.sizes import split
+from quantkit.engine.kernels.plans.spans import constant, readable, terms, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Resize

@@ -1,0 +1,94 @@
+"""Checked spans of memory, which are the only source of a kernel's addresses."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantkit.engine.kernels.plans.sizes import round_up
+from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, address_of, allocate
+from quantkit.engine.ops.operator import require
+from quantkit.numerics.affine import Array
+
+# What an offset counts from: address 0, for a program's own constants and for those that programs share; the running
+# thread's scratch; or one of a run's memories.
+ABSOLUTE, SHARED, SCRATCH, FIRST_MEMORY = range(4)
+
+
+class Span(NamedTuple):
+    """Bytes that a kernel may touch. `owner` keeps constant data alive."""
+
+    base: int
+    offset: int
+    size: int
+    owner: Array | None = None
+
+    def at(self, start: int) -> "Span":
+        """The bytes from `start` on."""
+        self.holding(start)
+        return Span(self.base, self.offset + start, self.size - start, self.owner)
+
+    def holding(self, size: int) -> "Span":
+        """This span, once it is known to have `size` bytes. Every call states its kernel's reach through this."""
+        if not 0 <= size <= self.size:
+            raise IndexError(f"A kernel would reach {size} bytes into a span of {self.size}.")
+        return self
+
+
+def readable(tensor: Tensor) -> Span:
+    """A tensor and the slack after it."""
+    return Span(FIRST_MEMORY + tensor.memory, tensor.offset, tensor.nbytes + SLACK * tensor.dtype.endswith("int8"))
+
+
+def writable(tensor: Tensor) -> Span:
+    """A tensor, to the byte."""
+    return Span(FIRST_MEMORY + tensor.memory, tensor.offset, tensor.nbytes)
+
+
+def scratch(size: int, after: Span | None = None) -> Span:
+    """Working space, with slack, that lasts for one task."""
+    require(size <= LARGEST_TENSOR_BYTES, "A layer needs over 2 GiB of working space. Check its pads and dilations.")
+    return Span(SCRATCH, round_up(after.offset + after.size, ALIGNMENT) if after else 0, size + SLACK)
+
+
+def constant(values: Array, base: int = ABSOLUTE) -> Span:
+    """An aligned copy, with slack."""
+    block = allocate(values.nbytes + SLACK)
+    block[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+    return adopted(block, base)
+
+
+def adopted(block: Array, base: int = SHARED) -> Span:
+    """A contiguous array as it is."""
+    return Span(base, address_of(block), block.nbytes, block)
+
+
+def terms(*numbers: float) -> Span:
+    """Python's ints as int32 and its floats as float32, in a row."""
+    return constant(np.array([np.float32(x).view(np.int32) if isinstance(x, float) else x for x in numbers], np.int32))
+
+
+class Offsets:
+    """A table of byte offsets that knows how far they reach."""
+
+    def __init__(self, values: ArrayLike, base: int = ABSOLUTE) -> None:
+        values = np.ravel(values)
+        self._furthest = np.maximum.accumulate(values)
+        require(values.min() >= 0 and self._furthest[-1] < 2**31, "A layer spans over 2 GiB. Check its attributes.")
+        self.span, self.count = constant(values.astype(np.int32), base), len(values)
+
+    def reach(self, count: int | None = None) -> int:
+        """The largest of the first `count` offsets, or of all."""
+        return int(self._furthest[(count or self.count) - 1])
+
+
+def evenly(pitch: int, count: int) -> Offsets:
+    """At least `count` offsets that are `pitch` apart. All programs share them."""
+    spare = 1 << (count - 1).bit_length()
+    return _evenly(pitch, spare) if spare <= 2**15 and spare * pitch < 2**31 else Offsets(np.arange(count) * pitch)
+
+
+@lru_cache(maxsize=512)
+def _evenly(pitch: int, count: int) -> Offsets:
+    return Offsets(np.arange(count) * pitch, SHARED)
