@@ -108,10 +108,11 @@ def _ask_onnx(node: ir.Node, opsets: Mapping[str, int]) -> dict[str, onnx.TypePr
     schema, read = schema_of(node.domain, node.op_type, opsets.get(node.domain, 1)), values_read(node)
     if schema is None or any(value.type is None for value in read):
         return {}
+    longest = max(_LONGEST_SHAPE, len(node.outputs))  # A Split has a size for each output.
     contents = {
         name_of(value): onnx.numpy_helper.from_array(np.asarray(array))
         for value in read
-        if node.op_type != "Conv" and (array := constant(value)) is not None and array.size <= _LONGEST_SHAPE
+        if node.op_type != "Conv" and (array := constant(value)) is not None and array.size <= longest
     }
     types = {name_of(value): type_proto(value) for value in read}
     imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()] if any(True for _ in bodies(node)) else None

@@ -13,7 +13,7 @@ from quantkit.numerics.affine import Affine
 from quantkit.targets.tflite.conversion import Conversion, NoForm, require, shape_of
 from quantkit.targets.tflite.elementwise import applied, combined
 from quantkit.targets.tflite.emitter import Held
-from quantkit.targets.tflite.layers import Kernel, convolve, two_axes, window_pads, windowed
+from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis, two_axes, window_pads, windowed
 from quantkit.targets.tflite.movement import edge_padded, padded
 
 REDUCTIONS = {"ReduceMean": "MEAN", "ReduceSum": "SUM", "ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN"}
@@ -102,6 +102,10 @@ def reduce(state: Conversion, node: ir.Node) -> None:
     axes = axes or tuple(range(len(x.shape)))
     if is_op(node, "ReduceL2"):
         x = applied(state, "SQRT", _along(state, "SUM", combined(state, "MUL", x, x), axes))
+    elif is_op(node, "ReduceMean") and ending.affine and [x.axis(axis) for axis in axes] == [len(x.order) - 1]:
+        # Vela leaves a MEAN over the channels to the CPU.
+        weights = np.full((1, 1, 1, x.tensor.shape[-1]), 1 / x.tensor.shape[-1])
+        x = Held(mix_last_axis(state, x.tensor, Kernel.fixed(weights, x.tensor), ending.affine), x.order)
     else:
         x = _along(state, REDUCTIONS[node.op_type], x, axes, ending.affine if is_op(node, "ReduceMean") else x.affine)
     state.define(node.outputs[0], x if attribute(node, "keepdims", 1) else state.reshaped(x, shape_of(node.outputs[0])))
