@@ -32,10 +32,10 @@ CLASSIFIERS = ("resnet18", "mobilenetv2", "mobilenetv3_small", "efficientnet_b0"
 FIRST_RESULT = """
 import sys, time, numpy, quantkit
 engine, x = quantkit.Engine, numpy.load(sys.argv[2])
-start = time.perf_counter()
+start = time.process_time()
 engine = engine(sys.argv[1], cpu=sys.argv[3] or None)
 engine.run(None, {engine.get_inputs()[0].name: x})
-print(time.perf_counter() - start)
+print(time.process_time() - start)
 """
 
 
@@ -178,15 +178,16 @@ def new_shapes(models):
 
 
 def peak(models):
-    instruction, most = multiply_peak(models.cpu)
+    instruction, loop, multiplies = multiply_peak(models.cpu)
     rows = []
-    for name in CLASSIFIERS:
-        engine = quantkit.Engine(models.ours / f"{name}.portable.onnx", 1, cpu=models.cpu)
-        macs = sum(layer.macs for layer in engine.inspect().layers)
-        rate = macs / medians({name: bound(engine, models.samples(name))})[name] / 1e6
-        rows.append([name, f"{rate:.0f}", f"{rate / most:.0%}"])
-    title = f"Whole models against the multiply peak of one core, {most:.0f} GMAC/s with {instruction}"
-    print_table(title, ["Model", "GMAC/s, counted as direct convolution", "Share of the peak"], rows)
+    for name in models.names():
+        engine, x = quantkit.Engine(models.ours / f"{name}.portable.onnx", 1, cpu=models.cpu), models.samples(name)
+        macs = sum(layer.macs for layer in engine.inspect({engine.get_inputs()[0].name: x.shape}).layers)
+        ms = medians({"peak": loop, name: bound(engine, x)})
+        rate, most = macs / ms[name] / 1e6, multiplies / ms["peak"] / 1e6
+        rows.append([name, f"{rate:.0f}", f"{most:.0f}", f"{rate / most:.0%}"])
+    header = ["Model", "Integer GMAC/s, counted as direct convolution", "Peak", "Share"]
+    print_table(f"Whole models against one core's peak with {instruction}", header, rows)
 
 
 def layers(models):
@@ -202,7 +203,7 @@ def main():
         parser.add_argument(folder, type=Path)
     parser.add_argument("--cpu", help="an instruction set to force")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--models", nargs="+", help="the models of the zoo table; all unless given")
+    parser.add_argument("--models", nargs="+", help="the models of the zoo and peak tables; all unless given")
     given = parser.parse_args()
     if given.cpu == "avx2":
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"

@@ -77,14 +77,14 @@ def qlinear_conv(x, weights, zero_point, **attributes):
 
 
 def multiply_peak(cpu_name):
-    """The CPU's fastest instruction for 8-bit weights, and its GMAC/s in a loop that does nothing else."""
+    """The CPU's fastest instruction for 8-bit weights, a loop that does nothing else, and the loop's multiplies."""
     cpu, turns, sums = select_cpu(cpu_name), 10**5, 12
     dot = next(dot for dot in cpu.dots if not dot.sums_in_int16)
     kernel = Kernel(only_multiply, cpu, (dot, sums))
     data = allocate(2 * sums * cpu.width)
     arguments = np.array([data.ctypes.data, turns], np.int64)
-    run = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(addresses([kernel])[kernel]), arguments.ctypes.data)
-    return dot.name, turns * sums * cpu.lanes * dot.depth / medians({"peak": run})["peak"] / 1e6
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(addresses([kernel])[kernel])
+    return dot.name, lambda kept_alive=data: loop(arguments.ctypes.data), turns * sums * cpu.lanes * dot.depth
 
 
 def only_multiply(b, cpu, dot, sums, *, data, turns):
