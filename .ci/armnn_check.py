@@ -14,7 +14,7 @@ from tests.random_models import random_model
 from tests.targets.tflite.cases import BETWEEN_LAYERS, between_layers, samples
 
 # The engine computes one node of these in float. That can round the other way, and the next layer adds such steps up.
-NEARLY_EQUAL = ("constant map", "difference")
+NEARLY_EQUAL = ("constant map", "difference", "strided pool without its padding")
 
 
 def write_files(folder):

@@ -3,8 +3,8 @@
     python benchmarks/tflite.py [NAME ...] [--shared ../shared] [--limit N] [--peers DIR] [--devices]
 
 `--peers` is a folder with a NAME.tflite from TensorFlow's converter (the shared peers_litert.py makes one), for the
-speed beside it. `--devices` also writes each model with `--io-type int8`, runs one image through Arm NN under emulation,
-and compiles it with `vela`, which must be on the PATH.
+speed beside it. `--devices` also writes each model with `--io-type int8`, runs one image through Arm NN under
+emulation, and compiles it with `vela`, which must be on the PATH.
 """
 
 import itertools

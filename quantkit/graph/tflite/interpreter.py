@@ -27,7 +27,7 @@ class Interpreter:
             for name, end in file.inputs.items():
                 x = np.moveaxis(feed[name], 1, -1) if end.moved else feed[name]
                 x = end.tensor.affine.quantize(x) if end.real and end.tensor.affine else x
-                interpreter.set_tensor(inputs[end.key], np.ascontiguousarray(x))
+                interpreter.set_tensor(inputs[end.key], np.asarray(x, order="C"))
             interpreter.invoke()
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"LiteRT cannot run {file.name}: {error} Try --runtime engine.") from error

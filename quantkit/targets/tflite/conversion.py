@@ -12,16 +12,7 @@ from quantkit.graph.names import Names
 from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
 from quantkit.graph.tflite.network import CHANNELS_LAST, FUSED_BOUNDS, Quantization, Tensor
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.tflite.emitter import Emitter, Held, Shape
-
-
-class NoForm(Exception):
-    """A rule's reason why no builtin operators compute its node."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise NoForm(reason)
+from quantkit.targets.tflite.emitter import Emitter, Held, NoForm, Shape, require
 
 
 def shape_of(value: ir.Value) -> Shape:

@@ -11,8 +11,8 @@ from quantkit.graph.patterns import clip_bounds, per_channel
 from quantkit.graph.tflite.network import FUSED_BOUNDS
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import pinned_affine
-from quantkit.targets.tflite.conversion import Conversion, Ending, NoForm, require
-from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.conversion import Conversion, Ending
+from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.layers import Kernel, clamp, convolve
 from quantkit.targets.tflite.movement import joined
 

@@ -16,6 +16,15 @@ from quantkit.numerics.affine import Affine, Array
 Shape = tuple[int, ...]
 
 
+class NoForm(Exception):
+    """A rule's reason why no builtin operators compute its node."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NoForm(reason)
+
+
 @dataclass(frozen=True)
 class Held:
     """An ONNX tensor. Axis `i` of `tensor` is its axis `order[i]`."""
@@ -123,6 +132,7 @@ class Emitter:
     def image(self, x: Held) -> Tensor:
         """As [batch, height, width, channels]. A matrix or a signal gets the axes that it lacks."""
         batch, channels, *sizes = x.shape
+        require(len(sizes) <= 2, "it has more than two image axes")
         tensor = self.arranged(x, channels_last(len(x.order)))
         return tensor if len(sizes) == 2 else self.view(tensor, (batch, *(1, 1, *sizes)[-2:], channels))
 
@@ -139,7 +149,8 @@ class Emitter:
         if [axis for source, _ in blocks for axis in source] != held:
             return Held.plain(self.view(self.arranged(x, range(len(x.order))), shape))
         long = [axis for _, target in blocks for axis in target]
-        usual = [*([CHANNELS_LAST] if len(shape) == 4 else []), tuple(range(len(shape)))]
+        is_image = len(shape) == 4 and (shape[1] > 1 or min(shape[2:]) > 1)
+        usual = [*([CHANNELS_LAST] if is_image else []), tuple(range(len(shape)))]
         fitting = (order for order in usual if [axis for axis in order if axis in long] == long)
         order = next(fitting, (*(axis for axis in range(len(shape)) if axis not in long), *long))
         return Held(self.view(x.tensor, [shape[axis] for axis in order]), order)

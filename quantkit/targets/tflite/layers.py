@@ -14,8 +14,8 @@ from quantkit.graph.qdq import dequantize
 from quantkit.graph.tflite.network import FUSED_BOUNDS, SAME, VALID, Quantization, Tensor, same_pads
 from quantkit.graph.windows import pads_of
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.tflite.conversion import Conversion, Ending, known, require, shape_of
-from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.conversion import Conversion, Ending, known, shape_of
+from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.movement import padded
 
 # Halves and quarters of the largest weight are whole levels too.
@@ -115,10 +115,10 @@ def mix_last_axis(
     return result if len(x.shape) == 4 else state.view(result, (*x.shape[:-1], len(kernel.weights)))
 
 
-def two_axes(node: ir.Node, name: str, default: int, rank: int) -> tuple[int, ...]:
+def two_axes(node: ir.Node, name: str, rank: int) -> tuple[int, ...]:
     """An attribute for height and width. A signal has a height of 1."""
     require(rank in (3, 4), "it has more than two image axes")
-    return (default, default, *attribute(node, name, ()))[-2:]
+    return (1, 1, *attribute(node, name, ()))[-2:]
 
 
 def window_pads(node: ir.Node, kernel: Sequence[int], x: Held) -> tuple[int, ...]:
@@ -154,7 +154,7 @@ def _laid_out(kernel: Kernel, weights: Array, ending: Ending) -> Kernel:
 
 def conv(state: Conversion, node: ir.Node) -> None:
     x, kernel, ending = _begin(state, node, optional_input(node, 2), node.outputs[0])
-    strides, dilations = (two_axes(node, name, 1, len(x.shape)) for name in ("strides", "dilations"))
+    strides, dilations = (two_axes(node, name, len(x.shape)) for name in ("strides", "dilations"))
     pads, kernel = window_pads(node, kernel.weights.shape[2:], x), _laid_out(kernel, kernel.weights, ending)
     result = convolve(state, state.image(x), kernel, ending.affine, ending.bounds, strides, dilations, pads)
     state.define(ending.value, state.from_image(result, len(x.shape)))
@@ -163,7 +163,7 @@ def conv(state: Conversion, node: ir.Node) -> None:
 def conv_transpose(state: Conversion, node: ir.Node) -> None:
     """TRANSPOSE_CONV gives all that the taps reach, and the pads are then cut off."""
     x, kernel, ending = _begin(state, node, optional_input(node, 2), node.outputs[0])
-    strides, dilations = (two_axes(node, name, 1, len(x.shape)) for name in ("strides", "dilations"))
+    strides, dilations = (two_axes(node, name, len(x.shape)) for name in ("strides", "dilations"))
     (inputs, per_group, *taps), groups = kernel.weights.shape, kernel.groups
     weights = kernel.weights.reshape(groups, -1, per_group, *taps).swapaxes(1, 2).reshape(-1, inputs // groups, *taps)
     kernel, image = _laid_out(kernel, weights, ending).dense(), state.image(x)

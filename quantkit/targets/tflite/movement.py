@@ -8,8 +8,8 @@ import onnx_ir as ir
 from quantkit.graph.edit import attribute, constant, optional_input
 from quantkit.graph.patterns import pad_amounts, permutation
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
-from quantkit.targets.tflite.conversion import Conversion, NoForm, require, shape_of
-from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.conversion import Conversion, shape_of
+from quantkit.targets.tflite.emitter import Held, NoForm, require
 
 Widths = Sequence[tuple[int, int]]
 

@@ -1,6 +1,5 @@
-"""Pools, reductions, and the normalizations that are made of them."""
+"""Reductions, and the normalizations that are made of them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,79 +7,30 @@ import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, is_op, is_used, optional_input
 from quantkit.graph.patterns import integers
-from quantkit.graph.tflite.network import SAME, VALID, Tensor
+from quantkit.graph.tflite.network import Tensor
 from quantkit.numerics.affine import Affine
-from quantkit.targets.tflite.conversion import Conversion, NoForm, require, shape_of
+from quantkit.targets.tflite.conversion import Conversion, shape_of
 from quantkit.targets.tflite.elementwise import applied, combined
-from quantkit.targets.tflite.emitter import Held
-from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis, two_axes, window_pads, windowed
-from quantkit.targets.tflite.movement import edge_padded, padded
+from quantkit.targets.tflite.emitter import Held, NoForm, require
+from quantkit.targets.tflite.layers import Kernel, mix_last_axis
 
 REDUCTIONS = {"ReduceMean": "MEAN", "ReduceSum": "SUM", "ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN"}
-# The longest axis that an Ethos-U55 averages over, and the largest window that XNNPACK filters fast.
-_LONGEST_MEAN, _FEW_TAPS = 4095, 25
+# The longest axis that an Ethos-U55 averages over.
+_LONGEST_MEAN = 4095
 
 
-def _pooled(
-    state: Conversion,
-    kind: str,
-    x: Tensor,
-    kernel: Sequence[int],
-    strides: Sequence[int],
-    sizes: Sequence[int],
-    same: bool,
-) -> Tensor:
-    options = {"strideH": strides[0], "strideW": strides[1], "filterHeight": kernel[0], "filterWidth": kernel[1]}
-    return state.move(kind, x, [], (x.shape[0], *sizes, x.shape[3]), padding=SAME if same else VALID, **options)
-
-
-def pool(state: Conversion, node: ir.Node) -> None:
-    averages, rank = is_op(node, "AveragePool"), len(shape_of(node.outputs[0]))
-    x, ending = state.begin(node) if averages else (state.operand(node.inputs[0]), None)
-    kernel, strides, dilations = (two_axes(node, name, 1, rank) for name in ("kernel_shape", "strides", "dilations"))
-    require(dilations == (1, 1) and not any(map(is_used, node.outputs[1:])), "it is dilated, or gives indices")
-    image, stated, sizes = (
-        state.image(x),
-        window_pads(node, kernel[4 - rank :], x),
-        (1, *shape_of(node.outputs[0])[2:])[-2:],
-    )
-    # With `ceil_mode`, the last window reaches past the stated pads.
-    after = np.maximum((np.array(sizes) - 1) * strides + kernel - image.shape[1:3] - stated[:2], 0)
-    pads, widths = (*stated[:2], *after.tolist()), [(0, 0), *zip(stated[:2], after, strict=True), (0, 0)]
-    same, counts = windowed(image, kernel, strides, pads)[1], attribute(node, "count_include_pad") and any(stated)
-    if ending is None:
-        # A copy of the edge is as good as minus infinity, and so is a zero point that is the lowest level.
-        lowest = image.affine and image.affine.zero_point == image.affine.levels[0]
-        image = image if same else (padded if lowest else edge_padded)(state, image, widths)
-        result = _pooled(state, "MAX_POOL_2D", image, kernel, strides, sizes, same)
-    elif counts or (image.affine and not any(pads) and math.prod(kernel) <= _FEW_TAPS):
-        require((after <= stated[2:]).all(), "its last window hangs over its padding")
-        weights = np.full((image.shape[3], *kernel, 1), 1 / math.prod(kernel))
-        result = convolve(
-            state, image, Kernel.fixed(weights, image, len(weights)), ending.affine, strides=strides, pads=pads
-        )
-    else:
-        require(same or not any(pads), "it leaves its padding out of the mean, and does not pad as SAME does")
-        result = state.converted(_pooled(state, "AVERAGE_POOL_2D", image, kernel, strides, sizes, same), ending.affine)
-    state.define(node.outputs[0], state.from_image(result, rank))
-
-
-def global_pool(state: Conversion, node: ir.Node) -> None:
-    x, ending = state.begin(node) if is_op(node, "GlobalAveragePool") else (state.operand(node.inputs[0]), None)
-    require(len(x.shape) in (3, 4), "it has more than two image axes")
+def global_average_pool(state: Conversion, node: ir.Node) -> None:
+    x, ending = state.begin(node)
     image = state.image(x)
     batch, height, width, channels = image.shape
-    if ending is None:
-        result = _pooled(state, "MAX_POOL_2D", image, (height, width), (1, 1), (1, 1), False)
-    elif ending.affine is None:
+    if ending.affine is None:
         result = _reduced(state, "MEAN", image, [1, 2], None)
     else:
-        # Over two axes, Arm NN would round the means of the columns to the input's coarse steps.
+        # Over two axes, Arm NN would round the means of the columns in between.
         count = height * width
         parts = next(parts for parts in range(1, count + 1) if count % parts == 0 and count // parts <= _LONGEST_MEAN)
-        result = _reduced(
-            state, "MEAN", state.view(image, (batch, count // parts, parts, channels)), [1], ending.affine
-        )
+        image = state.view(image, (batch, count // parts, parts, channels))
+        result = _reduced(state, "MEAN", image, [1], ending.affine)
         result = _reduced(state, "MEAN", result, [2], ending.affine) if parts > 1 else result
     state.define(node.outputs[0], state.from_image(result, len(x.shape)))
 

@@ -9,8 +9,8 @@ from quantkit.graph.edit import attribute, constant, new_constant, optional_inpu
 from quantkit.graph.session import Session
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
 from quantkit.numerics.affine import Array
-from quantkit.targets.tflite.conversion import Conversion, known, require, shape_of
-from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.conversion import Conversion, known, shape_of
+from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
 from quantkit.targets.tflite.movement import edge_padded
 

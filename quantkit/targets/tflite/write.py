@@ -5,26 +5,23 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from quantkit.data.inputs import CHANNEL_COUNTS
 from quantkit.errors import ModelError
 from quantkit.graph.edit import describe, is_op, name_of, required_input
-from quantkit.graph.patterns import permutation
 from quantkit.graph.qdq import quantizer_of
-from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor
+from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Operator, Tensor
 from quantkit.options.quantization import IoType
-from quantkit.targets.tflite import elementwise, layers, movement, reductions, selection
+from quantkit.targets.tflite import elementwise, layers, movement, pools, reductions, selection
 from quantkit.targets.tflite.concatenations import with_safe_concatenations
-from quantkit.targets.tflite.conversion import Conversion, NoForm, require, shape_of
-from quantkit.targets.tflite.emitter import Held
+from quantkit.targets.tflite.conversion import Conversion, shape_of
+from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.resize import resize
 
 
 def _quantize(state: Conversion, node: ir.Node) -> None:
     x, affine = state.operand(node.inputs[0]), quantizer_of(node)
     require(affine and affine.dtype == "int8", "its levels are not int8 under one scale")
-    levels = state.converted(x.tensor, affine)
-    if levels is not x.tensor and x.tensor in state.named and x.tensor.name == name_of(required_input(node)):
-        state.define(node.outputs[0], Held(levels, x.order))
-    state.held[node.outputs[0]] = Held(levels, x.order)
+    state.held[node.outputs[0]] = Held(state.converted(x.tensor, affine), x.order)
 
 
 def _dequantize(state: Conversion, node: ir.Node) -> None:
@@ -45,8 +42,9 @@ _RULES: dict[str, Callable[[Conversion, ir.Node], None]] = {
     **dict.fromkeys(("Clip", "Relu"), elementwise.clip),
     "LeakyRelu": elementwise.leaky_relu,
     "PRelu": elementwise.prelu,
-    **dict.fromkeys(("AveragePool", "MaxPool"), reductions.pool),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), reductions.global_pool),
+    **dict.fromkeys(("GlobalMaxPool", "MaxPool"), pools.max_pool),
+    "AveragePool": pools.average_pool,
+    "GlobalAveragePool": reductions.global_average_pool,
     **dict.fromkeys((*reductions.REDUCTIONS, "ReduceL2"), reductions.reduce),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), reductions.normalization),
     "ArgMax": reductions.arg_max,
@@ -91,7 +89,7 @@ def to_network(model: ir.Model, io_type: IoType = "float32") -> Network:
 
 def _input(state: Conversion, value: ir.Value) -> Tensor:
     shape, dtype = shape_of(value), value.dtype.numpy().name if value.dtype else "float32"
-    order = CHANNELS_LAST if _has_other_shape(shape) and not _is_channels_last(value) else tuple(range(len(shape)))
+    order = CHANNELS_LAST if _has_other_shape(shape) and _is_channels_first(value) else tuple(range(len(shape)))
     tensor = Tensor(name_of(value), tuple(shape[axis] for axis in order), dtype)
     state.held[value] = Held(tensor, order)
     state.named.add(tensor)
@@ -103,16 +101,16 @@ def _has_other_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and len(set(shape[1:])) > 1
 
 
-def _is_channels_last(value: ir.Value) -> bool:
-    """Whether the model itself moves the channels forward before its first layer."""
-    pending, seen = [value], set[ir.Node]()
+def _is_channels_first(image: ir.Value) -> bool:
+    """Whether a convolution reads the input in its own order of axes, or else whether its shape looks so."""
+    pending, seen = [image], set[ir.Node]()
     while pending:
         for node in (node for node in pending.pop().consumers() if node not in seen):
             seen.add(node)
-            if is_op(node, "Transpose") and permutation(node) == CHANNELS_FIRST:
+            if is_op(node, "Conv", "ConvTranspose"):
                 return True
-            pending += () if is_op(node, "Conv", "ConvTranspose", "Transpose") else node.outputs
-    return False
+            pending += () if is_op(node, "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze") else node.outputs
+    return shape_of(image)[1] in CHANNEL_COUNTS and shape_of(image)[3] not in CHANNEL_COUNTS
 
 
 def _output(state: Conversion, value: ir.Value, io_type: IoType) -> Tensor:

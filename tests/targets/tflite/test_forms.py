@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.quantization import tuning
 from tests.graph.support import run
 from tests.quantized_models import sqnr_db
 from tests.random_models import random_model
@@ -92,6 +93,37 @@ def test_equalization_passes_through_an_activation(activation, tmp_path):
         f"a = Conv(x, first) {BETWEEN_LAYERS[activation]} y = Conv<group=8>(z, last)", first=first, last=last
     )
     assert sqnr_db(*written(model, samples(4), tmp_path / "m.tflite")) > 27
+
+
+def test_a_grey_channel_last_input_keeps_its_layout(tmp_path):
+    """Keras exports move a single channel with a Reshape."""
+    model = network(
+        "r = Reshape(x, planar) y = Conv(r, stem)",
+        "float[1,12,10,1] x",
+        planar=np.int64([1, 1, 12, 10]),
+        stem=(4, 1, 3, 3),
+    )
+    xs = samples(2, (12, 10, 1))
+    assert sqnr_db(*written(model, xs, tmp_path / "m.tflite")) > LEAST_DB
+    assert list(quantkit.Engine(tmp_path / "m.tflite").get_inputs()[0].shape) == [1, 12, 10, 1]
+
+
+def test_copies_refine_a_channel_that_one_scale_cannot_hold(tmp_path, monkeypatch):
+    """A rare large value sets the channel's step, and the output reads only its small ones, which a clamp picks."""
+    xs = samples(8)
+    spike, amplifier = np.zeros((8, 8, 1, 1)), np.eye(8).reshape(8, 8, 1, 1)
+    spike[0, 0] = 0.3
+    for x in xs:
+        x[0, 1, 0, 0] = 4
+        x[0, 1].ravel()[1:] = 0
+    amplifier[0, 1] = 40
+    model = network(
+        "a = Conv(x, amplifier) r = Relu(a) c = Conv(r, spike) y = Tanh(c)", amplifier=amplifier, spike=spike
+    )
+    monkeypatch.setattr(tuning, "NOISE_FOR_COPIES", 0)  # In so small a model, any copy is a large share of the time.
+    with_copies = sqnr_db(*written(model, xs, tmp_path / "m.tflite", effort="default"))
+    monkeypatch.setattr(tuning, "WORTH_COPIES", np.inf)
+    assert with_copies > sqnr_db(*written(model, xs, tmp_path / "m.tflite", effort="default")) + 6
 
 
 def test_a_gate_that_stays_nearly_shut_keeps_its_precision(tmp_path):
