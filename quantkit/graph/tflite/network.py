@@ -1,5 +1,6 @@
 """What a .tflite file holds, as plain objects. Operators and their options have the names of LiteRT's schema."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -12,6 +13,8 @@ CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 SAME, VALID = 0, 1
 # The bounds of each fused activation, in the order of the schema's ActivationFunctionType.
 FUSED_BOUNDS = ((-np.inf, np.inf), (0.0, np.inf), (-1.0, 1.0), (0.0, 6.0))
+# Inputs that only restate the output's shape, which the file holds anyway.
+_SHAPE_INPUTS = {"RESHAPE": 1, "RESIZE_BILINEAR": 1, "RESIZE_NEAREST_NEIGHBOR": 1, "TRANSPOSE_CONV": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,16 @@ class Network:
     outputs: dict[str, Tensor]
     operators: list[Operator]
     metadata: dict[str, str] = field(default_factory=dict)
+
+
+def needed(operators: list[Operator], outputs: Iterable[Tensor]) -> list[Operator]:
+    """Those that the outputs' values depend on. The arithmetic on shapes of a file with a free batch is not."""
+    wanted, kept = set(outputs), []
+    for operator in reversed(operators):
+        if not wanted.isdisjoint(operator.outputs):
+            kept.append(operator)
+            wanted.update(t for at, t in enumerate(operator.inputs) if t and at != _SHAPE_INPUTS.get(operator.kind))
+    return kept[::-1]
 
 
 def inverse(order: Order) -> Order:

@@ -12,8 +12,8 @@ from quantkit.graph.edit import remove_unused
 from quantkit.graph.record import TARGET_KEY
 from quantkit.graph.shapes import infer_node
 from quantkit.graph.tflite.flatbuffer import MAGIC, as_damage, decode
-from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor
-from quantkit.graph.tflite.operators import RULES, SHAPE_INPUTS
+from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Tensor, needed
+from quantkit.graph.tflite.operators import RULES
 from quantkit.graph.tflite.reading import Reading, held_order
 from quantkit.numerics.affine import Affine
 
@@ -85,7 +85,7 @@ def to_model(file: TfliteFile) -> ir.Model:
 
 
 def _graph(file: TfliteFile) -> ir.Graph:
-    operators, ends = _needed(file.network), {*file.inputs, *file.outputs}
+    operators, ends = needed(file.network.operators, file.network.outputs.values()), {*file.inputs, *file.outputs}
     state, unnamed = Reading([*ends, *(t.name for each in operators for t in each.outputs)]), set(ends)
     inputs = [_input(state, name, end) for name, end in file.inputs.items()]
     for operator in operators:
@@ -111,18 +111,6 @@ def _graph(file: TfliteFile) -> ir.Graph:
             raise ValueError(f"{tensor.name} does not have the shape that its operator gives")
     remove_unused(graph)
     return graph
-
-
-def _needed(network: Network) -> list[Operator]:
-    """Without the arithmetic on shapes that a file with a free batch holds."""
-    wanted, kept = set(network.outputs.values()), []
-    for operator in reversed(network.operators):
-        if not wanted.isdisjoint(operator.outputs):
-            kept.append(operator)
-            wanted.update(
-                t for index, t in enumerate(operator.inputs) if t and index != SHAPE_INPUTS.get(operator.kind)
-            )
-    return kept[::-1]
 
 
 def _input(state: Reading, name: str, end: End) -> ir.Value:

@@ -1,6 +1,6 @@
 """From a QDQ model with fixed shapes to a network of builtin operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from quantkit.data.inputs import CHANNEL_COUNTS
 from quantkit.errors import ModelError
 from quantkit.graph.edit import describe, is_op, name_of, required_input
 from quantkit.graph.qdq import quantizer_of
-from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Operator, Tensor
+from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Tensor, needed
 from quantkit.options.quantization import IoType
 from quantkit.targets.tflite import elementwise, layers, movement, pools, reductions, selection
 from quantkit.targets.tflite.concatenations import with_safe_concatenations
@@ -78,8 +78,9 @@ def to_network(model: ir.Model, io_type: IoType = "float32") -> Network:
                 f"A .tflite file cannot hold {describe(node)}: {reason}. Cut the model before that node, as "
                 "onnx.utils.extract_model does, and do the rest in your program; or write an .onnx file."
             ) from None
-    outputs = {name_of(value): _output(state, value, io_type) for value in graph.outputs}
-    operators = with_safe_concatenations(state, _needed(state.operators, set(outputs.values())), outputs.values())
+    ends = {*inputs, *map(name_of, graph.outputs)}
+    outputs = {name_of(value): _output(state, value, io_type, ends) for value in graph.outputs}
+    operators = with_safe_concatenations(state, needed(state.operators, outputs.values()), outputs.values())
     network = Network(inputs, outputs, operators, dict(model.metadata_props))
     if io_type != "float32":
         for name in inputs:
@@ -113,32 +114,19 @@ def _is_channels_first(image: ir.Value) -> bool:
     return shape_of(image)[1] in CHANNEL_COUNTS and shape_of(image)[3] not in CHANNEL_COUNTS
 
 
-def _output(state: Conversion, value: ir.Value, io_type: IoType) -> Tensor:
+def _output(state: Conversion, value: ir.Value, io_type: IoType, ends: Container[str]) -> Tensor:
     x, state.stem = state.operand(value), name_of(value)
-    tensor = (
-        x.tensor if x.order == CHANNELS_LAST and _has_other_shape(x.shape) else state.arranged(x, range(len(x.order)))
-    )
+    is_image = x.order == CHANNELS_LAST and _has_other_shape(x.shape)
+    tensor = x.tensor if is_image else state.arranged(x, range(len(x.order)))
     if affine := tensor.affine:
         unsigned = replace(affine, zero_point=affine.zero_point + 128, dtype="uint8")
         tensor = state.converted(tensor, {"float32": None, "int8": affine, "uint8": unsigned}[io_type])
-    if tensor.name != value.name and (tensor in state.named or tensor.data is not None):
-        made = any(tensor in operator.outputs for operator in state.operators)
-        if not made or tensor.name in {output.name for output in (value.graph.outputs if value.graph else ())}:
-            tensor = state.move(
-                "RESHAPE", tensor, [state.integers(tensor.shape)], tensor.shape, newShape=list(tensor.shape)
-            )
+    # An input, a constant or another output cannot take the name.
+    if tensor.data is not None or (tensor.name != value.name and tensor.name in ends):
+        tensor = state.move("RESHAPE", tensor, [state.integers(tensor.shape)], tensor.shape, newShape=tensor.shape)
     tensor.name = name_of(value)
     state.named.add(tensor)
     return tensor
-
-
-def _needed(operators: list[Operator], wanted: set[Tensor]) -> list[Operator]:
-    kept = []
-    for operator in reversed(operators):
-        if not wanted.isdisjoint(operator.outputs):
-            kept.append(operator)
-            wanted.update(tensor for tensor in operator.inputs if tensor)
-    return kept[::-1]
 
 
 def _take_levels(network: Network, name: str, io_type: IoType) -> None:

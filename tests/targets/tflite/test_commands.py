@@ -85,6 +85,15 @@ def test_shapes_come_from_the_option_or_the_samples(tmp_path):
         quantkit.quantize(model, samples(4), path, shape=["1,12,10,8"])
 
 
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_an_output_may_repeat_an_input_an_inner_tensor_or_another_output(kind, tmp_path):
+    model = network("a = Conv(x, first) y = Conv(a, last) z = Identity(y) w = Identity(x)", outputs="y, z, a, w")
+    quantkit.quantize(model, samples(2), tmp_path / "m.tflite", effort="fast", io_type=kind)
+    result = quantkit.compare(model, tmp_path / "m.tflite", samples(2), layer_samples=0)
+    assert [output.name for output in result.outputs] == ["y", "z", "a", "w"]
+    assert result.sqnr_db > 28
+
+
 def test_boxes_and_scores_in_one_output_stay_float(tmp_path):
     model = network("a = Conv(x, first) s = Sigmoid(a) m = Mul(a, six) y = Concat<axis=1>(m, s)")
     result = quantkit.quantize(model, samples(2), tmp_path / "m.tflite", effort="fast", io_type="int8")
