@@ -90,7 +90,7 @@ def check_equivalent(
     fault: one of the rewritten pieces must differ on its own.
     """
     tolerance = _FLOAT16_TOLERANCE if uses_float16(original) else _FLOAT32_TOLERANCE
-    actual = Session(rewritten, optimize=False).run(sample)
+    actual = Session(rewritten, optimize=False, arena=False).run(sample)
     # A class or an empty list of boxes can be the same by luck.
     telling = all(
         isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size for array in expected.values()

@@ -58,7 +58,7 @@ def _check(normal: ir.Model, references: list[ir.Model], sample: Mapping[str, Ar
     for reference in references:
         expected = None
         with suppress(ModelError):
-            expected = Session(reference, optimize=False).run(sample)
+            expected = Session(reference, optimize=False, arena=False).run(sample)
         if expected is not None:
             check_equivalent(reference, expected, normal, sample)
             return

@@ -132,6 +132,8 @@ def _find(values: Mapping[str, ir.Value], names: Sequence[str]) -> list[ir.Value
 def _options(threads: int, optimize: bool, config: Mapping[str, str] | None, arena: bool = True) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
+    # A memory pattern is a second copy of what the arena holds, from the second run on.
+    options.enable_mem_pattern = False
     options.graph_optimization_level = _Levels.ORT_ENABLE_ALL if optimize else _Levels.ORT_DISABLE_ALL
     # Threads that spin after a run would take the cores from the numpy or engine work that follows it.
     for key, entry in {"session.force_spinning_stop": "1", **(config or {})}.items():

@@ -82,12 +82,12 @@ class Window:
                 flat = np.where(along < 0, -1, flat[:, None] * size + along).reshape(-1, len(outputs))
         return flat
 
-    def readers(self, members: Sequence[Array]) -> list[Array]:
-        """For each axis, [inputs, taps, blocks]: how often a tap reads an input, given [outputs, blocks] members."""
-        return [
-            np.ascontiguousarray(((source[:, None] == np.arange(size)[:, None]) @ own).swapaxes(0, 1))
-            for source, size, own in zip(self.sources, self.input_size, members, strict=True)
-        ]
+    def sum_by_tap(self, x: Array) -> Array:
+        """[channels, taps]: what each tap reads from one [channels, *input_size] tensor, summed over all outputs."""
+        for source, size in zip(self.sources, self.input_size, strict=True):
+            reads = np.stack([np.bincount(row[row >= 0], minlength=size) for row in source], axis=1)
+            x = np.tensordot(x, reads.astype(x.dtype), axes=(1, 0))
+        return x.reshape(len(x), -1)
 
     def regions(self) -> Iterator[tuple[int, Region, Region]]:
         """Each tap that reads anything: its number, the outputs that it feeds and the inputs that it reads."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, name_of
+from quantkit.graph.edit import attribute, name_of, values_by_name
+from quantkit.graph.editor import Editor
 from quantkit.graph.layers import weights_index
 from quantkit.graph.session import Session, trace_kernels
 from quantkit.numerics.affine import Array
@@ -102,8 +103,16 @@ def macs(node: ir.Node, shapes: Shapes) -> int:
 def measure_shapes(model: ir.Model, feed: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
     """The shapes that `macs` needs for this feed and that the model leaves free."""
     values = [value for node in model.graph if node.op_type in _FORMULAS for value in _operands(node)]
-    free = [name_of(value) for value in values if value.shape is None or not value.shape.is_static()]
-    return {name: array.shape for name, array in Session(model, free, optimize=False).run(feed).items()}
+    free = dict.fromkeys(name_of(value) for value in values if value.shape is None or not value.shape.is_static())
+    if not free:
+        return {}
+    model = model.clone()
+    editor, tensors = Editor(model), values_by_name(model.graph)
+    shapes = {name: editor.add("Shape", "shape", [tensors[name]]) for name in reversed(free)}
+    for shape in shapes.values():
+        shape.type = ir.TensorType(ir.DataType.INT64)
+    found = Session(model, list(map(name_of, shapes.values())), optimize=False, arena=False).run(feed)
+    return {name: tuple(found[name_of(shape)].tolist()) for name, shape in shapes.items()}
 
 
 def measure_work(model: ir.Model, feed: Mapping[str, Array], optimize: bool = True) -> list[tuple[ir.Node, int]]:

@@ -1,6 +1,6 @@
 """How much each effort level does. Every step has a field, so that the ablation can leave it out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Effort:
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
     rows: int = 4096
     block: int = 1280
+    # Each row of weights is rounded with its largest ones clipped to these shares too, and the best is kept.
+    weight_clips: tuple[float, ...] = ()
+    # What speed is worth against accuracy, as a multiple of the prices in tuning.py.
+    speed_price: float = 1.0
+    # Whether the noisiest channels are computed several times and averaged, even in a model that is good without.
+    copies_channels: bool = False
 
 
 EFFORTS = {
@@ -44,5 +50,15 @@ EFFORTS = {
         fits=False,
     ),
     "default": Effort(),
-    "max": replace(Effort(), samples=512, probes=32, equalizing_rounds=64, rows=32768, block=4608),
+    "max": Effort(
+        samples=512,
+        probes=32,
+        equalizing_rounds=64,
+        rows=12288,
+        block=4608,
+        weight_clips=(0.85, 0.7, 0.55),
+        precise_share=0.35,
+        speed_price=0.25,
+        copies_channels=True,
+    ),
 }

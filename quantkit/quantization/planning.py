@@ -54,7 +54,7 @@ class Planner:
             return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
         plan = self._with_activations(plan, self.table)
         if self.token_ranges:
-            plan = with_run_time_scales(plan, self.token_ranges, self.work)
+            plan = with_run_time_scales(plan, self.token_ranges, self.work, self.effort.speed_price)
         return self._with_finer_weights(_with_level_rows(plan))
 
     def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
@@ -154,7 +154,7 @@ class Planner:
         for layer in sorted(coarse, key=lambda layer: -noise[layer] / (self.work[layer] + 1e-12)):
             share = self.work[layer]
             if (
-                noise[layer] > total * max(tuning.NOISE_FOR_WORK * share, tuning.NEGLIGIBLE)
+                noise[layer] > total * self.effort.speed_price * max(tuning.NOISE_FOR_WORK * share, tuning.NEGLIGIBLE)
                 and spent + share <= self.effort.precise_share
             ):
                 noise[layer] *= (encodings[layer].levels.limit / finer.limit) ** 2

@@ -37,6 +37,7 @@ from quantkit.parallel.workers import thread_count
 from quantkit.plan.plan import Plan
 from quantkit.quantization.checks.checker import Checker, runtime_of
 from quantkit.quantization.effort import EFFORTS
+from quantkit.quantization.large_inputs import is_large, releasing_memory
 from quantkit.quantization.mixed_precision.budget import meet_budget
 from quantkit.quantization.mixed_precision.self_check import unbroken_default
 from quantkit.quantization.opening import open_samples
@@ -125,7 +126,10 @@ def quantize(
     placement = place(normal.graph, target, excluded)
     shapes = input_shapes(normal, opened.first if opened else None, table)
     target.check_model(normal, placement, shapes)
-    sampler = TargetSampler(placement.layers, effort.rows) if effort.fits else None
+    # Large samples are taken one at a time, and their targets later, a few layers at a time.
+    large = opened is not None and is_large(opened.first.feed)
+    progress = releasing_memory(progress or _unreported) if large else progress
+    sampler = TargetSampler(placement.layers, effort.rows) if effort.fits and not large else None
     survey = Survey(effort.samples, opened.scorer.parts if opened else (), sampler)
     if opened:
         # With a table, the pass serves only the survey.
@@ -145,13 +149,13 @@ def quantize(
             table = replace(table, tensors={**table.tensors, name: table.tensors[source].of_group(group, count)})
 
     # Our own threads divide the work in a fixed way. Those of BLAS would make the bytes depend on their number.
-    with ThreadPoolExecutor(thread_count()) as pool, threadpool_limits(1):
+    with ThreadPoolExecutor(1 if large else thread_count()) as pool, threadpool_limits(1):
         checker = Checker(normal, opened.scorer, runtime_of(target), survey, pool) if opened else None
         quantizer = Quantizer(
             normal, excluded, target, chosen, effort, table, survey, checker, pool, progress or _unreported
         )
         _check_has_layers(quantizer.plan({}))
-        quantizer = quantizer if target.floats_layers_unasked else quantizer.with_copies()
+        quantizer = quantizer.with_copies()
         candidate = (
             meet_budget(quantizer, opened.batches) if opened and chosen.has_budget else unbroken_default(quantizer)
         )

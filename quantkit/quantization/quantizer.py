@@ -15,11 +15,14 @@ from quantkit.evaluation.results import Evaluation
 from quantkit.graph.edit import constant, is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.graph.work import macs
+from quantkit.numerics.metrics import decibels
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
+from quantkit.quantization import tuning
 from quantkit.quantization.checks.checker import Check, Checker
 from quantkit.quantization.effort import Effort
+from quantkit.quantization.large_inputs import cropped, is_large
 from quantkit.quantization.mixed_precision.copies import Copied, with_copies
 from quantkit.quantization.mixed_precision.fallback import worth_leaving_in_float
 from quantkit.quantization.mixed_precision.stored_bits import stored_bits
@@ -33,6 +36,9 @@ from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.data_free import round_data_free
 from quantkit.quantization.weights.layer_targets import LayerTargets, TargetSampler
 from quantkit.targets.target import Target
+
+# A fit is in doubt if it has no test samples, or if it is not good and lies far below what the noise model predicts.
+_GOOD_DB, _SURPRISE_DB = 25, 6
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,11 @@ class Quantizer:
         self.placement, samples = self.place({}), self.survey.samples
         shapes = layer_shapes(self.model, samples.used[0].feed if samples.used else None, self.table)
         self.macs = {node: macs(node, shapes) for node in self.model.graph} if shapes is not None else {}
-        self._sizes = [math.prod(shape) for shape in (shapes or {}).values()]
-        largest = max(self._sizes, default=0) * (1 if self.target.activations else 4)
+        self._shapes = shapes or {}
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
+        # Between stages most tensors are held as levels. Of large samples, the few in float decide.
+        in_float = not self.target.activations or (samples.used and is_large(samples.used[0].feed))
+        largest = max(self._sizes, default=0) * (4 if in_float else 1)
         self.samples = samples.within_memory(largest, self.effort.samples)
         total = sum(self.macs.values())
         self.work = {layer: self.macs[layer.node] / total if total else 1.0 for layer in self.placement.layers}
@@ -104,9 +113,14 @@ class Quantizer:
     def with_copies(self) -> "Quantizer":
         """A quantizer of the same function, whose noisiest channels are computed several times if that pays."""
         sensitivities = self._planner.sensitivities
-        if not (self.effort.float_share and sensitivities and self.table):
+        # Float layers are the cheaper cure for a poor model, where a target has them.
+        instead_of_float = self.effort.float_share and not self.target.floats_layers_unasked
+        needed = self.effort.copies_channels or (instead_of_float and self._first_plan.noise >= tuning.POOR_NOISE)
+        if not (needed and sensitivities and self.table and self._first_plan.affines):
             return self
-        copied = with_copies(self.model, self._first_plan, self.table, sensitivities, self.work)
+        copied = with_copies(
+            self.model, self._first_plan, self.table, sensitivities, self.work, self.effort.speed_price
+        )
         return replace(self, model=copied.model, table=copied.table, copied=copied) if copied else self
 
     def default_plan(self) -> Plan:
@@ -134,16 +148,30 @@ class Quantizer:
         return self.plan(in_float) if in_float else plan
 
     def build(self, plan: Plan) -> Candidate:
-        """Round the plan's weights. A fit is kept only if it beats plain rounding on samples that it has not seen."""
-        model = self._data_free(plan)
-        if self.checker is None:
+        """Round the plan's weights. A doubtful fit is kept only if it beats data-free rounding in validation."""
+        checker, model, fits = self.checker, self.rounded(plan), self._fits(plan)
+        if checker is None:
             return Candidate(model, plan, None)
-        if self.effort.fits and self.samples.validation and plan.placement.layers:
-            models = [self._fitted(plan), model]
-            fitted, plain = (_loss(self.checker.evaluate(each, self.samples.validation)) for each in models)
-            model = models[plain < fitted]
         self.progress("Checking the result", 0, None)
-        return Candidate(model, plan, self.checker.check(model, plan))
+        check = checker.check(model, plan)
+        as_predicted = check.tested is not None and -_loss(check.tested) > min(
+            decibels(1, plan.noise) - _SURPRISE_DB, _GOOD_DB
+        )
+        if fits and not as_predicted:
+            plain = self._data_free(plan)
+            fitted_loss, plain_loss = (
+                _loss(checker.evaluate(each, self.samples.validation)) for each in (model, plain)
+            )
+            if plain_loss < fitted_loss:
+                return Candidate(plain, plan, checker.check(plain, plan))
+        return Candidate(model, plan, check)
+
+    def rounded(self, plan: Plan) -> ir.Model:
+        """The plan's model, unchecked."""
+        return self._fitted(plan) if self._fits(plan) else self._data_free(plan)
+
+    def _fits(self, plan: Plan) -> bool:
+        return bool(self.effort.fits and self.samples.validation and plan.placement.layers)
 
     def _sensitivities(self, watch: Watch | None) -> Sensitivities:
         if self.copied:
@@ -157,6 +185,7 @@ class Quantizer:
         feeds = [batch.feed for batch in batches.values()][:probes] or stand_in_feeds(self.model, self.table, probes)
         if not feeds:
             return {}
+        feeds = list(cropped(self.model, feeds)) if is_large(feeds[0]) else feeds
         parts = (
             self.checker.scorer.parts if self.checker else output_parts(self.model, Session(self.model).run(feeds[0]))
         )
@@ -171,7 +200,7 @@ class Quantizer:
         if sampler is None or sampler.layers != self.placement.layers:
             sampler = TargetSampler(self.placement.layers, self.effort.rows)
         sampler.expect(self.samples.used)
-        return sampler.finish(self.model, self.pool)
+        return sampler.finish(self.model, self._shapes, self.pool)
 
     def _data_free(self, plan: Plan) -> ir.Model:
         qdq, layers = self.target.writer(self.model, plan), plan.placement.layers

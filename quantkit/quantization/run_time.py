@@ -69,7 +69,7 @@ class TokenRanges:
         return share if math.isfinite(share) and share > 0 else 1.0
 
 
-def with_run_time_scales(plan: Plan, ranges: TokenRanges, work: Mapping[Layer, float]) -> Plan:
+def with_run_time_scales(plan: Plan, ranges: TokenRanges, work: Mapping[Layer, float], price: float) -> Plan:
     """`plan` must have been made as if each token input had a scale for each call, which costs no time."""
     inputs, noise, total = token_inputs(plan.placement), dict(plan.tensor_noise), plan.noise
     scales: dict[ir.Value, RunTimeScale] = {}
@@ -82,7 +82,7 @@ def with_run_time_scales(plan: Plan, ranges: TokenRanges, work: Mapping[Layer, f
 
     for value in sorted(inputs, key=lambda value: -saved(value) / (cost(value) + 1e-12)):
         static = noise[value] / ranges.left(value, "call")
-        least_db = max(tuning.TOKEN_DB * cost(value), 10 * tuning.NEGLIGIBLE)
+        least_db = price * max(tuning.TOKEN_DB * cost(value), 10 * tuning.NEGLIGIBLE)
         if total > tuning.HARMLESS_NOISE and decibels(total, max(total - saved(value), 0)) > least_db:
             total -= saved(value)
             scales[value], noise[value] = "token", noise[value] - saved(value)

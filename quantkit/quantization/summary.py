@@ -86,6 +86,7 @@ def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, fi
         texts = {"Error": "not measured; `quantkit compare` measures it on samples"}
         return replace(summary, int8_share=_share_without_samples(quantizer, candidate), _texts=texts)
     runtime, samples = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples
+    quantizer.progress("Timing", 0, None)
     speed = measure_speed(quantizer.model, candidate.model, runtime, samples.used[0].feed, _TIMED_SECONDS)
     held_out = check.tested is not None and not options.has_budget
     shown = check.tested if check.tested is not None and held_out else check.graded

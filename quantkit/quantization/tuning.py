@@ -25,9 +25,6 @@ LEFT_BY_ERROR_FEEDBACK = 0.5
 # A Hessian is damped by a share of its mean diagonal, and by two more that grow with its inputs for each row seen.
 DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
 NEIGHBOUR_CORRELATION = 0.8
-# Later layers average out an error that changes from pixel to pixel, but not a smooth one. So reconstruction also fits
-# the means of 3 x 3 blocks of each map, with this weight. Weights of 0, 4 and 16 were tried on mirrored samples.
-BLOCKS, SMOOTH_WEIGHT = 3, 4.0
 
 # The price of speed. A change that removes less than this share of the noise is not worth a node or a slower kernel.
 NEGLIGIBLE, WORTH_A_LAST_MUL = 0.002, 0.01

@@ -43,10 +43,7 @@ def test_each_tap_reads_what_it_does_in_a_real_convolution(seed):
 
     sources = window.read_by(np.arange(expected[0].size))
     np.testing.assert_array_equal(np.maximum(sources + 1, 0).reshape(expected.shape), expected)
-    sums = x[0, 0]
-    for reads in window.readers([np.ones((size, 1)) for size in expected.shape[1:]]):
-        sums = np.tensordot(sums, reads[..., 0], axes=(0, 0))
-    np.testing.assert_array_equal(sums.ravel(), expected.reshape(len(expected), -1).sum(axis=1))
+    np.testing.assert_array_equal(window.sum_by_tap(x[0]), [expected.reshape(len(expected), -1).sum(axis=1)])
     by_region = np.zeros_like(expected)
     for tap, outputs, inputs in window.regions():
         by_region[tap, *outputs] = x[0, 0, *inputs]

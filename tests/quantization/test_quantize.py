@@ -8,7 +8,9 @@ import pytest
 
 import quantkit
 from quantkit.errors import DataError, OptionError, QuantkitError
+from quantkit.graph.load import load
 from quantkit.parallel import workers
+from quantkit.quantization import large_inputs
 from quantkit.quantization.weights import reconstruction as fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of, stored
 
@@ -29,7 +31,7 @@ def unseen_db(sample, count=None, **options):
 def test_fast_beats_plain_rounding_and_fitting_beats_fast(sample, change_effort):
     fast, default, most = (unseen_db(sample, effort=effort) for effort in ("fast", "default", "max"))
     change_effort(**PLAIN)
-    assert unseen_db(sample) < fast < default < most
+    assert unseen_db(sample) < fast < default < most - 0.3
 
 
 @pytest.mark.parametrize(("count", "target"), [(1, "portable"), (1, "acl"), (2, "acl"), (8, "portable")])
@@ -260,3 +262,13 @@ def test_the_zeros_of_a_pruned_layer_stay_zero(options):
     for weights, (levels, _, zero) in zip((first, second), stored(proto, 1).values(), strict=True):
         assert (levels[weights == 0] == zero.ravel()[0]).all()
     assert error_db(model, proto, images(8, seed=9)) > 33
+
+
+def test_large_samples_give_as_good_a_model_in_less_memory(monkeypatch):
+    model = network("c = Conv(x, full) r = Relu(c) y = Conv(r, point)", inputs="float[N,8,H,W] x")
+    data, fresh = images(6, shape=(8, 12, 700)), images(2, seed=9, shape=(8, 12, 700))
+    usual = error_db(model, quantkit.quantize(model, data).model, fresh)
+    monkeypatch.setattr(large_inputs, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(large_inputs, "_BYTES_AT_ONCE", 0)
+    assert error_db(model, quantkit.quantize(model, data).model, fresh) == pytest.approx(usual, abs=0.5)
+    assert large_inputs.cropped(load(model), [{"x": data[0]}])[0]["x"].shape == (1, 8, 12, 444)

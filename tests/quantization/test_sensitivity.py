@@ -30,6 +30,7 @@ BODIES = [
     "e = Exp(x) c = Conv(x, mixing) t = Div(c, e)",
     "m = GlobalAveragePool(x) t = Mul(x, m)",
     "t = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)",
+    "m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x) t = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(m)",
     "t = AveragePool<kernel_shape=[2,2], strides=[2,2]>(x)",
     "u, v = Split<axis=1>(x) t = Concat<axis=1>(v, u)",
     "t = Gather<axis=1>(x, repeats)",

@@ -72,7 +72,9 @@ class Checker:
         score.merge(self._score(run, peaks))
         energies = tested.per_sample.copy()
         if clipping := with_unseen_clipping(self.reference, plan, self.survey):
-            energies[..., 1] += self._score(Session(clipping).run, samples.test).result().per_sample[..., 1]
+            energies[..., 1] += (
+                self._score(Session(clipping, arena=False).run, samples.test).result().per_sample[..., 1]
+            )
         by_part = zip(self.scorer.parts, energies.swapaxes(0, 1), strict=True)
         bounds = [sqnr_bound(own, float(np.mean(sorted(doubts.get(part, [0]))))) for part, own in by_part]
         return Check(score.result(), tested, min(bounds, default=None))

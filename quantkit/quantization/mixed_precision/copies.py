@@ -42,12 +42,17 @@ class Copied:
 
 
 def with_copies(
-    model: ir.Model, plan: Plan, table: CalibrationTable, sensitivities: Sensitivities, work: Mapping[Layer, float]
+    model: ir.Model,
+    plan: Plan,
+    table: CalibrationTable,
+    sensitivities: Sensitivities,
+    work: Mapping[Layer, float],
+    speed_price: float,
 ) -> Copied | None:
     """None if no copy is worth its time. A copy keeps its channel's sensitivity, or it would get coarser steps."""
-    counted = ((bundle, _counts(bundle, plan, table, work)) for bundle in _bundles(plan))
+    counted = ((bundle, _counts(bundle, plan, table, work, speed_price)) for bundle in _bundles(plan))
     chosen = [(bundle, counts) for bundle, counts in counted if counts.max() > 1]
-    if plan.noise < tuning.POOR_NOISE or not chosen:
+    if not chosen:
         return None
     wide, entries, sensitivities, dither = model.clone(), dict(table.tensors), dict(sensitivities), {}
     editor, values = Editor(wide), values_by_name(wide.graph)
@@ -87,7 +92,9 @@ def _bundles(plan: Plan) -> Iterator[list[ir.Value]]:
             yield bundle
 
 
-def _counts(bundle: list[ir.Value], plan: Plan, table: CalibrationTable, work: Mapping[Layer, float]) -> Array:
+def _counts(
+    bundle: list[ir.Value], plan: Plan, table: CalibrationTable, work: Mapping[Layer, float], speed_price: float
+) -> Array:
     """How often to compute each channel. Time is taken to go half to multiplying and half to writing tensors."""
     channels = int((dims(bundle[0]) or ())[1])
     rounded = (value for value in bundle if value in plan.channel_noise)
@@ -100,7 +107,7 @@ def _counts(bundle: list[ir.Value], plan: Plan, table: CalibrationTable, work: M
     copies = np.arange(2, _MOST_COPIES + 1)
     gains = (noise[:, None] / (copies * (copies - 1))).ravel()
     best = np.argsort(-gains, kind="stable")[: len(gains) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
-    price = max(tuning.NOISE_FOR_COPIES * time * _BLOCK, tuning.WORTH_COPIES)
+    price = speed_price * max(tuning.NOISE_FOR_COPIES * time * _BLOCK, tuning.WORTH_COPIES)
     return 1 + np.bincount(best[gains[best].sum(axis=1) > price].ravel() // len(copies), minlength=channels)
 
 

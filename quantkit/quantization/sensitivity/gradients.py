@@ -84,8 +84,13 @@ def _pool(node: ir.Node) -> Vjp:
         if y[0, 0].size == 1 and "Average" in node.op_type:
             return [(node.inputs[0], total + arrived[node.outputs[0]] / x[0, 0].size)]
         regions = list(Window.of(node, x.shape[2:], y.shape[2:]).regions())
+        # Of equal maxima only one gets the gradient. A pool of a pool has many, as in YOLO's spatial pyramid.
+        unclaimed = np.ones(y.shape, bool)
         for _, outputs, inputs in regions:
-            share = x[:, :, *inputs] == y[:, :, *outputs] if "Max" in node.op_type else 1 / len(regions)
+            share: Array | float = 1 / len(regions)
+            if "Max" in node.op_type:
+                share = (x[:, :, *inputs] == y[:, :, *outputs]) & unclaimed[:, :, *outputs]
+                unclaimed[:, :, *outputs] &= ~share
             total[:, :, *inputs] += arrived[node.outputs[0]][:, :, *outputs] * share
         return [(node.inputs[0], total)]
 

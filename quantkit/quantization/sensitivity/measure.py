@@ -14,7 +14,7 @@ from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.data.dataset import Feed
 from quantkit.evaluation.parts import Part
-from quantkit.graph.edit import is_float, name_of
+from quantkit.graph.edit import is_float, is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization import tuning
@@ -51,11 +51,8 @@ def measure_sensitivities(
     values = {name_of(value): value for value in affected if is_float(value) or value.type is None}
     parts = [part for part in (*parts, *deciding_tensors(model.graph)) if part.output in values]
 
-    def ends(feed: Feed) -> dict[str, Array]:
-        results = {**feed, **session.run(feed)}
-        return {part.output: results[part.output].copy() for part in parts}
-
-    directions = Directions(parts, pool.map(ends, feeds))
+    ends = Session(model, [part.output for part in parts], optimize=False, arena=False)
+    directions = Directions(parts, pool.map(ends.run, feeds))
 
     def one_pass(seed: int, feed: Feed) -> Sensitivities:
         trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
@@ -105,7 +102,9 @@ def _pass_back(
 
     def record(gradients: Mapping[ir.Value, Array]) -> None:
         for value in filter(tensors.__contains__, gradients):
-            sensitivities[name_of(value)] = _sensitivity(gradients[value], trace[value])
+            # A clamp's result is rated by its input, so its flat regions need no second look.
+            values = None if is_op(value.producer(), "Relu", "Clip") else trace[value]
+            sensitivities[name_of(value)] = _sensitivity(gradients[value], values)
             if watch:
                 watch(value, gradients[value], trace[value])
 
@@ -119,16 +118,17 @@ def _pass_back(
     return sensitivities
 
 
-def _sensitivity(gradient: Array, values: Array) -> Array:
+def _sensitivity(gradient: Array, values: Array | None) -> Array:
     """Equal values round alike, so in a flat region the errors add up instead of averaging out.
 
     A rounding error is a periodic function of the value. Its first harmonic shows how far they do.
     """
     shape = (*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
-    rows, values = gradient.reshape(shape), values.reshape(shape)
+    rows = gradient.reshape(shape)
     independent, shared = np.einsum("rcp,rcp->c", rows, rows), np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
     total = independent + tuning.COHERENT_SHARE * shared
-    if rows.shape[2] >= _SMALLEST_MAP:
+    if values is not None and rows.shape[2] >= _SMALLEST_MAP:
+        values = values.reshape(shape)
         spans = np.ptp(values, axis=2)
         phases = values * (_PERIODS * 2 * np.pi / (spans[..., None] + 1e-30))
         flat = sum(np.square(np.einsum("rcp,rcp->rc", rows, wave(phases)) * spans).sum() for wave in (np.sin, np.cos))

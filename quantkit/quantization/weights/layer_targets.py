@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +13,19 @@ from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization import tuning
+from quantkit.quantization.large_inputs import in_groups
 
 # Layers with this many inputs to fit get all the rows, and shallower ones fewer.
 _DEEP = 256
 
 
 class LayerTarget(NamedTuple):
-    """[rows, channels] values of an output of `shape`, their flat places in it, and [blocks, channels] sums."""
+    """[rows, channels] values of an output of `shape`, their flat places in it, and each channel's sum everywhere."""
 
     shape: tuple[int, ...]
     places: Array
     values: Array
-    block_sums: Array
+    total: Array
 
 
 LayerTargets = dict[Layer, list[LayerTarget]]
@@ -39,7 +40,7 @@ class TargetSampler:
         self._rows = np.clip([layer.weights[0, 0].size / _DEEP for layer in layers], 1 / 4, 1) * most_rows
         self._batches: Sequence[Batch] = ()
         self._numbers: dict[int, int] = {}
-        self._taken: dict[int, list[LayerTarget]] = {}
+        self._taken: dict[int, dict[str, LayerTarget]] = {}
 
     def expect(self, batches: Sequence[Batch]) -> None:
         """Name the batches. Their number sets how many rows each gives, so targets for others are dropped."""
@@ -53,18 +54,24 @@ class TargetSampler:
             return
         number, rows = self._numbers[id(batch)], np.ceil(self._rows / len(self._batches)).astype(int)
         spread = np.arange(rows.max(initial=0)) + np.random.default_rng(number).random(rows.max(initial=0))
-        self._taken[number] = [
-            _sampled(layer.channel_first(values[name]), spread[:count])
+        self._taken.setdefault(number, {}).update(
+            (name, _sampled(layer.channel_first(values[name]), spread[:count]))
             for layer, name, count in zip(self.layers, self.tensors, rows, strict=True)
-        ]
+            if name in values
+        )
 
-    def finish(self, model: ir.Model, pool: Executor) -> LayerTargets:
+    def finish(self, model: ir.Model, shapes: Mapping[str, Sequence[int]], pool: Executor) -> LayerTargets:
         """The targets, after running the batches that no pass has shown."""
-        if unseen := [batch for number, batch in enumerate(self._batches) if number not in self._taken]:
-            session = Session(model, self.tensors)
-            list(pool.map(lambda batch: self.see(batch, session.run(batch.feed)), unseen))
-        by_batch = (self._taken[number] for number in range(len(self._batches)))
-        return dict(zip(self.layers, map(list, zip(*by_batch, strict=True)), strict=True))
+        unseen = [batch for number, batch in enumerate(self._batches) if number not in self._taken]
+        for names in in_groups(self.tensors, shapes) if unseen else ():
+            list(pool.map(partial(self._run, Session(model, names)), unseen))
+        by_batch = [self._taken[number] for number in range(len(self._batches))]
+        return {
+            layer: [taken[name] for taken in by_batch] for layer, name in zip(self.layers, self.tensors, strict=True)
+        }
+
+    def _run(self, session: Session, batch: Batch) -> None:
+        self.see(batch, session.run(batch.feed))
 
 
 def _sampled(output: Array, spread: Array) -> LayerTarget:
@@ -72,17 +79,4 @@ def _sampled(output: Array, spread: Array) -> LayerTarget:
     available = len(flat) * flat.shape[2]
     places = np.arange(available) if available <= len(spread) else (spread * (available / len(spread))).astype(int)
     images, positions = np.divmod(places, max(flat.shape[2], 1))
-    return LayerTarget(output.shape, places, flat[images, :, positions], _block_sums(output))
-
-
-def block_members(size: int) -> Array:
-    """[size, blocks]: 1 where a position along an axis lies in a block."""
-    blocks = min(tuning.BLOCKS, size)
-    return np.asarray(np.arange(size)[:, None] * blocks // max(size, 1) == np.arange(blocks), np.float32)
-
-
-def _block_sums(output: Array) -> Array:
-    sums = output.sum(axis=0) if len(output) != 1 else output[0]
-    for size in output.shape[:1:-1]:
-        sums = np.moveaxis((sums.reshape(-1, size) @ block_members(size)).reshape(*sums.shape[:-1], -1), -1, 0)
-    return np.array(sums.reshape(-1, output.shape[1]))
+    return LayerTarget(output.shape, places, flat[images, :, positions], np.einsum("rcp->c", flat))

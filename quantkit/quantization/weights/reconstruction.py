@@ -14,7 +14,7 @@ from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.weights.hessian import factor, solve, solve_within
-from quantkit.quantization.weights.im2col import BlockMeans, Im2col, Pair, Patches, overall_mean
+from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
 from quantkit.quantization.weights.rounding import Hessian
 
 # Fixed, so that sums are taken in the same order however many cores there are.
@@ -34,25 +34,21 @@ def reconstruct_layer(
     kept = layer.weights.reshape(weights.shape) != 0
     reader = Im2col(layer, plan, [*fitted, *held])
     parts = [part for task in range(_TASKS) if (part := fitted[task::_TASKS])]
-    blocks = list(pool.map(reader.block_means, [*parts, held]))
-    mean = overall_mean(blocks)
+    inputs, outputs, counts = zip(*pool.map(reader.sums, [*parts, held]), strict=True)
+    mean = Patches(*((np.sum(sums, axis=0) / sum(counts)).astype(np.float32) for sums in (inputs, outputs)))
 
     # The cost grows with the square of the depth, so a deep layer is taken in spans that ignore each other.
     depth = weights.shape[2]
     spans = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
     refits = effort.refits and len(spans) == 1
-
-    def moments_of(part: Sequence[Pair], own: BlockMeans) -> tuple[list[Array], Array]:
-        return _moments(reader.rows(part, own, mean), spans, weights if refits else None)
-
-    moments = list(pool.map(moments_of, parts, blocks))
+    moments = list(pool.map(lambda part: _moments(reader.rows(part, mean), spans, weights if refits else None), parts))
     rows = sum(len(target.places) for _, target in fitted)
     by_span = zip(*(covariances for covariances, _ in moments), strict=True)
     hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_span))
     if refits:
         gradient = np.sum([gradient for _, gradient in moments], axis=0)
         change = solve_within(hessians[0], gradient, kept) if layer.is_pruned else solve(hessians[0], gradient)
-        weights = weights + _trust(weights, change, reader.rows(held, blocks[-1], mean)) * change
+        weights = weights + _trust(weights, change, reader.rows(held, mean)) * change
 
     encoding = plan.encodings[layer]
     grid = covering_grid(weights, bias, encoding, plan.source(layer))
@@ -67,6 +63,11 @@ def reconstruct_layer(
         result = QuantizedWeights(grid, np.concatenate(list(rounded), axis=2), bias)
     elif depth <= _FEW_WEIGHTS and encoding.per_channel:
         result = QuantizedWeights(*_on_luckiest_grid(weights, grid, hessians[0]), bias)
+    elif encoding.per_channel and effort.weight_clips and not encoding.block:
+        largest = np.abs(weights).max(axis=2, keepdims=True)
+        clipped = (weights.clip(-share * largest, share * largest) for share in effort.weight_clips)
+        grids = [grid, *(covering_grid(own, bias, encoding, plan.source(layer)) for own in clipped)]
+        result = QuantizedWeights(*_on_each_rows_best_grid(weights, grids, hessians, spans, pool), bias)
     else:
         narrower = (
             covering_grid(weights.clip(*ends), bias, encoding, plan.source(layer))
@@ -108,6 +109,25 @@ def _on_best_grid(
         best, least = (grid, np.concatenate(levels, axis=2)), np.sum(costs)
     assert best is not None
     return best
+
+
+def _on_each_rows_best_grid(
+    weights: Array, grids: Sequence[Grid], hessians: list[Hessian], spans: list[slice], pool: Executor
+) -> tuple[Grid, Array]:
+    levels, costs = zip(*pool.map(partial(_rounded, weights, hessians, spans), grids), strict=True)
+    best = np.argmin(costs, axis=0)[..., None]
+    return replace(grids[0], scale=np.choose(best, [grid.scale for grid in grids])), np.choose(best, levels)
+
+
+def _rounded(weights: Array, hessians: list[Hessian], spans: list[slice], grid: Grid) -> tuple[Array, Array]:
+    """The levels, and each output's cost."""
+    steps = grid.steps(weights.shape[2])
+    by_span = (
+        own.round(weights[..., at], steps[..., at], grid.low, grid.high)
+        for own, at in zip(hessians, spans, strict=True)
+    )
+    levels, costs = zip(*by_span, strict=True)
+    return np.concatenate(levels, axis=2), np.sum(costs, axis=0)
 
 
 def _on_luckiest_grid(weights: Array, grid: Grid, hessian: Hessian) -> tuple[Grid, Array]:
