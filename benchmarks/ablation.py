@@ -11,6 +11,7 @@ from zoo_bench import command_line, open_zoo
 
 import quantkit
 from quantkit.quantization.effort import EFFORTS
+from quantkit.quantization.mixed_precision import self_check
 
 MODELS = ("mobilenetv2", "mobilenetv3_small", "yunet", "selfie_seg")
 # Each field of `Effort` that switches a step off when it is zero.
@@ -34,7 +35,9 @@ def measure(zoo, name, steps, limit):
     folder, files, by_content = zoo.folder(name), {}, {}
     for label, fields in {"nothing": [], **{step: [step] for step in steps}, "everything": STEPS}.items():
         path = zoo.file(name, f"without-{label}")
-        with patch.dict(EFFORTS, default=replace(EFFORTS["default"], **dict.fromkeys(fields, 0))):
+        effort = replace(EFFORTS["default"], **dict.fromkeys(fields, 0))
+        # The self-check would mend the very damage that is to be shown.
+        with patch.dict(EFFORTS, default=effort), patch.object(self_check, "_is_suspect", lambda _: False):
             quantkit.quantize(folder / "model.onnx", folder / "calib", path)
         files[label] = by_content.setdefault(path.read_bytes(), path)
     rows = zoo.judged(name, {path: path for path in files.values()}, limit)

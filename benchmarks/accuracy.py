@@ -12,18 +12,14 @@ from types import SimpleNamespace
 from engine_timing import print_table
 from zoo_bench import CLASSIFIERS, Elsewhere, command_line, open_zoo
 
-import quantkit
-
 # The options of each file, and its samples.
 FILES = {
     "portable": ((), "calib"),
-    "acl": (("--target", "acl"), "calib"),
     "fast": (("--effort", "fast"), "calib"),
     "max": (("--effort", "max"), "calib"),
     "per-tensor": (("--no-per-channel",), "calib"),
     "w8": (("--weights-only",), None),
     "w8-data": (("--weights-only",), "calib"),
-    "w4": (("--weights-only", "--weight-bits", "4"), None),
     "w4-data": (("--weights-only", "--weight-bits", "4"), "calib"),
 }
 
@@ -41,21 +37,15 @@ def in_openvino(path):
     return SimpleNamespace(get_inputs=lambda: inputs, run=run)
 
 
-def measure(zoo, name, labels, limit, with_peer):
+def measure(zoo, name, labels, limit):
     """The judge's row for each label."""
     made = dict.fromkeys("portable" if label == "openvino" else label for label in labels)
     files = {label: zoo.quantized(name, label, *FILES[label][0], data=FILES[label][1]) for label in made}
-    if "acl" in labels:
-        files["acl"] = Elsewhere(files["acl"], quantkit.Engine)
     if "openvino" in labels:
         files["openvino"] = Elsewhere(files["portable"], in_openvino)
     rows = zoo.judged(name, files, limit)
     baselines = zoo.baselines(name)
     rows["best peer"] = max(baselines.values(), key=lambda row: row["sqnr_db"])
-    if with_peer and "ort-7bit" in baselines:
-        judge, x = zoo.module("judge"), next(zoo.module("zoo").samples(name, "eval"))
-        sessions = map(judge.session, (zoo.by_peer(name, "ort-7bit"), files["portable"]))
-        rows["portable"]["against_7bit"] = judge.speedup(*sessions, x)
     return rows
 
 
@@ -71,10 +61,22 @@ def accuracy(label, heading):
     return {f"{heading}, dB": figure(label, "sqnr_db"), f"{heading}, top-1": figure(label, "top1")}
 
 
-def weights_only(bits):
-    blind, fitted = f"w{bits}", f"w{bits}-data"
-    columns = {"MB": figure(blind, "mb", "{:.2f}"), **accuracy(blind, "No data"), **accuracy(fitted, "With data")}
-    return f"Weights only, {bits} bits", CLASSIFIERS, (blind, fitted), columns
+def task(label):
+    def cell(rows):
+        row = rows[label]
+        if "top1" in row:
+            return f"top-1 {row['top1']:.1f} of {row['float_top1']:.1f}"
+        return ", ".join(f"`{key}` {row[key]:.1f}" for key in ("ap", "kept", "miou") if key in row)
+
+    return cell
+
+
+def against_default(label, heading):
+    return {
+        f"{heading}, dB": figure(label, "sqnr_db"),
+        "Over the default, dB": difference(label, "portable"),
+        "Speed vs float": figure(label, "speedup", "{:.2f}x"),
+    }
 
 
 DEFAULT_COLUMNS = {
@@ -82,21 +84,14 @@ DEFAULT_COLUMNS = {
     "Best peer, dB": figure("best peer", "sqnr_db"),
     "By": figure("best peer", "peer", "`{}`"),
     "Gain, dB": difference("portable", "best peer"),
-    "Top-1": figure("portable", "top1"),
-    "Float top-1": figure("portable", "float_top1"),
+    "Task": task("portable"),
     "In int8, %": figure("portable", "int8_macs"),
     "Speed vs float": figure("portable", "speedup", "{:.2f}x"),
-    "Speed vs `ort-7bit`": figure("portable", "against_7bit", "{:.2f}x"),
+    "MB": figure("portable", "mb", "{:.2f}"),
 }
 # Each table's title, its models (None for all), the files that it needs, and its columns.
 TABLES = {
     "default": ("Default options, in ONNX Runtime", None, ("portable",), DEFAULT_COLUMNS),
-    "acl": (
-        "`--target acl`, in the engine",
-        None,
-        ("portable", "acl"),
-        {**accuracy("acl", "acl"), "Over the default, dB": difference("acl", "portable")},
-    ),
     "per-tensor": (
         "Per-tensor weights",
         ("resnet18", "mobilenetv2"),
@@ -106,20 +101,20 @@ TABLES = {
             "Against float top-1": difference("per-tensor", "per-tensor", "top1", "float_top1"),
         },
     ),
-    "fast": (
-        "`--effort fast`",
-        None,
-        ("fast",),
-        {**accuracy("fast", "Fast"), "Over the best peer, dB": difference("fast", "best peer")},
-    ),
-    "max": (
-        "`--effort max`",
+    "fast": ("`--effort fast`", None, ("portable", "fast"), against_default("fast", "Fast")),
+    "max": ("`--effort max`", None, ("portable", "max"), against_default("max", "Max")),
+    "weights": (
+        "Weights only",
         CLASSIFIERS,
-        ("portable", "max"),
-        {**accuracy("max", "Max"), "Over the default, dB": difference("max", "portable")},
+        ("w8", "w8-data", "w4-data"),
+        {
+            "int8, MB": figure("w8", "mb", "{:.2f}"),
+            **accuracy("w8", "No data"),
+            **accuracy("w8-data", "With data"),
+            "int4, MB": figure("w4-data", "mb", "{:.2f}"),
+            **accuracy("w4-data", "int4"),
+        },
     ),
-    "weights-8": weights_only(8),
-    "weights-4": weights_only(4),
     "openvino": (
         "The default files in OpenVINO",
         CLASSIFIERS,
@@ -140,7 +135,7 @@ def main():
         results = {}
         for name in dict.fromkeys(name for _, names, _, _ in tables for name in names):
             labels = [label for _, names, needed, _ in tables if name in names for label in needed]
-            results[name] = measure(zoo, name, labels, arguments.limit, "default" in arguments.tables)
+            results[name] = measure(zoo, name, labels, arguments.limit)
             print(name, {label: row["sqnr_db"] for label, row in results[name].items()}, file=sys.stderr)
     for title, names, _, columns in tables:
         rows = [[name, *(cell(results[name]) for cell in columns.values())] for name in names]
