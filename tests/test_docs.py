@@ -24,7 +24,7 @@ from quantkit.cli.app import app
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(path.relative_to(ROOT).as_posix() for p in ("*.md", "[!.]*/*.md") for path in ROOT.glob(p))
 NOTEBOOKS = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("notebooks/*.ipynb"))
-FENCE = re.compile(r"^( *<!-- not run: .+ -->\n)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^( *<!-- not run: [^\n]+ -->\n)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
 SHELLS = ("sh", "bash", "shell")
 
 
