@@ -77,12 +77,13 @@ def stand_in_feeds(model: ir.Model, table: CalibrationTable, count: int) -> list
     """Smooth noise with the inputs' statistics. Where there are no samples, it still shows which paths amplify."""
     if not all(is_float(value) and value.name in table.tensors for value in model.graph.inputs):
         return []
-    random, names = np.random.default_rng(0), [name_of(value) for value in model.graph.inputs]
-    return [{name: _stand_in(table.tensors[name], random) for name in names} for _ in range(count)]
+    random, entries = np.random.default_rng(0), {x: table.tensors[name_of(x)] for x in model.graph.inputs}
+    return [{name_of(x): _stand_in(x, entry, random) for x, entry in entries.items()} for _ in range(count)]
 
 
-def _stand_in(entry: TensorRange, random: np.random.Generator) -> Array:
-    noise = random.standard_normal(entry.shape)
+def _stand_in(value: ir.Value, entry: TensorRange, random: np.random.Generator) -> Array:
+    """--shape may have fixed other sizes than the table's."""
+    noise = random.standard_normal(value.shape.numpy() if value.shape and value.shape.is_static() else entry.shape)
     for axis in range(2, noise.ndim):
         noise = noise.cumsum(axis)
     if entry.channel_mean is not None and entry.channel_variance is not None:
