@@ -9,6 +9,7 @@ from typing import Any, overload
 import onnx_ir as ir
 
 from quantkit.analysis.diagnostics.input_range import range_warnings
+from quantkit.analysis.diagnostics.npu import npu_notes
 from quantkit.analysis.diagnostics.outputs import output_warnings
 from quantkit.analysis.diagnostics.saturation import saturation_warnings
 from quantkit.analysis.layerwise.layers import layer_errors
@@ -20,13 +21,14 @@ from quantkit.analysis.thresholds import check_thresholds, failures
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.latency import measure_speed
+from quantkit.evaluation.npu import Npu
 from quantkit.evaluation.results import Evaluation
 from quantkit.evaluation.runtimes import Runtime
 from quantkit.evaluation.tasks.means import MetricFunction
 from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, is_quantized, source_files
 from quantkit.graph.normalize import normalize
-from quantkit.graph.record import recorded_target
+from quantkit.graph.qdq import activation_bits
 from quantkit.graph.session import runnable_ops
 from quantkit.graph.tflite.read import tflite_file
 from quantkit.options.comparison import ComparisonOptions
@@ -36,8 +38,6 @@ from quantkit.options.engine import EngineOptions
 from quantkit.options.evaluation import EvaluationOptions
 from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.opening import open_workers
-from quantkit.targets.registry import TARGETS
-from quantkit.targets.target import Target
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4
@@ -115,8 +115,10 @@ def _runtime(candidate: NamedModel, chosen: str | None, engine: EngineOptions) -
         raise OptionError(f"LiteRT runs only .tflite files, and {candidate.name} is none. Leave out --runtime.")
     if file and chosen in (None, "litert"):
         return Runtime(tflite=file)
-    target = TARGETS.get(recorded_target(candidate.model) or "", Target)
-    return Runtime(engine if (chosen or target.runtime) == "engine" else None)
+    if chosen == "qnn":
+        return Runtime(npu=Npu(candidate.model))
+    # The file of a target that is not here is judged by its own arithmetic, and not by this CPU's.
+    return Runtime(engine if (chosen or candidate.target.runtime) == "engine" else None, not candidate.target.runs_here)
 
 
 def _candidates(quantized: Any) -> list[NamedModel]:
@@ -152,7 +154,10 @@ class _Study:
         return normalize(self.reference.model, self.samples.few[0].feed)
 
     def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
-        speed = measure_speed(self.runnable, candidate.model, runtime, self.samples.few[0].feed)
+        feed, npu = self.samples.few[0].feed, runtime.npu
+        simulated = npu is not None and npu.is_simulated
+        speed = None if simulated else measure_speed(self.runnable, candidate.model, runtime, feed)
+        share = speed.integer_share if speed else runtime.open(candidate.model).integer_share(feed)
         layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
         return Comparison(
             model=candidate.name,
@@ -169,14 +174,17 @@ class _Study:
             worst_samples=evaluation.worst_samples,
             size_bytes=candidate.size_bytes,
             float_size_bytes=self.reference.size_bytes,
-            latency_ms=speed.latency_ms,
-            float_latency_ms=speed.float_latency_ms,
-            int8_percent=100 * speed.integer_share,
+            latency_ms=speed.latency_ms if speed else None,
+            float_latency_ms=speed.float_latency_ms if speed else None,
+            int8_percent=100 * share,
             layer_samples=layer_samples,
             layers=layers,
             warnings=(*self._warnings(candidate, runtime), *output_warnings(evaluation)),
-            notes=tuple(filter(None, (self.samples.label_note, note))),
+            notes=tuple(filter(None, (self.samples.label_note, note, *npu_notes(candidate, npu)))),
             failures=failures(self.settings, evaluation),
+            tensor_bits=activation_bits(candidate.model.graph),
+            simulated=simulated,
+            on_cpu=tuple(npu.on_cpu) if npu else (),
         )
 
     def _layers(self, model: ir.Model, runtime: Runtime) -> tuple[tuple[LayerError, ...], int, str]:
@@ -195,6 +203,6 @@ class _Study:
             return [f"{candidate.name} has no quantized tensors or weights."]
         scorer, few = self.samples.scorer, self.samples.few
         warnings = range_warnings(candidate.model, [batch.feed for batch in few])
-        if runtime.name == "onnxruntime":
+        if runtime.name == "onnxruntime" and not runtime.exact:
             warnings += saturation_warnings(scorer, self.runnable, candidate.model, few[:_CHECKED_SAMPLES])
         return warnings

@@ -9,9 +9,12 @@ from quantkit.errors import ModelError, suggestion
 from quantkit.graph.edit import all_graphs, name_of
 from quantkit.graph.fixing import set_input_shapes
 from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
+from quantkit.graph.record import recorded_target
 from quantkit.graph.save import fits_one_file, to_proto
 from quantkit.graph.tflite.ends import with_ends_of
 from quantkit.graph.tflite.read import tflite_file, to_model
+from quantkit.targets.registry import TARGETS
+from quantkit.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class NamedModel:
         return cls(os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source))
 
     @property
+    def target(self) -> Target:
+        """What the file was made for. One from another tool gets the defaults."""
+        return TARGETS.get(recorded_target(self.model) or "", Target())
+
+    @property
     def size_bytes(self) -> int:
         """Its size on disk, external data included, or what that would be."""
         if files := source_files(self.model):
@@ -38,7 +46,7 @@ class NamedModel:
 
 
 def aligned(reference: NamedModel, candidates: list[NamedModel]) -> tuple[NamedModel, list[NamedModel]]:
-    """Each .tflite file takes the float model's names, types and layouts, and the float model takes its sizes."""
+    """A .tflite file takes the float model's names, types and layouts. That takes the sizes of a file for a device."""
     if tflite_file(reference.model):
         raise ModelError(f"{reference.name} is a .tflite file. Give the float ONNX model first.")
     models = []
@@ -48,6 +56,10 @@ def aligned(reference: NamedModel, candidates: list[NamedModel]) -> tuple[NamedM
             set_input_shapes(reference.model, {name: end.shape for name, end in file.inputs.items()})
             candidate = NamedModel(candidate.name, to_model(file))
             candidate.model.graph.meta.update({**sources, **candidate.model.graph.meta})
+        elif not candidate.target.runs_here:
+            inputs = candidate.model.graph.inputs
+            fixed = {name_of(x): x.shape.numpy() for x in inputs if x.shape and x.shape.is_static()}
+            set_input_shapes(reference.model, fixed)
         models.append(candidate)
     return reference, models
 

@@ -22,6 +22,7 @@ class QuantizedTensor:
     range_used_percent: float
     counts: Array = field(repr=False, metadata=ARRAYS)
     edges: Array = field(repr=False, metadata=ARRAYS)
+    bits: int = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,8 @@ class Comparison:
     """One quantized model against the float one.
 
     `sqnr_db` is the worst part's, and None if the outputs are only class numbers. `layers` come by their own error,
-    worst first, and `failures` tells of each threshold that was missed.
+    worst first, and `failures` tells of each threshold that was missed. `tensor_bits` has the width of each quantized
+    activation. On an NPU, `on_cpu` names the nodes that it did not take. If that was `simulated`, nothing is timed.
     """
 
     model: str
@@ -83,19 +85,22 @@ class Comparison:
     worst_samples: tuple[SampleError, ...]
     size_bytes: int
     float_size_bytes: int
-    latency_ms: float
-    float_latency_ms: float
+    latency_ms: float | None
+    float_latency_ms: float | None
     int8_percent: float
     layer_samples: int
     layers: tuple[LayerError, ...] = field(repr=False)
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     failures: tuple[str, ...]
+    tensor_bits: dict[str, int] = field(default_factory=dict, repr=False)
+    simulated: bool = False
+    on_cpu: tuple[str, ...] = ()
 
     @property
-    def speedup(self) -> float:
+    def speedup(self) -> float | None:
         """Float time over quantized time."""
-        return self.float_latency_ms / self.latency_ms
+        return self.float_latency_ms / self.latency_ms if self.float_latency_ms and self.latency_ms else None
 
     @property
     def passed(self) -> bool:

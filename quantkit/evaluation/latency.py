@@ -32,7 +32,7 @@ def measure_speed(reference: ir.Model, model: ir.Model, runtime: Runtime, feed: 
     runner = runtime.open(model)
     share, runs = runner.integer_share(feed), [runner.run, Runtime().open(reference).run]
     # A thread's own clock stops while others have the CPU, but it misses a GPU, and is coarse on Windows.
-    clock = time.perf_counter if runtime.on_gpu or sys.platform == "win32" else time.thread_time
+    clock = time.perf_counter if runtime.leaves_thread or sys.platform == "win32" else time.thread_time
     best, deadline = [math.inf, math.inf], time.perf_counter() + seconds
     with threadpool_limits(1):  # In low memory mode, BLAS would bring threads of its own.
         for done in range(_MAX_ROUNDS):

@@ -7,6 +7,7 @@ from functools import partial
 import onnx_ir as ir
 
 from quantkit.data.dataset import Feed
+from quantkit.evaluation.npu import Npu
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import EXACT_KERNELS, Session
 from quantkit.graph.tflite.interpreter import Interpreter
@@ -31,30 +32,35 @@ class Runtime:
     """quantkit's engine with these options, or without any, ONNX Runtime with its default ones.
 
     With `exact`, ONNX Runtime uses kernels that cannot saturate, and so computes the same on every CPU. With `tflite`,
-    LiteRT runs that file in the place of the model that was read from it.
+    LiteRT runs that file in the place of the model that was read from it. With `npu`, that runs its own model.
     """
 
     engine: EngineOptions | None = None
     exact: bool = False
     tflite: TfliteFile | None = None
+    npu: Npu | None = None
 
     @property
     def name(self) -> str:
         """As --runtime takes it."""
-        return "litert" if self.tflite else "engine" if self.engine else "onnxruntime"
+        return "qnn" if self.npu else "litert" if self.tflite else "engine" if self.engine else "onnxruntime"
 
     @property
     def for_pieces(self) -> "Runtime":
-        """What runs parts of the model. LiteRT cannot, but it rounds as ONNX does."""
+        """What runs parts of the model. LiteRT and the NPU cannot, but they round about as ONNX does."""
+        if self.npu:
+            return Runtime(exact=True)
         return Runtime(EngineOptions(rounding="onnx")) if self.tflite else self
 
     @property
-    def on_gpu(self) -> bool:
-        """Whether the work leaves the calling thread."""
-        return self.engine is not None and self.engine.device == "gpu"
+    def leaves_thread(self) -> bool:
+        """Whether the work leaves the calling thread, for a GPU or an NPU."""
+        return self.npu is not None or (self.engine is not None and self.engine.device == "gpu")
 
     def open(self, model: ir.Model, arena: bool = True, threads: int = 1) -> Runner:
         """Get a loaded model ready to run. Without `arena`, ONNX Runtime is slower, but frees its memory."""
+        if self.npu:
+            return Runner(self.npu.run, self.npu.integer_share)
         if self.tflite:
             interpreter = Interpreter(self.tflite, threads)
             return Runner(interpreter.run, interpreter.integer_share)

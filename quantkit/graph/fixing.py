@@ -50,6 +50,12 @@ def set_input_shapes(model: ir.Model, shapes: Shapes) -> None:
     infer_shapes(model)
 
 
+def require_shapes(model: ir.Model, shapes: Shapes, reason: str) -> None:
+    """Refuse to go on without the shape of every input."""
+    if free := [value.name for value in model.graph.inputs if value.name not in shapes]:
+        raise OptionError(f"{reason} Give that of {free[0]!r} with --shape, or give --data.")
+
+
 def with_fixed_shapes(model: ir.Model, shapes: Shapes) -> ir.Model:
     """A copy for these input shapes, in which all arithmetic on shapes has become constants."""
     fixed = model.clone()

@@ -7,11 +7,12 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, optional_input
+from quantkit.graph.edit import attribute, constant, name_of, optional_input, required_input
 from quantkit.numerics.affine import Affine, Array, LevelType
 
 QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 EIGHT_BIT_TYPES = ("uint8", "int8")
+LEVEL_TYPES = (*EIGHT_BIT_TYPES, "uint16", "int16")
 _DOMAINS = ("", "com.microsoft")
 
 # Gives a constant's contents, and None for any other tensor.
@@ -86,6 +87,13 @@ def quantizer_of(node: ir.Node, read: ReadConstant = constant, types: Sequence[s
     """The map of a QuantizeLinear, if it has one scale and levels of one of `types`."""
     stated = ir.DataType(attribute(node, "output_dtype", 0) or ir.DataType.UINT8)
     return affine_at(node, 1, stated.numpy().name, read, types)
+
+
+def activation_bits(graph: ir.Graph) -> dict[str, int]:
+    """The width of each tensor that a QuantizeLinear with one static scale rounds, by name."""
+    quantizers = (node for node in graph if is_qdq(node, "QuantizeLinear") and constant(node.inputs[0]) is None)
+    affines = {name_of(required_input(node)): quantizer_of(node, types=LEVEL_TYPES) for node in quantizers}
+    return {name: affine.bits for name, affine in affines.items() if affine}
 
 
 def spread(figures: Array, shape: Sequence[int], axis: int, block: int = 0) -> Array:

@@ -25,6 +25,7 @@ from quantkit.numerics.affine import Array
 
 # Without this, 8-bit weights beside 8-bit activations saturate on x86 CPUs that lack VNNI.
 EXACT_KERNELS = {"session.x64quantprecision": "1"}
+_CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
 _WHOLE_NODES, _PIECE_NODES = 4000, 1000
 _NUMPY_TYPES = (np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64)
@@ -71,6 +72,33 @@ def can_run(op_type: str, version: int) -> bool:
 
 
 @dataclass(frozen=True)
+class Plugin:
+    """An execution provider in a library of its own, with its options. The CPU takes the nodes that it leaves."""
+
+    name: str
+    library: str
+    options: Mapping[str, str]
+
+    @property
+    def has_npu(self) -> bool:
+        """Whether the provider has found an NPU."""
+        return bool(self._device().device.type == ort.OrtHardwareDeviceType.NPU)
+
+    def add_to(self, options: Any) -> Any:
+        """Make a session's options use it."""
+        options.add_provider_for_devices([self._device()], dict(self.options))
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return options
+
+    def _device(self) -> Any:
+        with _as_model_error(f"start {self.name}"):
+            if all(device.ep_name != self.name for device in ort.get_ep_devices()):
+                ort.register_execution_provider_library(self.name, self.library)
+            own = (device for device in ort.get_ep_devices() if device.ep_name == self.name)
+            return max(own, key=lambda device: device.device.type == ort.OrtHardwareDeviceType.NPU)
+
+
+@dataclass(frozen=True)
 class _Program:
     """A message for ONNX Runtime, and the large weights that it refers to by name."""
 
@@ -113,7 +141,9 @@ class _Program:
             tensors = [ort.OrtValue.ortvalue_from_numpy(array) for array in self.weights.values()]
             if tensors:
                 options.add_external_initializers(list(self.weights), tensors)
-            return ort.InferenceSession(self.proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+            providers = None if options.has_providers() else [_CPU]
+            # Otherwise a session whose provider fails would start again on the CPU, as if nothing had happened.
+            return ort.InferenceSession(self.proto.SerializeToString(), options, providers, enable_fallback=False)
 
 
 def _outside_values(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Value]:
@@ -169,6 +199,10 @@ class _Part:
             results = runtime.run(None, {name: feed[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
+    def nodes_on_cpu(self) -> list[tuple[str, str]]:
+        assigned = self._runtime.get_provider_graph_assignment_info() if self._runtime else ()
+        return [(node.name, node.op_type) for part in assigned if part.ep_name == _CPU for node in part.get_nodes()]
+
 
 class Session:
     """A loaded model in ONNX Runtime. Several threads may call `run` at once.
@@ -189,6 +223,7 @@ class Session:
         config: Mapping[str, str] | None = None,
         arena: bool = True,
         whole: bool = False,
+        plugin: Plugin | None = None,
     ) -> None:
         values = list(model.graph.outputs) if outputs is None else _find(values_by_name(model.graph), list(outputs))
         nodes = nodes_needed(model.graph, values)
@@ -196,7 +231,8 @@ class Session:
             programs = [_Program.of_model(model, values)]
         else:
             programs = [_Program.of_nodes(*piece, model.opset_imports) for piece in cut(nodes, values, _PIECE_NODES)]
-        self._parts = [_Part(program, _options(threads, optimize, config, arena)) for program in programs]
+        settings = [_options(threads, optimize, config, arena) for _ in programs]
+        self._parts = list(map(_Part, programs, map(plugin.add_to, settings) if plugin else settings))
         self.inputs = [name_of(value) for value in model.graph.inputs]
         self.outputs = [name_of(value) for value in dict.fromkeys(values)]
 
@@ -233,6 +269,10 @@ class Session:
         for part in self._parts:
             known |= part.run(known)
         return {name: known[name] for name in self.outputs}
+
+    def nodes_on_cpu(self) -> list[tuple[str, str]]:
+        """With a `plugin`: the name and op type of each node that it did not take."""
+        return [node for part in self._parts for node in part.nodes_on_cpu()]
 
 
 def trace_kernels(

@@ -60,6 +60,11 @@ class Affine:
         return steps_of(self.dtype)
 
     @property
+    def bits(self) -> int:
+        """The width of a level."""
+        return self.steps.bit_length()
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """The real values of the lowest and highest level."""
         first, last = self.levels

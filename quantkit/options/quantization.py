@@ -14,8 +14,8 @@ IoType = Literal["float32", "int8", "uint8"]
 class QuantizationOptions:
     """The encodings, the nodes that stay float, and the accuracy that the result must reach."""
 
-    target: Literal["portable", "acl"] = option(
-        "portable", "portable: ONNX Runtime on any CPU. acl: Arm Compute Library."
+    target: Literal["portable", "acl", "qnn"] = option(
+        "portable", "portable: ONNX Runtime on any CPU. acl: Arm Compute Library. qnn: Qualcomm's NPU."
     )
     effort: Effort = option(
         "default", "fast: one pass over 64 samples, or --samples. default: also fit each layer. max: fit for longer."
@@ -25,23 +25,25 @@ class QuantizationOptions:
     )
     symmetric_weights: bool = option(True, "Centre weights on zero. Asymmetric weights have one scale for each layer.")
     symmetric_activations: bool = option(False, "Centre activation ranges on zero.")
-    activations: Literal["uint8", "int8"] | None = option(None, "The type of activations. The target's unless given.")
+    activations: Literal["uint8", "int8", "uint16"] | None = option(
+        None, "The type of all activations. The target chooses unless given; uint16 is for qnn."
+    )
     io_type: IoType = option("float32", "The type of a .tflite file's inputs and outputs.")
     shape: tuple[str, ...] = option(
         (),
-        "Fix an input's shape, such as 1,3,480,640. A .tflite file otherwise takes the samples'.",
+        "Fix an input's shape, such as 1,3,480,640. A .tflite or qnn file otherwise takes the samples'.",
         metavar="[NAME=]N,...",
     )
     exclude: tuple[str, ...] = option((), "Leave the node of this name in float. May be repeated.", metavar="NODE")
     exclude_ops: tuple[str, ...] = option((), "Leave all nodes of this type in float. May be repeated.", metavar="OP")
     min_sqnr: float | None = option(
         None,
-        "Leave the fewest layers in float that give each part of the outputs this SQNR; fail if none do.",
+        "Give each part of the outputs this SQNR, by the fewest float layers or 16-bit tensors; or fail.",
         metavar="DB",
     )
     max_drop: float | None = option(
         None,
-        "Leave the fewest layers in float that lose no more of the task metric (with labels, top-1); fail if none do.",
+        "Lose no more of the task metric (with labels, top-1), by the fewest float layers or 16-bit tensors; or fail.",
         metavar="POINTS",
         minimum=0,
     )

@@ -21,6 +21,11 @@ class Role(Enum):
     CLAMP = auto()  # A Relu or Clip that is merged into the node before it.
 
 
+def operands_of(node: ir.Node) -> list[ir.Value]:
+    """The tensors that a node would read as levels. In attention, both sides of a MatMul are."""
+    return variables(node) if is_op(node, "MatMul") and len(variables(node)) == 2 else data_inputs(node)
+
+
 @dataclass
 class Placement:
     """The integer nodes and the quantized tensors, each in the graph's order."""
@@ -39,7 +44,7 @@ class Placement:
 
     def operands(self, node: ir.Node) -> list[ir.Value]:
         """The inputs that a node reads as levels."""
-        return [] if self.roles.get(node) in (None, Role.CLAMP) else data_inputs(node)
+        return [] if self.roles.get(node) in (None, Role.CLAMP) else operands_of(node)
 
     def result(self, value: ir.Value) -> ir.Value:
         """A node's output after the clamp that is merged into it, if any."""
@@ -53,7 +58,12 @@ class Placement:
 
     def comes_as_levels(self, value: ir.Value) -> bool:
         """Whether an integer node computes the tensor, so that it never exists in float."""
-        return value.producer() in self.roles and not is_op(value.producer(), "MatMul")
+        node = value.producer()
+        return node in self.roles and not (is_op(node, "MatMul") and self.roles[node] is Role.LAYER)
+
+    def stays_narrow(self, value: ir.Value) -> bool:
+        """Whether the tensor takes the place of weights, in a product of two activations, and so must have 8 bits."""
+        return any(node in self.roles and is_op(node, "MatMul") and index == 1 for node, index in value.uses())
 
     def rounds(self, value: ir.Value) -> bool:
         """Whether quantizing this tensor loses anything. What is only moved has been rounded before."""

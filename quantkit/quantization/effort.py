@@ -22,8 +22,6 @@ class Effort:
     # The most of the multiply-adds that may use slower, finer weights, and that may stay float.
     precise_share: float = 0.08
     float_share: float = 0.08
-    # The most of the activations that get 16 bits, on a target that has them.
-    wide_share: float = 0.4
     fits: bool = True
     refits: bool = True
     feeds_errors_on: bool = True

@@ -60,8 +60,10 @@ class Planner:
     def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
         placement = plan.placement
         table.require(map(name_of, placement.tensors))
+        wide_type = self.target.wide_activations
+        wide = {value for value in placement.tensors if self._dtype(value, placement) == wide_type}
         shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
-        ranges = clipping_ranges(placement, table, self.sensitivities, self.effort)
+        ranges = clipping_ranges(placement, table, self.sensitivities, self.effort, wide if wide_type else None)
         for value in token_inputs(placement) if self.token_ranges else ():
             left = self.token_ranges.left(value, "call") if self.token_ranges else 1
             ranges[value] = replace(ranges[value], sensitivity=ranges[value].sensitivity * left)
@@ -77,7 +79,7 @@ class Planner:
         rounded = {v: stretched(own, gated.get(v, 1)) for v, own in ranges.items() if placement.rounds(v)}
         signs = upright_signs(channels, rounded, placement)
         rounded = turned(rounded, channels, signs)
-        steps = np.array([steps_of(self._dtype(grid[0])) for grid in channels.grids])
+        steps = np.array([steps_of(self._dtype(grid[0], placement)) for grid in channels.grids])
         activations = ActivationNoise(channels, rounded, steps, self.options.symmetric_activations)
         start = filling_factors(channels, activations)
         layers = self._weight_noises(plan, table, channels.factor_numbers, start)
@@ -104,7 +106,9 @@ class Planner:
             weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
         )
 
-    def _dtype(self, value: ir.Value) -> LevelType:
+    def _dtype(self, value: ir.Value, placement: Placement) -> LevelType:
+        if placement.stays_narrow(value):
+            return self.target.activations or "uint8"
         wide = self.target.wide_activations if value in self.wide else None
         return wide or self.options.activations or self.target.activations or "uint8"
 
@@ -118,7 +122,9 @@ class Planner:
         affines: dict[ir.Value, Affine] = {}
         for grid, (below, above) in zip(channels.grids, ends.T, strict=True):
             above = min(above, *(ceilings.get(value, above) for value in grid))
-            covering = Affine.covering(-below, above, self._dtype(grid[0]), self.options.symmetric_activations)
+            covering = Affine.covering(
+                -below, above, self._dtype(grid[0], placement), self.options.symmetric_activations
+            )
             rounded = [value for value in grid if placement.rounds(value)]
             affines |= dict.fromkeys(grid, self.target.affine(rounded, covering, placement, affines))
         return affines

@@ -119,8 +119,7 @@ def quantize(
 
     normal = opened.normalized if opened else normalize(loaded)
     normal.metadata_props[TARGET_KEY] = target.name
-    if chosen.weight_bits == 4:
-        upgrade(normal, _INT4_OPSET)
+    upgrade(normal, _INT4_OPSET if chosen.weight_bits == 4 else target.opset)
     excluded = excluded_nodes(loaded, normal, chosen, target)
     target.rewrite(normal, excluded)
     placement = place(normal.graph, target, excluded)
@@ -159,6 +158,7 @@ def quantize(
         candidate = (
             meet_budget(quantizer, opened.batches) if opened and chosen.has_budget else unbroken_default(quantizer)
         )
+    candidate = replace(candidate, model=target.finish(candidate.model, shapes))
     file = target.file(candidate.model, shapes)
     result = Quantized(summarize(loaded, quantizer, candidate, file), candidate.model, sources, file)
     if output is not None:

@@ -101,6 +101,11 @@ class Quantizer:
         exact = {name_of(node) for node in graph if self.excluded.get(name_of(node)) != self.target.refusal(node)}
         return replace(plan, stored_bits=stored_bits(plan, noise, exact, self.options.has_budget))
 
+    @property
+    def chooses_widths(self) -> bool:
+        """Whether the target has two widths, and the options name neither."""
+        return self.target.wide_activations is not None and self.options.activations is None
+
     def widened_plan(self, groups: Sequence[Group]) -> Plan:
         """The plan with these tensors at 16 bits."""
         wide = {value for group in groups for value in group}
@@ -123,12 +128,11 @@ class Quantizer:
         )
         return replace(self, model=copied.model, table=copied.table, copied=copied) if copied else self
 
-    def default_plan(self) -> Plan:
+    def default_plan(self, wide_share: float = tuning.USUALLY_WIDE) -> Plan:
         """The plan that is all 8-bit, but for a few layers or tensors that would do most of the harm."""
         plan = rated = self.plan({})
         if self.target.wide_activations:
-            share = 0 if self.options.activations else self.effort.wide_share
-            return self.widened_plan(Widths(plan).worth_widening(share))
+            return self.widened_plan(Widths(plan).worth_widening(wide_share)) if self.chooses_widths else plan
         share = self.effort.float_share * self.target.floats_layers_unasked
         if not (share and self._planner.sensitivities and plan.affines):
             return plan

@@ -10,6 +10,7 @@ from quantkit.evaluation.latency import measure_speed
 from quantkit.evaluation.results import Evaluation, Grade, Metric
 from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.qdq import activation_bits
 from quantkit.graph.save import saved_bytes
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.quantization.checks.checker import Check, runtime_of
@@ -38,7 +39,7 @@ class Summary:
 
     `sqnr_db` is a bound for the worst part of the outputs on new samples. `int8_share` and `speedup` are those of the
     runtime, on this machine. `metric` and `grade` rest on `checked_samples`, which are `held_out` if none shaped
-    the model.
+    the model. `tensor_bits` has the width of each activation that has a static scale.
     """
 
     target: str
@@ -55,6 +56,7 @@ class Summary:
     held_out: bool = False
     shape_changes: int = 0
     notes: tuple[str, ...] = ()
+    tensor_bits: Mapping[str, int] = field(default_factory=dict, repr=False)
     _texts: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
@@ -72,29 +74,37 @@ class Summary:
 def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, file: ForeignFile | None) -> Summary:
     """The summary of a finished model."""
     options, check, reasons = quantizer.options, candidate.check, candidate.plan.placement.float_reasons
+    target, kept = quantizer.target, {node.name for node in candidate.model.graph}
     nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
+    nodes = [node for node in nodes if node.name in kept and (node.has_weights or not options.weights_only)]
+    bits = activation_bits(candidate.model.graph)
     summary = Summary(
-        target=f"int{options.weight_bits} weights, float activations"
-        if options.weights_only
-        else quantizer.target.name,
+        target=f"int{options.weight_bits} weights, float activations" if options.weights_only else target.name,
         float_bytes=saved_bytes(original),
         quantized_bytes=len(file.contents) if file else saved_bytes(candidate.model),
-        float_nodes=tuple(node for node in nodes if node.has_weights or not options.weights_only),
-        notes=candidate.notes + (file.notes if file else ()),
+        float_nodes=tuple(nodes),
+        tensor_bits=bits,
+        notes=candidate.notes + (file.notes if file else target.notes(candidate.model, bool(nodes))),
     )
-    if check is None or quantizer.checker is None:
-        texts = {"Error": "not measured; `quantkit compare` measures it on samples"}
-        return replace(summary, int8_share=_share_without_samples(quantizer, candidate), _texts=texts)
-    runtime, samples = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples
-    quantizer.progress("Timing", 0, None)
-    speed = measure_speed(quantizer.model, candidate.model, runtime, samples.used[0].feed, _TIMED_SECONDS)
+    texts = {"16-bit": _wide(bits)} if target.wide_activations else {}
+    if check is None or quantizer.checker is None or not target.runs_here:
+        summary = replace(summary, int8_share=_share_without_samples(quantizer, candidate))
+    else:
+        runtime, feed = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples.used[0].feed
+        quantizer.progress("Timing", 0, None)
+        speed = measure_speed(quantizer.model, candidate.model, runtime, feed, _TIMED_SECONDS)
+        summary = replace(summary, int8_share=speed.integer_share, speedup=speed.speedup)
+        slower, where = ", so slower" * (speed.speedup < 1), "the engine" if runtime.engine else "ONNX Runtime"
+        texts["Speed"] = f"{speed.speedup:.2f}x float{slower}, here in {where} on one thread"
+    if check is None:
+        return replace(summary, _texts=texts | {"Error": "not measured; `quantkit compare` measures it on samples"})
     held_out = check.tested is not None and not options.has_budget
     shown = check.tested if check.tested is not None and held_out else check.graded
-    top1, where = shown.classification and shown.classification.top1, "the engine" if runtime.engine else "ONNX Runtime"
+    top1 = shown.classification and shown.classification.top1
+    texts["Grade"] = _grade(check.graded.grade, shown, held_out)
+    texts["Error"] = _error(check, quantizer.survey.samples.distinct)
     return replace(
         summary,
-        int8_share=speed.integer_share,
-        speedup=speed.speedup,
         grade=check.graded.grade,
         metric=shown.metric,
         sqnr_db=check.sqnr_db,
@@ -102,19 +112,28 @@ def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, fi
         checked_samples=shown.samples,
         held_out=held_out,
         shape_changes=shown.shape_changes,
-        _texts={
-            "Speed": f"{speed.speedup:.2f}x float{', so slower' * (speed.speedup < 1)}, here in {where} on one thread",
-            "Grade": _grade(check.graded.grade, shown, held_out),
-            "Error": _error(check, samples.distinct),
-        },
+        _texts=texts,
     )
 
 
 def _share_without_samples(quantizer: Quantizer, candidate: Candidate) -> float | None:
     if quantizer.options.weights_only:
         return 0.0
+    if not quantizer.target.runs_here:
+        total, integer = sum(quantizer.macs.values()), candidate.plan.placement.roles
+        return sum(quantizer.macs[node] for node in integer) / total if total else None
     feeds = stand_in_feeds(quantizer.model, quantizer.table, 1) if quantizer.table else []
     return runtime_of(quantizer.target).open(candidate.model).integer_share(feeds[0]) if feeds else None
+
+
+def _wide(bits: Mapping[str, int]) -> str:
+    wide = [name for name, width in bits.items() if width > 8]
+    return f"{len(wide)} of {len(bits)} activation tensors" + f": {', '.join(_first_few(wide))}" * bool(wide)
+
+
+def _first_few(names: list[str]) -> list[str]:
+    more = [f"{len(names) - _NAMES_SHOWN} more"] if len(names) > _NAMES_SHOWN else []
+    return [*map(repr, names[:_NAMES_SHOWN]), *more]
 
 
 def _grade(grade: Grade, shown: Evaluation, held_out: bool) -> str:
@@ -143,7 +162,6 @@ def _size(count: int) -> str:
 
 def _listed(nodes: list[FloatNode]) -> str:
     """Layers by name, since users may want to act on them, and other nodes by type."""
-    layers = [repr(node.name) for node in nodes if node.has_weights]
-    more = [f"{len(layers) - _NAMES_SHOWN} more"] if len(layers) > _NAMES_SHOWN else []
+    layers = _first_few([node.name for node in nodes if node.has_weights])
     others = Counter(node.op_type for node in nodes if not node.has_weights)
-    return ", ".join([*layers[:_NAMES_SHOWN], *more, *(f"{count} {op_type}" for op_type, count in others.items())])
+    return ", ".join([*layers, *(f"{count} {op_type}" for op_type, count in others.items())])

@@ -10,6 +10,9 @@ INDEPENDENCE = 0.75
 # The extremes of this many values need no margin. With fewer, the margin is a share of an extreme's distance from the
 # mean, and a larger share of what lies beyond four standard deviations.
 ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
+# On a target with 16-bit tensors, the far margin grows by up to this much, and by half of it where a tensor's rounding
+# causes that noise. The 16-bit tensors themselves get twice their range.
+SPARE_MARGIN, NOISE_AT_HALF_SPARE, WIDE_HEADROOM = 2.0, 3e-5, 2
 
 # Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
 COHERENT_SHARE = 0.01
@@ -38,8 +41,9 @@ TOKEN_MACS, TOKEN_DB = (100, 50), 5.0
 POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0
 # In a better model, up to 40 dB, they do if they cause nine tenths of the noise.
 HARMLESS_NOISE, NEARLY_ALL_DB = 1e-4, 10.0
-# Unasked, each percent of the activations that gets 16 bits must gain 0.1 dB.
-DB_FOR_ALL_WIDE = 10.0
+# Unasked, up to a fifth of the activation tensors get 16 bits, and up to half if the result is then poorer than 18 dB.
+# Each percent of them must gain 0.02 dB.
+USUALLY_WIDE, MOST_WIDE, DB_FOR_MOST_WIDE, DB_FOR_ALL_WIDE = 0.2, 0.5, 18.0, 2.0
 # A float layer keeps 8-bit weights if they cause no more than this share of the noise.
 STORED_NOISE = 0.02
 # A float layer costs conversions on both sides, however little it multiplies.

@@ -1,8 +1,11 @@
 """What any QDQ file needs, if ONNX Runtime is to compute what the file says."""
 
+import numpy as np
 import onnx_ir as ir
 
+from quantkit.graph.activations import clamp_bounds
 from quantkit.graph.edit import attribute, is_op, name_of, required_input
+from quantkit.numerics.affine import Affine
 from quantkit.targets.qdq.writer import QdqWriter
 
 
@@ -10,6 +13,12 @@ def is_odd_pool(node: ir.Node) -> bool:
     """ONNX Runtime's integer pool has no dilation, and miscounts a window that hangs over the padding."""
     overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
     return is_op(node, "AveragePool") and bool(overhangs or set(attribute(node, "dilations", (1,))) != {1})
+
+
+def is_implied(clamp: ir.Node, affine: Affine) -> bool:
+    """Whether the quantizer saturates within the bounds of the Relu or Clip before it."""
+    bounds, (low, high) = clamp_bounds(clamp), np.array(affine.bounds, np.float32)
+    return not bounds or bool(bounds[0] <= low and high <= bounds[1])
 
 
 class OrtWriter(QdqWriter):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import Activation, clamp_bounds
+from quantkit.graph.activations import Activation
 from quantkit.graph.edit import attribute, dims, is_op, name_of, required_input
 from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.layout import is_preprocessed_input
@@ -13,7 +13,7 @@ from quantkit.graph.norms import follows_norm, is_only_normalized
 from quantkit.numerics.affine import Array
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.weights import UINT8, Encoding, WeightLevels
-from quantkit.targets.ort_writer import OrtWriter, is_odd_pool
+from quantkit.targets.ort_writer import OrtWriter, is_implied, is_odd_pool
 from quantkit.targets.qdq.token_layers import Tokens
 from quantkit.targets.target import Target
 
@@ -53,9 +53,7 @@ class PortableWriter(OrtWriter):
     def _settle_clamp(self, original: ir.Value, clamp: ir.Node) -> None:
         """A clamp that its quantizer's range does not imply would push its layer back into float."""
         super()._settle_clamp(original, clamp)
-        affine, bounds = self._plan.affines[original], clamp_bounds(clamp)
-        low, high = np.array(affine.bounds, np.float32)
-        if bounds and not (bounds[0] <= low and high <= bounds[1]):
+        if not is_implied(clamp, affine := self._plan.affines[original]):
             unclamped = required_input(clamp)
             clamp.replace_input_with(0, self._round_trip(unclamped, affine, name_of(unclamped))[1])
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantkit.graph.activations import Activation
 from quantkit.graph.fixing import Shapes
 from quantkit.graph.layers import Layer
+from quantkit.graph.normalize import NORMAL_OPSET
 from quantkit.numerics.affine import Affine, LevelType
 from quantkit.options.comparison import Runtime
 from quantkit.options.quantization import QuantizationOptions
@@ -42,6 +43,10 @@ class Target:
     suffix: ClassVar[str] = ".onnx"
     # Whether the few layers that would do most of the harm stay float. If not, their channels get copies.
     floats_layers_unasked: ClassVar[bool] = True
+    # The lowest opset that has the target's types.
+    opset: ClassVar[int] = NORMAL_OPSET
+    # Whether this machine can time the target's files.
+    runs_here: ClassVar[bool] = True
     # None leaves activations in float.
     activations: ClassVar[LevelType | None] = "int8"
     # What the tensors that need more precision get. Without it, their layers stay float.
@@ -69,6 +74,14 @@ class Target:
 
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
         """Raise a ModelError if the float model, with inputs of these shapes, could not be written."""
+
+    def finish(self, model: ir.Model, shapes: Shapes) -> ir.Model:
+        """The quantized model as it is handed over, once it has been checked on samples of any shape."""
+        return model
+
+    def notes(self, model: ir.Model, has_float_nodes: bool) -> tuple[str, ...]:
+        """What the user of a finished model should know."""
+        return ()
 
     def file(self, model: ir.Model, shapes: Shapes) -> ForeignFile | None:
         """The file for a quantized model, unless that is the model itself."""

@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import Feed
 from quantkit.graph.edit import is_op, name_of, optional_input, required_input
-from quantkit.graph.qdq import quantizer_of
+from quantkit.graph.qdq import LEVEL_TYPES, quantizer_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Affine, Array
 
 _PREPARING_OPS = ("Add", "Cast", "Div", "Identity", "Mul", "Pad", "Reshape", "Sub", "Transpose")
 _FAR_SHARE = 0.05
-_FEWEST_LEVELS = 8
+_SLIVER = 8 / 255
 
 
 def range_warnings(model: ir.Model, feeds: Sequence[Feed]) -> list[str]:
@@ -21,7 +21,7 @@ def range_warnings(model: ir.Model, feeds: Sequence[Feed]) -> list[str]:
     warnings = []
     for value in model.graph.inputs:
         node = _first_quantizer(value)
-        affine = quantizer_of(node) if node else None
+        affine = quantizer_of(node, types=LEVEL_TYPES) if node else None
         if node and affine:
             tensor = name_of(required_input(node))
             session = Session(model, [tensor], optimize=False)
@@ -59,4 +59,4 @@ def _mismatch(tensors: list[Array], affine: Affine) -> str | None:
     if far > _FAR_SHARE * sum(tensor.size for tensor in tensors):
         return "is far outside"
     least, greatest = _extremes(tensors)
-    return "fills only a sliver of" if 0 < greatest - least < _FEWEST_LEVELS * affine.scale else None
+    return "fills only a sliver of" if 0 < greatest - least < _SLIVER * (high - low) else None

@@ -1,15 +1,15 @@
-"""The 8-bit tensors of a quantized graph, in QDQ or operator form, and the real values that they stand for."""
+"""The integer tensors of a quantized graph, in QDQ or operator form, and the real values that they stand for."""
 
 import onnx_ir as ir
 
 from quantkit.graph.edit import constant
-from quantkit.graph.qdq import affine_at, is_qdq, level_inputs
+from quantkit.graph.qdq import LEVEL_TYPES, affine_at, is_qdq, level_inputs
 from quantkit.graph.traits import IntegerForm, data_inputs, traits_of
 from quantkit.numerics.affine import Affine
 
 
 def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
-    """Each computed 8-bit tensor with the map by which it is read, since that is what decides its meaning."""
+    """Each computed 8-bit or 16-bit tensor with the map by which it is read, since that is what decides its meaning."""
     found: dict[ir.Value, Affine] = {}
     for node in reversed(graph):
         moved = data_inputs(node) if traits_of(node).integer_form is IntegerForm.MOVE else []
@@ -17,7 +17,8 @@ def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
             if value is None or not _is_computed(value):
                 continue
             if index in level_inputs(node):
-                if affine := affine_at(node, index + 1, value.dtype.name.lower() if value.dtype else None):
+                dtype = value.dtype.name.lower() if value.dtype else None
+                if affine := affine_at(node, index + 1, dtype, types=LEVEL_TYPES):
                     found[value] = affine
             elif value in moved and node.outputs[0] in found:
                 found.setdefault(value, found[node.outputs[0]])

@@ -104,7 +104,9 @@ def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart
     floats, stored = values_by_name(graph), values_by_name(quantized.graph)
     factors, levels = read_factors(quantized.metadata_props), level_tensors(quantized.graph)
     found: dict[str, Counterpart] = {}
-    for value, affine in reversed(levels.items()):
+    # Where a layer computes in 16 bits and its result is then narrowed, that rounding is the layer's too.
+    in_order = list(levels.items())[::-1]
+    for value, affine in sorted(in_order, key=lambda entry: entry[1].bits):
         if name := next((name for name in _float_names(value, stored) if name in floats), None):
             found.setdefault(name, Counterpart(name, name_of(value), affine, factors.get(name)))
     for name in floats.keys() & stored.keys():
@@ -121,7 +123,7 @@ def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart
 
 
 def _as_read(value: ir.Value) -> ir.Value:
-    """The tensor after a quantizer that is not one 8-bit map, such as a 16-bit one, since that may clamp it."""
+    """The tensor after a quantizer that is not one map of 8 or 16 bits, such as one by channel, which may clamp it."""
     quantizer = sole_consumer(value)
     restorer = quantizer and quantizer.op_type == "QuantizeLinear" and sole_consumer(quantizer.outputs[0])
     return restorer.outputs[0] if restorer and restorer.op_type == "DequantizeLinear" else value

@@ -43,4 +43,4 @@ class RangeUsage:
         used = 100 * (min(self._high, top) - max(self._low, bottom)) / (top - bottom)
         clipped = 100 * self._clipped / max(self._seen, 1)
         counts = np.diff(below, prepend=0, append=counts.sum())
-        return QuantizedTensor(self.counterpart.name, bottom, top, clipped, used, counts, plotted)
+        return QuantizedTensor(self.counterpart.name, bottom, top, clipped, used, counts, plotted, self._affine.bits)

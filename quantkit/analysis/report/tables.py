@@ -22,9 +22,11 @@ def output_table(result: Comparison) -> Table:
 
 
 def ops_text(layer: LayerError) -> str:
-    """The layer's op types, cut short where it has many."""
+    """The layer's op types, cut short where it has many, and the widths of its tensors unless all have 8 bits."""
     ops = layer.ops if len(layer.ops) <= 3 else (layer.ops[0], "...", layer.ops[-1])
-    return "+".join(ops) + " (float)" * layer.in_float
+    widths = [str(tensor.bits) for tensor in layer.quantized_tensors]
+    wide = f" ({' to '.join(dict.fromkeys(widths))} bits)" * ("16" in widths)
+    return "+".join(ops) + " (float)" * layer.in_float + wide
 
 
 def layer_table(layers: Sequence[LayerError]) -> Table:
@@ -67,7 +69,7 @@ def model_table(results: Sequence[Comparison]) -> Table:
         "SQNR": [db_text(result.sqnr_db) for result in results],
         "Agreement": [f"{c.agreement_percent:.1f}%" for c in classes if c],
         "Top-1": [f"{c.top1.quantized_percent:.1f}%" for c in classes if c and c.top1],
-        "Speed": [f"{result.speedup:.2f}x" for result in results],
+        "Speed": [f"{result.speedup:.2f}x" if result.speedup else "" for result in results],
         "In int8": [f"{result.int8_percent:.0f}%" for result in results],
         "Size": [size_text(result.size_bytes) for result in results],
     }

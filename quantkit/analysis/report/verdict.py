@@ -9,7 +9,12 @@ from quantkit.analysis.results import EXACT_DB, Comparison, LayerError
 from quantkit.evaluation.results import Accuracy, Grade
 from quantkit.evaluation.tasks.base import counted
 
-RUNTIME_NAMES = {"onnxruntime": "ONNX Runtime", "engine": "quantkit's engine", "litert": "LiteRT"}
+_RUNTIME_NAMES = {
+    "onnxruntime": "ONNX Runtime",
+    "engine": "quantkit's engine",
+    "litert": "LiteRT",
+    "qnn": "Qualcomm's NPU",
+}
 
 _HEADLINES: dict[Grade, str] = {
     "close": "Close to the float model",
@@ -58,6 +63,11 @@ def metric_text(result: Comparison) -> str:
     return {"cosine": "{:.4f}", "custom": "{:.2f}"}.get(name, "{:.1f}%").format(value)
 
 
+def runtime_text(result: Comparison) -> str:
+    """What ran the model."""
+    return "the simulator of " * result.simulated + _RUNTIME_NAMES[result.runtime]
+
+
 def size_text(size: int) -> str:
     """A number of bytes."""
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
@@ -88,17 +98,23 @@ def _accuracy(result: Comparison) -> str:
 
 
 def _speed(result: Comparison) -> str:
+    wide = sum(bits > 8 for bits in result.tensor_bits.values())
+    kind = "integers" if wide else "int8"
+    facts = (
+        f"{result.int8_percent:.0f}% of the multiply-adds run in {kind} in {runtime_text(result)}. "
+        + f"{wide} of {len(result.tensor_bits)} activation tensors have 16 bits. " * bool(wide)
+        + f"The file takes {size_text(result.size_bytes)} against {size_text(result.float_size_bytes)}."
+    )
+    if result.speedup is None:
+        return f"A simulator says nothing about speed. {facts}"
     if result.speedup > _SAME_SPEED:
         answer = f"It is {result.speedup:.2f}x as fast as float here"
     elif result.speedup < 1 / _SAME_SPEED:
         answer = f"It is slower than float here, at {result.speedup:.2f}x the speed"
     else:
         answer = "It is no faster than float here"
-    return (
-        f"{answer}: {result.latency_ms:.3g} ms a call against {result.float_latency_ms:.3g} ms, on one thread. "
-        f"{result.int8_percent:.0f}% of the multiply-adds run in int8 in {RUNTIME_NAMES[result.runtime]}. "
-        f"The file takes {size_text(result.size_bytes)} against {size_text(result.float_size_bytes)}."
-    )
+    times = f"{result.latency_ms:.3g} ms a call against {result.float_latency_ms:.3g} ms"
+    return f"{answer}: {times}, on one thread. {facts}"
 
 
 def by_harm(layers: Sequence[LayerError]) -> list[LayerError]:

@@ -70,10 +70,10 @@ class WideTensors:
 
     def __init__(self, quantizer: Quantizer) -> None:
         self._quantizer, self._widths = quantizer, Widths(quantizer.plan({}))
-        self.count = self.most = 0 if quantizer.options.activations else len(self._widths.groups)
+        self.count = self.most = len(self._widths.groups) if quantizer.chooses_widths else 0
 
     def ranked(self) -> Iterator[Promotion[Group]]:
-        return self._widths.ranked(math.inf)
+        return self._widths.ranked()
 
     def share(self, chosen: tuple[Group, ...]) -> float:
         return self._widths.share(chosen)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from quantkit.errors import BudgetError
 from quantkit.evaluation.results import Evaluation
+from quantkit.evaluation.scorer import Scorer
+from quantkit.quantization import tuning
 from quantkit.quantization.mixed_precision.search import Judge, Search
 from quantkit.quantization.quantizer import Candidate, Quantizer
 
@@ -13,7 +15,9 @@ _REASON = "needed to keep the model from breaking"
 
 def unbroken_default(quantizer: Quantizer) -> Candidate:
     """The default plan's model or, if that is broken, one with more precision."""
-    first = quantizer.build(quantizer.default_plan())
+    first, checker = quantizer.build(quantizer.default_plan()), quantizer.checker
+    if quantizer.chooses_widths and checker and first.check and _is_poor(first.check.graded, checker.scorer):
+        first = quantizer.build(quantizer.default_plan(tuning.MOST_WIDE))
     if first.check is None or not _is_suspect(first.check.graded):
         return first
     search = Search(quantizer, _graded("close"), _REASON)
@@ -31,6 +35,13 @@ def unbroken_default(quantizer: Quantizer) -> Candidate:
     return replace(
         mended, notes=(f"The first result was {first.check.graded.grade}. {_damage(first.check.graded)} {cost}",)
     )
+
+
+def _is_poor(evaluation: Evaluation, scorer: Scorer) -> bool:
+    """Worth more 16-bit tensors. The SQNR of probabilities says little, since a few of them make all of it."""
+    telling = {part.name for part in scorer.parts if not part.is_probability}
+    noisy = (part for part in evaluation.parts if part.name in telling and part.sqnr_db < tuning.DB_FOR_MOST_WIDE)
+    return evaluation.grade != "close" or any(noisy)
 
 
 def _is_suspect(evaluation: Evaluation) -> bool:

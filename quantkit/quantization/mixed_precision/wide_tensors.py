@@ -1,7 +1,8 @@
 """Finds the tensors whose widening to 16 bits removes the most noise."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -14,9 +15,6 @@ from quantkit.quantization.mixed_precision.greedy import Promotion, promotions
 
 # Tensors that have one width: those that share a scale, and the two ends of an activation.
 Group = tuple[ir.Value, ...]
-
-# The tensors that a gate adds to the file, at most.
-_INNER_TENSORS = {Form.HARD_GATE: 1, Form.SIGMOID_GATE: 2}
 
 
 class Widths:
@@ -34,31 +32,38 @@ class Widths:
                 tied.append(operands + results)
             elif role is not Role.CLAMP:
                 self._nodes.append((set(operands), set(results)))
-        self.groups: list[Group] = list(map(tuple, partition(placement.tensors, tied)))
+        parts = partition(placement.tensors, tied)
+        self.groups: list[Group] = [tuple(part) for part in parts if not any(map(placement.stays_narrow, part))]
         self._noise = {group: sum(plan.tensor_noise.get(value, 0.0) for value in group) for group in self.groups}
         self._touching = {
             group: [ends for ends in self._nodes if not (ends[0] | ends[1]).isdisjoint(group)] for group in self.groups
         }
-        counts = dict.fromkeys(placement.tensors, 1)
-        counts |= {value: 1 + _INNER_TENSORS.get(each.form, 0) for value, each in plan.activations.items()}
         sizes = {value: math.prod(shape) for value, shape in plan.shapes.items()}
-        number, size = sum(counts.values()), sum(counts[value] * sizes[value] for value in counts) or 1
-        self._share = {value: (1 / number + sizes[value] / size) / 2 for value in counts}
-        self._own = {group: sum(counts[value] * self._share[value] for value in group) for group in self.groups}
+        # How many tensors of the file each stands for, at 8 bits and at 16.
+        self._narrow, self._wide = (
+            {value: 1 + _inner_tensors(plan, value, wide) for value in placement.tensors} for wide in (False, True)
+        )
+        self._number, size = sum(self._narrow.values()), sum(self._narrow[value] * sizes[value] for value in sizes) or 1
+        self._share = {value: (1 / self._number + sizes[value] / size) / 2 for value in placement.tensors}
+        self._own = {group: sum(self._wide[value] * self._share[value] for value in group) for group in self.groups}
 
-    def share(self, groups: Iterable[Group]) -> float:
-        """The share of the activations that then have 16 bits, half by their number and half by their size."""
-        wide, read, written, own = set[ir.Value](), set[ir.Value](), set[ir.Value](), 0.0
-        for group in groups:
-            wide.update(group)
-            own += self._own[group]
-            for operands, results in self._touching[group]:
-                read |= operands
-                written |= results
-        return own + math.fsum(self._share[value] for copied in (read, written) for value in copied - wide)
+    def share(self, groups: Sequence[Group]) -> float:
+        """About the share of the activations that then have 16 bits, half by their number and half by their size."""
+        return math.fsum([*map(self._own.__getitem__, groups), *map(self._share.__getitem__, self._copied(groups))])
 
-    def ranked(self, allowance: float) -> Iterator[Promotion[Group]]:
-        """Ever larger sets of groups, up to this share."""
+    def share_by_number(self, groups: Sequence[Group]) -> float:
+        """The same by their number alone, among those of the file."""
+        tensors, copies = [value for group in groups for value in group], len(self._copied(groups))
+        wide, replaced = (sum(map(counts.__getitem__, tensors)) for counts in (self._wide, self._narrow))
+        return (wide + copies) / (self._number - replaced + wide + copies)
+
+    def _copied(self, groups: Sequence[Group]) -> list[ir.Value]:
+        """The 8-bit tensors that a 16-bit node reads, and those that one writes."""
+        wide, nodes = set(chain(*groups)), [ends for group in groups for ends in self._touching[group]]
+        return [value for side in zip(*nodes, strict=True) for value in set[ir.Value]().union(*side) - wide]
+
+    def ranked(self) -> Iterator[Promotion[Group]]:
+        """Ever larger sets of groups."""
 
         def noise(chosen: tuple[Group, ...]) -> float:
             return max(self._plan.noise - sum(map(self._noise.__getitem__, chosen)), 0)
@@ -73,14 +78,24 @@ class Widths:
             taken = set(chosen)
             return [(group,) for group in sorted(self.groups, key=promise, reverse=True) if group not in taken]
 
-        return promotions(steps, noise, self.share, allowance)
+        return promotions(steps, noise, self.share, math.inf)
 
-    def worth_widening(self, allowance: float) -> tuple[Group, ...]:
-        """The groups that get 16 bits unasked."""
+    def worth_widening(self, most: float) -> tuple[Group, ...]:
+        """The groups that get 16 bits unasked, with at most this share of the tensors."""
 
         def profit(promotion: Promotion[Group]) -> float:
             return promotion.gain_db - tuning.DB_FOR_ALL_WIDE * self.share(promotion.chosen)
 
-        if self._plan.noise < tuning.HARMLESS_NOISE:
-            return ()
-        return max([Promotion((), 0.0), *self.ranked(allowance)], key=profit).chosen
+        choices, noise = [Promotion[Group]((), 0.0)], self._plan.noise
+        for promotion in self.ranked():
+            if noise < tuning.HARMLESS_NOISE or self.share_by_number(promotion.chosen) > most:
+                break
+            choices.append(promotion)
+            noise = self._plan.noise / 10 ** (promotion.gain_db / 10)
+        return max(choices, key=profit).chosen
+
+
+def _inner_tensors(plan: Plan, output: ir.Value, wide: bool) -> int:
+    """The gate of the activation that makes this tensor, and the input of its Sigmoid, where the file has them."""
+    form, rescaled = plan.activations[output].form if output in plan.activations else None, output in plan.factors
+    return 1 + (rescaled or wide) if form is Form.SIGMOID_GATE else form is Form.HARD_GATE and rescaled

@@ -8,7 +8,7 @@ from quantkit.graph.activations import variables
 from quantkit.graph.edit import is_float, is_op, sole_consumer, values_leading_to
 from quantkit.graph.traits import REARRANGING_OPS, data_inputs
 from quantkit.plan.activations import IntegerActivation
-from quantkit.plan.placement import Placement, Role
+from quantkit.plan.placement import Placement, Role, operands_of
 from quantkit.targets.target import Target
 
 Step = IntegerActivation | Role
@@ -78,7 +78,7 @@ def _step(
 ) -> tuple[Step | None, list[ir.Value]]:
     """The node's integer form, and the tensors that this reads."""
     if node in roles:
-        return roles[node], data_inputs(node)
+        return roles[node], operands_of(node)
     found = target.integer_activation(node) if is_float(node.outputs[0]) else None
     if found and all(each in free for each in found.activation.nodes):
         return found, [found.input]
@@ -88,7 +88,7 @@ def _step(
 
 def _take(placement: Placement, node: ir.Node, step: Step) -> list[ir.Value]:
     if isinstance(step, Role):
-        nodes, sources = [node], data_inputs(node)
+        nodes, sources = [node], operands_of(node)
         placement.roles[node] = step
         # A square would hold the squares of the factors.
         placement.unscaled.update(sources if is_op(node, "Mul") and sources[0] is sources[1] else ())

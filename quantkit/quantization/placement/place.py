@@ -19,8 +19,8 @@ from quantkit.graph.edit import (
     values_read,
 )
 from quantkit.graph.layers import Layer, why_not_a_layer
-from quantkit.graph.traits import LAYER_OPS, IntegerForm, data_inputs, traits_of
-from quantkit.plan.placement import Placement, Role
+from quantkit.graph.traits import LAYER_OPS, IntegerForm, traits_of
+from quantkit.plan.placement import Placement, Role, operands_of
 from quantkit.quantization.placement.all_integer import widen, without_form
 from quantkit.targets.target import Target
 
@@ -66,7 +66,8 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
     allowed = pointwise.intersection(placement.float_reasons, free)
     found = [activation_after(value, allowed) for value in placement.tensors]
     found += [
-        activation_after(each.input, set(each.activation.nodes)) for each in placement.integer_activations.values()
+        activation_after(each.input, pointwise.intersection(each.activation.nodes))
+        for each in placement.integer_activations.values()
     ]
     placement.activations = {activation.input: activation for activation in found if activation}
     return placement
@@ -74,7 +75,7 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
 
 def _follows_integers(node: ir.Node, near_integers: set[ir.Value]) -> bool:
     """A Concat only moves values, so one integer operand is reason enough to round the others there and not later."""
-    return (any if is_op(node, "Concat") else all)(value in near_integers for value in data_inputs(node))
+    return (any if is_op(node, "Concat") else all)(value in near_integers for value in operands_of(node))
 
 
 def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node], capable: Container[ir.Node]) -> str:
@@ -98,7 +99,7 @@ def _ends_in_float(layer: Layer, target: Target, before_layers: set[ir.Value]) -
 
 def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str, str], to_float: bool = False) -> None:
     placement.roles[node] = role
-    placement.tensors.update(dict.fromkeys(data_inputs(node)))
+    placement.tensors.update(dict.fromkeys(operands_of(node)))
     if to_float:
         return
     clamp = sole_consumer(node.outputs[0])
@@ -110,7 +111,7 @@ def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str,
 
 def _role(node: ir.Node, target: Target) -> Role | None:
     """The role of a node between layers, if it has an integer form."""
-    on_tensors = all(is_float(value) and value.const_value is None for value in data_inputs(node))
+    on_tensors = all(is_float(value) and value.const_value is None for value in operands_of(node))
     if not on_tensors or not target.has_kernel(node) or (is_op(node, "MaxPool") and len(node.outputs) > 1):
         return None
     if is_op(node, "Concat") and attribute(node, "axis") not in (1, 1 - (rank(node.outputs[0]) or 0)):

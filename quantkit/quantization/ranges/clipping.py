@@ -1,6 +1,7 @@
 """Each channel's clipping range: past what was seen, but not into where the next activation is flat."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from quantkit.calibration.tensor_range import TensorRange
 from quantkit.graph.activations import Activation, clamp_bounds
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Array, steps_of
 from quantkit.plan.placement import Placement, Role
 from quantkit.quantization import tuning
 from quantkit.quantization.effort import Effort
@@ -63,9 +64,13 @@ class Seen:
 
 
 def clipping_ranges(
-    placement: Placement, table: CalibrationTable, sensitivities: Sensitivities, effort: Effort
+    placement: Placement,
+    table: CalibrationTable,
+    sensitivities: Sensitivities,
+    effort: Effort,
+    wide: Container[ir.Value] | None,
 ) -> dict[ir.Value, ClippingRange]:
-    """The clipping range of every quantized tensor."""
+    """The clipping range of every quantized tensor. `wide` holds the 16-bit ones, on a target that has any."""
     found: dict[ir.Value, ClippingRange] = {}
     attainable: dict[ir.Value, Array] = {}
     on_tokens = {end for layer in placement.layers if layer.is_on_tokens for end in (layer.input, layer.output)}
@@ -74,9 +79,13 @@ def clipping_ranges(
         seen = Seen.of(entry)
         extent, positions = seen.extent, math.prod(entry.shape[2:]) * (entry.shape[0] if value in on_tokens else 1)
         if effort.headroom:
-            extent = _with_headroom(seen, sensitivity_of(value, seen.variance, sensitivities), table.samples, positions)
+            sensitivity = sensitivity_of(value, seen.variance, sensitivities)
+            far_margin = tuning.FAR_MARGIN + (0 if wide is None else _spare_margin(seen, sensitivity))
+            extent = _with_headroom(seen, sensitivity, table.samples, positions, far_margin)
         for holder in _holders(value, placement):
             extent = Seen.of(table.tensors[name_of(holder)]).as_stated(extent)
+        if wide is not None and value in wide:
+            extent = extent * tuning.WIDE_HEADROOM
         if placement.before_clamp(value) is not value and (bounds := clamp_bounds(value.producer())):
             extent = np.minimum(extent, np.abs(bounds)[:, None])
         if value in attainable and attainable[value].shape == extent.shape:
@@ -102,7 +111,13 @@ def _holders(value: ir.Value, placement: Placement) -> list[ir.Value]:
     return holders
 
 
-def _with_headroom(seen: Seen, sensitivity: Array, samples: int, positions: int) -> Array:
+def _spare_margin(seen: Seen, sensitivity: Array) -> float:
+    """Where the noisiest tensors get 16 bits, clipping is the larger risk, above all for one that rounds harmlessly."""
+    noise = float(sensitivity @ np.square(seen.extent.sum(axis=0) / steps_of("uint8"))) / 12
+    return tuning.SPARE_MARGIN / (1 + noise / tuning.NOISE_AT_HALF_SPARE)
+
+
+def _with_headroom(seen: Seen, sensitivity: Array, samples: int, positions: int, far_margin: float) -> Array:
     """New samples will pass the extremes seen, and the fewer values were seen, the likelier and costlier that is.
 
     For a tail that falls exponentially, rounding and clipping balance at a margin that is linear in the logarithm of
@@ -113,7 +128,7 @@ def _with_headroom(seen: Seen, sensitivity: Array, samples: int, positions: int)
     deviation = np.abs(seen.extremes - seen.mean)
     far_out = np.maximum(deviation - 4 * np.sqrt(seen.variance), 0)
     widest = seen.extent.max(axis=1, keepdims=True)
-    margin = doubt * (tuning.MARGIN * deviation + tuning.FAR_MARGIN * far_out)
+    margin = doubt * (tuning.MARGIN * deviation + far_margin * far_out)
     extent = np.maximum(seen.extremes * _SIGNS + margin, 0) * (widest > 0)
     # A channel that was quiet may be loud on other samples, so it gets the room that costs little to give.
     as_costly_as_most = np.sqrt(np.mean(np.square(extent) * sensitivity, axis=1, keepdims=True) / sensitivity)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from quantkit.errors import ModelError, OptionError
 from quantkit.graph.edit import describe, is_op
-from quantkit.graph.fixing import Shapes, with_fixed_shapes
+from quantkit.graph.fixing import Shapes, require_shapes, with_fixed_shapes
 from quantkit.graph.layers import Layer
 from quantkit.graph.tflite.flatbuffer import encode, litert
 from quantkit.graph.tflite.network import Tensor
@@ -57,10 +57,7 @@ class AclTflite(Acl):
         return Target.encoding(self, layer, options, ends_in_float)
 
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
-        if free := [value.name for value in model.graph.inputs if value.name not in shapes]:
-            raise OptionError(
-                f"A .tflite file has fixed shapes. Give that of {free[0]!r} with --shape, or give --data."
-            )
+        require_shapes(model, shapes, "A .tflite file has fixed shapes.")
         to_network(with_fixed_shapes(model, shapes))
         if placement.formless:
             flags = " ".join(f"--exclude-ops {op}" for op in dict.fromkeys(node.op_type for node in placement.formless))

@@ -14,8 +14,8 @@ from quantkit.plan.activations import Form, IntegerActivation, pinned_affine
 from quantkit.plan.plan import Plan
 from quantkit.targets.qdq.weight_nodes import depthwise_weights, quantized_constant, round_trip
 
-# A Sigmoid in steps of 1/256 takes its lowest and its highest level beyond these inputs.
-_SIGMOID_RANGE = -6.3, 5.2
+# By its bits, a Sigmoid takes its lowest and its highest level beyond these inputs.
+SIGMOID_RANGES = {8: (-6.3, 5.2), 16: (-11.8, 10.7)}
 
 
 class ActivationWriter:
@@ -70,7 +70,7 @@ class ActivationWriter:
         step, logit, dtype = self._step, self._x, self._source.dtype
         if step.input in self._plan.factors or (step.slope, step.offset) != (1, 0):
             slope = step.slope / self._factors(step.input)
-            low, high = np.clip(np.outer(self._source.bounds, slope) + step.offset, *_SIGMOID_RANGE)
+            low, high = np.clip(np.outer(self._source.bounds, slope) + step.offset, *SIGMOID_RANGES[self._source.bits])
             logit = self._depthwise(f"{self._name}_logit", slope, step.offset)
             logit = self._settled(logit, Affine.covering(low.min(), high.max(), dtype))
         gate = self._editor.add("Sigmoid", f"{self._name}_gate", [logit])

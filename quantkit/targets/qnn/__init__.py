@@ -1,0 +1,1 @@
+"""Qualcomm's NPU, the HTP, behind ONNX Runtime's QNN provider."""
