@@ -88,7 +88,8 @@ def integer_activation(node: ir.Node) -> IntegerActivation | None:
             return IntegerActivation(alone, Form.SIGMOID_GATE, *_SIGMOID_GATES[node.op_type])
         if found := _spelled_gate(node) or _linear(node):
             return found
-    if len(sources) > 1 or dims(alone.input) != dims(alone.output):
+    # An output may declare other names for its free sizes, so only a constant that can broadcast is held to the shape.
+    if len(sources) > 1 or (is_op(node, "Add", "Mul") and dims(alone.input) != dims(alone.output)):
         return None
     if is_op(node, "Relu", "LeakyRelu") or (is_op(node, "PRelu") and _by_channel(node) is not None):
         return IntegerActivation(alone, Form.HOMOGENEOUS)

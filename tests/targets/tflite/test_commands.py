@@ -94,6 +94,13 @@ def test_an_output_may_repeat_an_input_an_inner_tensor_or_another_output(kind, t
     assert result.sqnr_db > 28
 
 
+def test_a_last_sigmoid_is_integer_with_integer_outputs(tmp_path):
+    model = network("a = Conv(x, first) y = Sigmoid(a)", "float[N,8,H,W] x", "float[B,8,P,Q] y")
+    quantkit.quantize(model, samples(2), tmp_path / "m.tflite", effort="fast", io_type="int8")
+    (made,) = Interpreter(str(tmp_path / "m.tflite")).get_output_details()
+    assert (made["dtype"], made["quantization"]) == (np.int8, (1 / 256, -128))
+
+
 def test_boxes_and_scores_in_one_output_stay_float(tmp_path):
     model = network("a = Conv(x, first) s = Sigmoid(a) m = Mul(a, six) y = Concat<axis=1>(m, s)")
     result = quantkit.quantize(model, samples(2), tmp_path / "m.tflite", effort="fast", io_type="int8")
