@@ -12,7 +12,7 @@ import numpy as np
 from quantkit.data.dataset import Batch
 from quantkit.engine.engine import Engine
 from quantkit.engine.ops.operator import Shape
-from quantkit.engine.stacking import run_batches
+from quantkit.engine.stacking import Stacker
 from quantkit.errors import ModelError
 from quantkit.files import atomic_write
 
@@ -71,7 +71,7 @@ def record_outputs(engine: Engine, batches: Iterable[Batch], path: Path) -> dict
     # Beside the output, since the system's temporary folder may be small, or may itself be memory.
     with tempfile.TemporaryFile(dir=path.resolve().parent) as scratch:
         spools = [_Spool(name, scratch) for name in names]
-        for batch, results in run_batches(engine, names, batches):
+        for batch, results in Stacker(engine, names).stream(batches):
             for spool, result in zip(spools, results, strict=True):
                 spool.append(result, batch)
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:

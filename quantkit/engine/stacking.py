@@ -1,6 +1,6 @@
 """Runs a stream of single samples as batches, which is what keeps several threads or a GPU busy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
@@ -14,30 +14,45 @@ _GPU_SAMPLES, _SAMPLES_A_THREAD = 64, 4
 _MOST_BYTES = 2**26  # Of a batch's inputs and outputs.
 
 
-def run_batches(engine: Engine, names: Sequence[str], batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[Any]]]:
-    """Each batch of a dataset with the named outputs for it, in order, as if each had been run alone.
+class Stacker:
+    """Gives the named outputs for batches of a dataset, in order, as if each had been run alone."""
 
-    Every size of batch needs a plan, so only whole stacks of one size are made. What is left over runs singly.
-    """
-    for _, alike in groupby(batches, lambda batch: [np.shape(array) for array in batch.feed.values()]):
-        first = next(alike)
-        results = _run(engine, names, first)
-        yield first, results
-        size, stacks = _stack_size(engine, [*first.feed.values(), *results]), None
-        while group := list(islice(alike, size)):
-            if stacks is None:
-                stacks = len(group) == size > 1 and engine.takes_stacked(first.feed, size)
-            if stacks and len(group) == size:
-                feed = {name: np.concatenate([batch.feed[name] for batch in group]) for name in first.feed}
-                stacked = engine.run(names, feed)
-                yield from ((batch, [array[row : row + 1] for array in stacked]) for row, batch in enumerate(group))
-            else:
-                yield from ((batch, _run(engine, names, batch)) for batch in group)
+    def __init__(self, engine: Engine, names: Sequence[str]) -> None:
+        self._engine, self._names = engine, names
+        self._stacks: dict[tuple[Hashable, int], bool] = {}
+
+    def together(self, group: Sequence[Batch]) -> list[list[Any]]:
+        """In one call, if the batches are alike and the model keeps them apart."""
+        if not (len(group) > 1 and len(set(map(_shapes, group))) == 1 and self._takes(group)):
+            return [self._alone(batch) for batch in group]
+        feed = {name: np.concatenate([batch.feed[name] for batch in group]) for name in group[0].feed}
+        stacked = self._engine.run(self._names, feed)
+        return [[array[row : row + 1] for array in stacked] for row in range(len(group))]
+
+    def stream(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[Any]]]:
+        """Every size of batch needs a plan, so only whole stacks of one size are made. What is left runs singly."""
+        for _, alike in groupby(batches, _shapes):
+            first = next(alike)
+            results = self._alone(first)
+            yield first, results
+            size = _stack_size(self._engine, [*first.feed.values(), *results])
+            while group := list(islice(alike, size)):
+                outputs = self.together(group) if len(group) == size else map(self._alone, group)
+                yield from zip(group, outputs, strict=True)
+
+    def _takes(self, group: Sequence[Batch]) -> bool:
+        if (key := (_shapes(group[0]), len(group))) not in self._stacks:
+            with naming_samples(group[0].feed, *group[0].names):
+                self._stacks[key] = self._engine.takes_stacked(group[0].feed, len(group))
+        return self._stacks[key]
+
+    def _alone(self, batch: Batch) -> list[Any]:
+        with naming_samples(batch.feed, *batch.names):
+            return self._engine.run(self._names, batch.feed)
 
 
-def _run(engine: Engine, names: Sequence[str], batch: Batch) -> list[Any]:
-    with naming_samples(batch.feed, *batch.names):
-        return engine.run(names, batch.feed)
+def _shapes(batch: Batch) -> Hashable:
+    return tuple(np.shape(array) for array in batch.feed.values())
 
 
 def _stack_size(engine: Engine, tensors: Sequence[Any]) -> int:

@@ -1,12 +1,12 @@
 """The things that can run a quantized model, behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
 
-from quantkit.data.dataset import Feed
+from quantkit.data.dataset import Batch, Feed
 from quantkit.evaluation.npu import Npu
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import EXACT_KERNELS, Session
@@ -21,10 +21,11 @@ Run = Callable[[Feed], dict[str, Array]]
 
 @dataclass(frozen=True)
 class Runner:
-    """An opened model. Both functions take a feed, and `run` is thread-safe."""
+    """An opened model. `run` is thread-safe. Where a batch pays, `run_together` takes several samples at once."""
 
     run: Run
     integer_share: Callable[[Feed], float]
+    run_together: Callable[[Sequence[Batch]], list[dict[str, Array]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,17 @@ class Runtime:
             )
             return Runner(session.run, partial(integer_share, model))
         from quantkit.engine.engine import Engine  # It loads LLVM, which is slow to start.
+        from quantkit.engine.stacking import Stacker
 
         engine = Engine(model, **asdict(replace(self.engine, threads=threads)))
         inputs, names = ([name_of(value) for value in side] for side in (model.graph.inputs, model.graph.outputs))
+        stacker = Stacker(engine, names)
 
         def run(feed: Feed) -> dict[str, Array]:
             return dict(zip(names, engine.run(names, {name: feed[name] for name in inputs}), strict=True))
 
-        return Runner(run, engine.integer_share)
+        def run_together(batches: Sequence[Batch]) -> list[dict[str, Array]]:
+            own = [replace(batch, feed={name: batch.feed[name] for name in inputs}) for batch in batches]
+            return [dict(zip(names, outputs, strict=True)) for outputs in stacker.together(own)]
+
+        return Runner(run, engine.integer_share, run_together if engine.adapter else None)
