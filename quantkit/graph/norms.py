@@ -41,6 +41,14 @@ def is_only_normalized(value: ir.Value) -> bool:
     return {node.op_type for node in readers} in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
 
 
+def is_mean_of_norm(mean: ir.Node) -> bool:
+    """Whether a ReduceMean is the mean or the variance of a norm that is spelled out."""
+    readers = mean.outputs[0].consumers()
+    centres = any(is_op(node, "Sub") and node.inputs[0] is mean.inputs[0] for node in readers)
+    roots = (root for node in readers if is_op(node, "Add") for root in node.outputs[0].consumers())
+    return centres or any(is_op(root, "Sqrt") for root in roots)
+
+
 def _is_deviation(value: ir.Value | None) -> bool:
     root = producer(value, "Sqrt")
     guarded = root and producer(root.inputs[0], "Add")

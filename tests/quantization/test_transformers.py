@@ -111,3 +111,30 @@ def test_compare_finds_each_linear_layer():
     model = encoder()
     result = quantkit.compare(model, quantkit.quantize(model, tokens(24, loud=30)).model, tokens(8, seed=1))
     assert {layer.name for layer in result.layers} >= {"query", "key", "value", "up", "down"}
+
+
+def spelled_out_block(leading):
+    """A stem, a norm and an MLP, as they are exported below opset 17."""
+    body = """[stem] c = Conv<kernel_shape=[4,4], strides=[4,4]>(x, patches)  f = Transpose<perm=[0,2,3,1]>(c)
+        t = Reshape(f, flat)  m = ReduceMean<axes=[-1]>(t)  e = Sub(t, m)
+        e2 = Pow(e, two)  v = ReduceMean<axes=[-1]>(e2)  ve = Add(v, tiny)  sd = Sqrt(ve)  n0 = Div(e, sd)
+        n1 = Mul(n0, gain)  n = Add(n1, shift)  u = MatMul(n, wide)  g0 = Div(u, root)  g1 = Erf(g0)
+        g2 = Add(g1, one)  g3 = Mul(u, g2)  g = Mul(g3, half)  d = MatMul(g, narrow)  y = Add(t, d)"""
+    gain, rng = np.where(np.arange(WIDTH) == 5, 100.0, 1), np.random.default_rng(0)
+    numbers = {"two": 2.0, "tiny": 1e-6, "root": 2**0.5, "one": 1.0, "half": 0.5, "flat": [0, 9, WIDTH]}
+    weights = {"patches": (WIDTH, 3, 4, 4), "shift": (WIDTH,), "narrow": (64, WIDTH)}
+    weights |= {"gain": gain, "wide": rng.normal(0, 0.3, (WIDTH, 64)) / gain[:, None]}
+    text = f"(float[{leading},3,12,12] x) => (float[{leading},9,{WIDTH}] y) {{ {body} }}"
+    return parse(text, opset=14, **numbers, **weights)
+
+
+@pytest.mark.parametrize("leading", ["1", "N"])
+def test_a_spelled_out_norm_and_gelu_are_known_to_us_and_to_the_runtime(leading):
+    model, data = spelled_out_block(leading), list(np.random.default_rng(0).standard_normal((32, 1, 3, 12, 12), "f"))
+    proto = quantkit.quantize(model, data[:24]).model
+    run = ops(as_run(proto)).split()
+    assert [node.name for node in float_kernels(proto)] == ["stem"]
+    assert {"LayerNormalization", "Gelu"} <= set(run)
+    assert "Mul" not in run[: run.index("Gelu")]
+    assert error_db(model, proto, data[24:], True) > 32
+    assert sqnr_db(outputs_of(model, data[:1]), quantkit.Engine(proto).run(None, {"x": data[0]})) > 30

@@ -1,12 +1,14 @@
 """A mean over the whole map is GlobalAveragePool, then Flatten if it drops the axes.
 
 That is a ReduceMean over all spatial axes, at once or in two steps, or an AveragePool whose window is the map.
+On tokens, the means of a layer normalization look the same. They stay, since runtimes know the norm by them.
 """
 
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
 from quantkit.graph.edit import attribute, dims, is_float, private_producer, rank, required_input
+from quantkit.graph.norms import is_mean_of_norm
 from quantkit.graph.patterns import integers
 from quantkit.graph.registry import Replacement, rewrite_rule
 
@@ -26,7 +28,7 @@ def global_pool(node: ir.Node, build: Builder) -> Replacement:
         x = required_input(first)
         left = [axis for axis in range(rank(x) or 0) if keeps or axis not in first_axes]
         axes = first_axes | {left[axis] for axis in axes}
-    if not axes or axes != set(range(2, rank(x) or 0)):
+    if not axes or axes != set(range(2, rank(x) or 0)) or (axes == {2} and is_mean_of_norm(node)):
         return None
     pooled = build.op("GlobalAveragePool", x)
     return pooled if keeps else build.op("Flatten", pooled)
