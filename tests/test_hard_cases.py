@@ -6,7 +6,7 @@ import pytest
 import quantkit
 from quantkit.errors import BudgetError, OptionError
 from tests import hard_cases as cases
-from tests.graph.support import runtime
+from tests.graph.support import parse, runtime
 from tests.quantization.networks import float_kernels
 from tests.quantized_models import sqnr_db
 
@@ -123,3 +123,27 @@ def test_an_output_may_hold_infinities():
     finite = np.isfinite(expected) & np.isfinite(actual)
     assert not finite.all()
     assert result.summary.sqnr_db == pytest.approx(sqnr_db([expected[finite]], [actual[finite]]), abs=3)
+
+
+@pytest.mark.parametrize(
+    ("front", "kept"),
+    [
+        ("[dft] c = Conv<strides=[32]>(x, cosines) p = Abs(c)", {"dft", "mel"}),
+        (
+            "s = Transpose<perm=[0,2,1]>(x) c = STFT(s, hop, window) q = Mul(c, c) "
+            "t = ReduceSum<keepdims=0>(q, last) p = Transpose<perm=[0,2,1]>(t)",
+            {"mel"},
+        ),
+    ],
+    ids=["magnitudes", "operator"],
+)
+def test_whatever_makes_a_log_spectrum_stays_float(front, kept):
+    _, feeds, fresh = cases.log_spectrum_front_end()
+    cosines = np.cos(2 * np.pi * np.outer(np.arange(1, 33), np.arange(64)) / 64)[:, None] * np.hanning(64)
+    bank = np.maximum(1 - abs(np.arange(32) - np.linspace(1, 30, 12)[:, None]) / 3, 0)[..., None]
+    body = f"{front} [mel] m = Conv(p, bank) f = Add(m, floor) l = Log(f) y = Conv(l, w)"
+    constants = {"cosines": cosines, "bank": bank, "window": np.hanning(62), "hop": 32, "last": [-1], "floor": 1e-6}
+    model = parse(f"(float[N,1,1024] x) => (float[N,8,T] y) {{ {body} }}", opset=17, w=(8, 12, 3), **constants)
+    result = quantkit.quantize(model, feeds[:32])
+    assert (float_layers(result), result.summary.notes) == (kept, ())
+    assert fresh_db(model, result.model, fresh) > 35

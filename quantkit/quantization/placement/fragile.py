@@ -11,13 +11,14 @@ from quantkit.graph.traits import LAYER_OPS, REARRANGING_OPS
 
 # Behind these, the logarithm of a tensor still depends on its smallest values.
 _KEEPING_RATIOS = (*REARRANGING_OPS, "Abs", "Add", "Clip", "Concat", "Max", "Mul", "Pow", "ReduceSum", "Sqrt")
+_OF_FRONT_ENDS = (*_KEEPING_RATIOS, "Cast", "DFT", "Div", "Log", "Pad", "ReduceL2", "Shape", "STFT", "Sub")
 
 
 def fragile_layers(graph: ir.Graph) -> dict[str, str]:
     """The reason for each such layer, by name."""
     layers = [node for node in graph if is_op(node, *LAYER_OPS) and constant(node.inputs[1]) is not None]
     reasons = {name_of(node): "it sums over probabilities" for node in layers if _reads_probabilities(node)}
-    for node in _front_end(graph, layers):
+    for node in (*_front_end(graph, layers), *_before_logarithms(graph)):
         reasons[name_of(node)] = "it makes a spectrum, whose quiet parts count as much as its loud ones"
     return reasons
 
@@ -63,8 +64,22 @@ def _filter_banks(spectrum: ir.Value) -> Iterator[ir.Node]:
     for value in values:
         for node in (node for node in value.consumers() if node not in seen):
             seen.add(node)
-            weights = [constant(operand) for operand in node.inputs[:2] if operand not in variables(node)]
-            if is_op(node, *LAYER_OPS) and any(w is not None and (w >= 0).all() for w in weights):
+            if _is_filter_bank(node):
                 yield node
             elif is_op(node, *_KEEPING_RATIOS, "ReduceL2"):
                 values += node.outputs
+
+
+def _before_logarithms(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The filter banks and transforms that a Log is taken of, where no other layers come before."""
+    for log in (node for node in graph if is_op(node, "Log")):
+        before = nodes_needed(graph, log.outputs)
+        layers = [node for node in before if is_op(node, *LAYER_OPS)]
+        transforms = [node for node in layers if not _is_filter_bank(node)]
+        if len(transforms) <= 2 and all(is_op(node, *LAYER_OPS, *_OF_FRONT_ENDS) for node in before):
+            yield from layers
+
+
+def _is_filter_bank(node: ir.Node) -> bool:
+    weights = [constant(operand) for operand in node.inputs[:2] if operand not in variables(node)]
+    return is_op(node, *LAYER_OPS) and any(w is not None and (w >= 0).all() for w in weights)
