@@ -13,14 +13,14 @@ import onnx_ir as ir
 
 from quantkit.data.inputs import batch_size
 from quantkit.errors import OptionError
-from quantkit.evaluation.origins import is_resized, is_selected, origin
-from quantkit.evaluation.parts import Part, is_numeric
+from quantkit.evaluation.origins import RANKING, is_resized, is_selected, origin
+from quantkit.evaluation.parts import Part, channel_axis, is_numeric
 from quantkit.evaluation.tasks.base import Task
 from quantkit.evaluation.tasks.class_maps import ClassMap
 from quantkit.evaluation.tasks.classes import Classes
 from quantkit.evaluation.tasks.detections import LIST_WIDTHS, BoxList, YoloHead
 from quantkit.evaluation.tasks.means import Embedding, Image
-from quantkit.graph.edit import dims, name_of, nodes_needed
+from quantkit.graph.edit import dims, name_of, nodes_needed, required_input
 from quantkit.graph.load import input_specs
 from quantkit.numerics.affine import Array
 from quantkit.options.evaluation import TaskName
@@ -68,9 +68,7 @@ class _Output:
 
     @property
     def channel_axis(self) -> int:
-        """Of a map with four axes."""
-        _, first, second, last = self.array.shape
-        return 3 if last < min(first, second) or (first == second != last) else 1
+        return channel_axis(self.array.shape)
 
     @property
     def map_size(self) -> tuple[int, ...]:
@@ -152,6 +150,11 @@ def _embedding(output: _Output, told: bool) -> Task | None:
 def _classification(output: _Output, told: bool) -> Task | None:
     if origin(output.value) in ("ArgMax", "ArgMin"):
         return Classes(output.name, None) if output.is_per_sample and output.array[:1].size == 1 else None
+    if origin(output.value) in ("TopK", RANKING):
+        # A detector ranks its anchors too, but not straight out of a linear layer or a Softmax.
+        ranked = (origin(required_input(node)) for node in output.nodes if node.op_type == "TopK")
+        are_classes = told or all(source in ("Gemm", *_SOFTMAX) for source in ranked)
+        return Classes(output.name, None) if are_classes and output.row_width and not output.parts else None
     fits = output.row_width and output.parts and (told or not _embedding(output, False))
     return Classes(output.name, output.row_width) if fits else None
 

@@ -8,13 +8,15 @@ RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _KEEPING_MEANING = (*RESHAPING_OPS, "Cast", "Concat", "Gather", "Identity", "Slice", "Split", "Transpose")
 _RESIZING_OPS = ("Resize", "Upsample")
 SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+# Stands for a TopK where its second result is meant.
+RANKING = "TopK indices"
 
 
 def last_ops(value: ir.Value) -> list[str]:
     """The ops from the value back to the one that computed its numbers, along first inputs."""
     ops = []
     while (node := value.producer()) is not None:
-        ops.append(node.op_type)
+        ops.append(RANKING if is_op(node, "TopK") and value is not node.outputs[0] else node.op_type)
         if not is_op(node, *_KEEPING_MEANING, *_RESIZING_OPS):
             break
         value = required_input(node)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.evaluation.origins import RESHAPING_OPS, is_selected, last_ops, origin
+from quantkit.evaluation.origins import RANKING, RESHAPING_OPS, is_selected, last_ops, origin
 from quantkit.graph.edit import attribute, dims, is_op, name_of, required_input
 from quantkit.numerics.affine import Array
 
 Shape = tuple[int | None, ...]
 
-_INDEX_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape")
+_INDEX_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", RANKING)
 # A longer tail than this is no detector's head, and would exhaust the stack.
 _DEEPEST = 32
 
@@ -68,6 +68,13 @@ def output_parts(model: ir.Model, example: Mapping[str, Array]) -> list[Part]:
 def is_numeric(output: object) -> bool:
     """Text, sequences and maps have no error to measure."""
     return isinstance(output, np.ndarray) and output.dtype.kind in "biuf"
+
+
+def channel_axis(shape: Sequence[int]) -> int:
+    """Whether an output with these sizes has its channels first or last. A square map may have more than it is wide."""
+    first, last = shape[1], shape[-1]
+    is_last = last < min(first, shape[2]) or first == shape[2] != last if len(shape) > 3 else last < first
+    return len(shape) - 1 if is_last else 1
 
 
 def _parts_of(value: ir.Value, shape: tuple[int, ...], selected: bool) -> list[Part]:

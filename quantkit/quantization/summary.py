@@ -1,5 +1,6 @@
 """What a quantization came to, in a few lines."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -145,10 +146,13 @@ def _grade(grade: Grade, shown: Evaluation, held_out: bool) -> str:
 
 
 def _error(check: Check, distinct: int) -> str:
-    evaluation = check.tested or check.graded
+    evaluation = check.tested if check.tested and check.sqnr_db is not None else check.graded
     if (worst := evaluation.worst_part) is None:
         return "no SQNR, since the outputs are class numbers"
     figure = f"{worst.sqnr_db:.1f} dB" + f" for {worst.name!r}" * (len(evaluation.parts) > 1)
+    if check.sqnr_db is None and check.tested:
+        shown = f" The samples with the largest outputs gave {figure}" * math.isfinite(worst.sqnr_db)
+        return f"cannot be told, since an output is zero on all held-out samples; give more that fill it.{shown}"
     if check.sqnr_db is None:
         few = f"too few to tell from {counted(distinct, 'distinct sample')}"
         return f"{few}; give {FEWEST_TO_JUDGE} or more. New ones will be below the {figure} of these"

@@ -53,7 +53,7 @@ def test_a_classifier_is_graded_by_agreement_whatever_its_sqnr(samples, flips, g
 
 @pytest.mark.parametrize(("samples", "grade"), [(2, "broken"), (200, "close")])
 def test_the_sqnr_decides_only_what_the_metric_leaves_open(samples, grade):
-    expected = np.tile(np.float32([2, 1, 0]), (samples, 1, 1))
+    expected = np.tile(np.float32([[[2, 1, 0]], [[0, 1, 2]]]), (samples // 2, 1, 1))
     assert evaluate(passing((1, 3)), expected, 3 * expected).grade == grade
 
 

@@ -167,3 +167,17 @@ def test_the_users_metric_leads():
     for metric in ("miou", lambda expected, actual: [1], lambda expected, actual: None):
         with pytest.raises(OptionError, match="metric="):
             evaluate(passing((1, 4, 5)), expected, actual, metric=metric)
+
+
+def test_one_value_that_is_always_the_largest_does_not_vouch_for_the_others():
+    expected = [np.float32([[10, *RNG.uniform(-9, 9, 3)]]) for _ in range(100)]
+    result = evaluate(passing((1, 4)), expected, [each * np.float32([1, 0, 0, 0]) for each in expected])
+    assert (result.metric.value, result.grade) == (100, "broken")
+
+
+@pytest.mark.parametrize(("found", "agreement", "grade"), [([7, 1, 0], 0, "broken"), ([8, 0, 1], 100, "close")])
+def test_the_best_few_classes_are_numbers_and_not_scores(found, agreement, grade):
+    model = model_of("(float[1,9] x) => (float[1,3] best, int64[1,3] y) { p = Softmax(x) best, y = TopK(p, k) }", k=[3])
+    expected, actual = ([{"best": np.float32([[0.5, 0.2, 0.1]]), "y": np.array([y])}] * 50 for y in ([8, 1, 0], found))
+    result = evaluate(model, expected, actual)
+    assert (result.metric.value, result.grade) == (agreement, grade)

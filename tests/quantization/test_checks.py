@@ -133,3 +133,20 @@ def test_a_float_layer_keeps_small_weights():
     assert error_db(model, result.model, FRESH, True) > 32
     (found,) = quantkit.Engine(result.model).run(None, {"x": FRESH[0]})
     assert sqnr_db(outputs_of(model, FRESH[:1]), [found]) > 30
+
+
+def test_a_quiet_channel_is_found_in_a_map_with_more_channels_than_columns():
+    sizes = np.array([300.0] * 2 + [1.0] * 22)[:, None, None, None]
+    weights = np.random.default_rng(0).normal(size=(24, 8, 1, 1)) * sizes
+    model = network("y = Conv(x, head)", "float[N,24,?,?] y", head=weights)
+    (expected,), (actual,) = (outputs_of(each, FRESH) for each in (model, quantkit.quantize(model, images(64)).model))
+    assert expected.shape[2] == expected.shape[3] < 24
+    assert sqnr_db([expected[:, 2:]], [actual[:, 2:]]) > 30
+
+
+def test_held_out_samples_without_any_object_give_no_figure():
+    model = network("c = Conv(x, point) s = Sub(c, high) y = Relu(s)", high=9.0)
+    data = [x * (5 if index == 1 else 1) for index, x in enumerate(images(32))]
+    summary = quantkit.quantize(model, data).summary
+    assert summary.sqnr_db is None
+    assert "zero on all held-out samples" in str(summary)

@@ -13,7 +13,7 @@ from quantkit.numerics.affine import Array
 
 @dataclass(frozen=True)
 class Classes(Task):
-    """`output` holds a score for each of `classes`, or if that is None, the number of the top class."""
+    """`output` holds a score for each of `classes`, or if that is None, the numbers of the best, the top one first."""
 
     output: str
     classes: int | None
@@ -21,7 +21,7 @@ class Classes(Task):
     def ranking(self, scores: Array) -> Array:
         """The five best classes of each row. Of equal scores the first wins, as with argmax, and NaN comes last."""
         if self.classes is None:
-            return scores.reshape(-1, 1)
+            return scores.reshape(len(scores) if scores.ndim else 1, -1)[:, :1]
         return np.argsort(-scores.reshape(-1, self.classes).astype(np.float64), axis=1, kind="stable")[:, :5]
 
     def count(self, sample: Sample) -> Counts:
@@ -29,6 +29,7 @@ class Classes(Task):
         wanted = self.ranking(expected)
         got = self.ranking(actual) if actual.size == expected.size else np.full_like(wanted, -1)
         counts: Counts = Counts(samples=len(wanted), flips=int((wanted[:, 0] != got[:, 0]).sum()))
+        counts.update(("top", number) for number in wanted[:, 0].tolist())
         if sample.labels is not None:
             for k in (1, 5):
                 before, after = ((side[:, :k] == sample.labels[:, None]).any(axis=1).tolist() for side in (wanted, got))
@@ -48,6 +49,9 @@ class Classes(Task):
         samples, flipped = counts["samples"], counts["flips"] / counts["samples"]
         drop, interval, of_samples = 100 * flipped, share_interval(flipped, samples), counted(samples, "sample")
         text = f"The top class agrees on {100 - drop:.1f}% of {of_samples}."
+        # One value that is always the largest says nothing of the others. They may not be class scores at all.
+        if sum(key[0] == "top" for key in counts) == 1:
+            interval = interval[0], 100.0
         agreement = Metric("classification", "agreement", 100 - drop, drop, *interval, samples, text)
         if (top1 := _accuracy(counts, 1)) is None:
             return [agreement]

@@ -32,8 +32,8 @@ _BATCHES_AT_ONCE = 16
 class Check:
     """`graded` is on the test samples and those with the largest outputs, and `tested` on the test samples alone.
 
-    `sqnr_db` is what new samples should reach at least. Without test samples there is none, and `graded` is on samples
-    that shaped the model.
+    `sqnr_db` is what new samples should reach at least. There is none if the test samples lack what it would measure.
+    Nor is there without any, and `graded` is then on samples that shaped the model.
     """
 
     graded: Evaluation
@@ -77,7 +77,11 @@ class Checker:
             )
         by_part = zip(self.scorer.parts, energies.swapaxes(0, 1), strict=True)
         bounds = [sqnr_bound(own, float(np.mean(sorted(doubts.get(part, [0]))))) for part, own in by_part]
-        return Check(score.result(), tested, min(bounds, default=None))
+        graded = score.result()
+        # Where objects are rare, the test samples may have nothing in an output that others fill.
+        shown, filled = (each.per_sample[..., 0].any(axis=0) for each in (tested, graded))
+        tells = filled.any() and np.array_equal(shown, filled)
+        return Check(graded, tested, min(bounds) if tells else None)
 
     @cached_property
     def float_session(self) -> Session:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.evaluation.parts import Part
+from quantkit.evaluation.parts import Part, channel_axis
 from quantkit.graph.edit import is_float, is_op, name_of
 from quantkit.numerics.affine import Array
 from quantkit.quantization import tuning
@@ -44,7 +44,7 @@ def _channel_energies(part: Part, tensor: Array) -> Array:
     values = np.square(np.nan_to_num(part.of(tensor), posinf=0, neginf=0), dtype=float)
     if values.ndim < 2 or part.is_probability:
         return np.asarray(values.sum())
-    channels = 1 if values.shape[1] <= values.shape[-1] else values.ndim - 1
+    channels = channel_axis(values.shape)
     return np.asarray(values.sum(tuple(axis for axis in range(values.ndim) if axis != channels), keepdims=True))
 
 
