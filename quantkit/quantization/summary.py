@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from quantkit.errors import ModelError
+from quantkit.evaluation.grade import GRADES
 from quantkit.evaluation.latency import measure_speed
 from quantkit.evaluation.results import Evaluation, Grade, Metric
 from quantkit.evaluation.tasks.base import counted
@@ -93,13 +95,16 @@ def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, fi
     else:
         runtime, feed = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples.used[0].feed
         quantizer.progress("Timing", 0, None)
-        speed = measure_speed(quantizer.model, candidate.model, runtime, feed, _TIMED_SECONDS)
+        try:
+            speed = measure_speed(original, candidate.model, runtime, feed, _TIMED_SECONDS)
+        except ModelError:  # A model with custom ops runs only in its normal form.
+            speed = measure_speed(quantizer.checker.reference, candidate.model, runtime, feed, _TIMED_SECONDS)
         summary = replace(summary, int8_share=speed.integer_share, speedup=speed.speedup)
         slower, where = ", so slower" * (speed.speedup < 1), "the engine" if runtime.engine else "ONNX Runtime"
         texts["Speed"] = f"{speed.speedup:.2f}x float{slower}, here in {where} on one thread"
     if check is None:
         return replace(summary, _texts=texts | {"Error": "not measured; `quantkit compare` measures it on samples"})
-    held_out = check.tested is not None and not options.has_budget
+    held_out = _tests_suffice(check) and not options.has_budget
     shown = check.tested if check.tested is not None and held_out else check.graded
     top1 = shown.classification and shown.classification.top1
     texts["Grade"] = _grade(check.graded.grade, shown, held_out)
@@ -115,6 +120,14 @@ def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, fi
         shape_changes=shown.shape_changes,
         _texts=texts,
     )
+
+
+def _tests_suffice(check: Check) -> bool:
+    """Whether the held-out samples show why the grade is what it is. They may lack the objects that others have."""
+    tested, graded = check.tested, check.graded
+    if tested is None or GRADES.index(tested.grade) < GRADES.index(graded.grade):
+        return False
+    return tested.metric.drop is not None or graded.metric.drop is None
 
 
 def _share_without_samples(quantizer: Quantizer, candidate: Candidate) -> float | None:

@@ -6,6 +6,7 @@ import pytest
 
 import quantkit
 from quantkit.errors import BudgetError, ModelError, OptionError
+from quantkit.quantization import summary as summary_module
 from quantkit.quantization.quantizer import Quantizer
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 from tests.quantized_models import sqnr_db
@@ -150,3 +151,20 @@ def test_held_out_samples_without_any_object_give_no_figure():
     summary = quantkit.quantize(model, data).summary
     assert summary.sqnr_db is None
     assert "zero on all held-out samples" in str(summary)
+
+
+def test_speed_is_measured_against_the_model_that_the_user_gave(monkeypatch):
+    timed, measure = [], summary_module.measure_speed
+    monkeypatch.setattr(summary_module, "measure_speed", lambda one, *rest: timed.append(one) or measure(one, *rest))
+    quantkit.quantize(network("c = Conv(x, full) d = Mul(c, two) y = Conv(d, point)", two=2.0), images(4))
+    assert [node.op_type for node in timed[0].graph] == ["Conv", "Mul", "Conv"]
+
+
+def test_the_grade_shows_the_samples_that_have_boxes():
+    body = """c = Conv(x, head) f = Reshape(c, flat) p, l = Split<axis=1>(f, sizes) boxes = Add(p, middle)
+        logits = Sub(l, high) scores = Sigmoid(logits) y = Concat<axis=1>(boxes, scores)"""
+    constants = {"head": (6, 8, 1, 1), "flat": [0, 6, -1], "sizes": [4, 2], "middle": 50.0, "high": 6.0}
+    data = [x * (8 if index == 1 else 1) for index, x in enumerate(images(32))]
+    summary = quantkit.quantize(network(body, "float[N,6,?] y", **constants), data).summary
+    assert (summary.held_out, summary.metric.name) == (False, "matched boxes")
+    assert summary.metric.value > 90
