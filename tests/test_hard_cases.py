@@ -147,3 +147,11 @@ def test_whatever_makes_a_log_spectrum_stays_float(front, kept):
     result = quantkit.quantize(model, feeds[:32])
     assert (float_layers(result), result.summary.notes) == (kept, ())
     assert fresh_db(model, result.model, fresh) > 35
+
+
+def test_a_model_that_only_ends_in_a_logarithm_is_no_front_end():
+    body = "c = Conv(x, w) a = Abs(c) s = Add(a, one) y = Log(s)"
+    model = parse(f"(float[N,3,8,8] x) => (float[N,4,8,8] y) {{ {body} }}", w=(4, 3, 1, 1), one=1.0)
+    assert (
+        quantkit.quantize(model, np.random.default_rng(0).standard_normal((16, 3, 8, 8), "f")).summary.int8_share == 1
+    )

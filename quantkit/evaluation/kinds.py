@@ -154,7 +154,8 @@ def _classification(output: _Output, told: bool) -> Task | None:
         # A detector ranks its anchors too, but not straight out of a linear layer or a Softmax.
         ranked = (origin(required_input(node)) for node in output.nodes if node.op_type == "TopK")
         are_classes = told or all(source in ("Gemm", *_SOFTMAX) for source in ranked)
-        return Classes(output.name, None) if are_classes and output.row_width and not output.parts else None
+        is_row = output.is_per_sample and output.array.ndim == 2
+        return Classes(output.name, None) if are_classes and is_row and not output.parts else None
     fits = output.row_width and output.parts and (told or not _embedding(output, False))
     return Classes(output.name, output.row_width) if fits else None
 

@@ -20,6 +20,11 @@ RNG = np.random.default_rng(0)
         ((1, 128), "y = Neg(x)", "embedding"),
         ((1, 10), "n = ReduceL2<axes = [1]>(x) y = Div(x, n)", "embedding"),
         ((1, 10), "t = ArgMax<axis = 1>(x) y = Cast<to = 1>(t)", "classification"),
+        (
+            (1, 10),
+            "k = Constant<value_ints = [1]>() p = Softmax(x) v, t = TopK(p, k) y = Cast<to = 1>(t)",
+            "classification",
+        ),
         ((1, 4, 16, 16), "t = ArgMax<axis = 1>(x) y = Cast<to = 1>(t)", "segmentation"),
         ((1, 16, 16, 21), "y = Softmax<axis = 3>(x)", "segmentation"),
         ((1, 16, 16, 1), "y = Sigmoid(x)", "segmentation"),

@@ -18,7 +18,7 @@ def fragile_layers(graph: ir.Graph) -> dict[str, str]:
     """The reason for each such layer, by name."""
     layers = [node for node in graph if is_op(node, *LAYER_OPS) and constant(node.inputs[1]) is not None]
     reasons = {name_of(node): "it sums over probabilities" for node in layers if _reads_probabilities(node)}
-    for node in (*_front_end(graph, layers), *_before_logarithms(graph)):
+    for node in (*_front_end(graph, layers), *_before_logarithms(graph, layers)):
         reasons[name_of(node)] = "it makes a spectrum, whose quiet parts count as much as its loud ones"
     return reasons
 
@@ -70,14 +70,14 @@ def _filter_banks(spectrum: ir.Value) -> Iterator[ir.Node]:
                 values += node.outputs
 
 
-def _before_logarithms(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The filter banks and transforms that a Log is taken of, where no other layers come before."""
+def _before_logarithms(graph: ir.Graph, layers: list[ir.Node]) -> Iterator[ir.Node]:
+    """The filter banks and transforms that a Log is taken of, if they are all that comes before the network proper."""
     for log in (node for node in graph if is_op(node, "Log")):
         before = nodes_needed(graph, log.outputs)
-        layers = [node for node in before if is_op(node, *LAYER_OPS)]
-        transforms = [node for node in layers if not _is_filter_bank(node)]
-        if len(transforms) <= 2 and all(is_op(node, *LAYER_OPS, *_OF_FRONT_ENDS) for node in before):
-            yield from layers
+        front = [node for node in before if is_op(node, *LAYER_OPS)]
+        is_plain = all(is_op(node, *LAYER_OPS, *_OF_FRONT_ENDS) for node in before)
+        if is_plain and sum(not _is_filter_bank(node) for node in front) <= 2 and set(layers).difference(front):
+            yield from front
 
 
 def _is_filter_bank(node: ir.Node) -> bool:
