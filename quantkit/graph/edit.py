@@ -1,6 +1,6 @@
 """Small questions about, and edits of, an onnx-ir graph."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,6 +173,18 @@ def values_leading_to(
         if node in ends or (not leading.isdisjoint(node.outputs) and through(node)):
             leading.update(values_read(node))
     return leading
+
+
+def become(
+    node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, ir.Attr] = {}
+) -> None:
+    """Make a node another op, which keeps its name and its outputs."""
+    node.op_type = op_type
+    node.attributes.clear()
+    node.attributes.update(attributes)
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
 
 
 def remove_if_unused(node: ir.Node) -> None:

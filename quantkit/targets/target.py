@@ -57,6 +57,8 @@ class Target:
     all_integer: ClassVar[bool] = False
     # Ops that the runtime computes in integers, though they have no integer form in `graph/traits.py`.
     further_ops: ClassVar[tuple[str, ...]] = ()
+    # Activations that the runtime has only in integers, and that are therefore rounded even before float nodes.
+    never_float: ClassVar[tuple[str, ...]] = ()
     # What is integer before the first layer and after the last: nothing, what only moves values, or all that can be.
     ends: Literal["float", "moves", "integer"] = "float"
     # Whether a linear layer can take an input whose scale is computed at run time.

@@ -26,7 +26,7 @@ def widen(
     steps = _steps(placement, graph, target, roles, free)
     wanted = {*placement.tensors, *(graph.outputs if target.ends != "float" else ())}
     for node in reversed(graph):
-        if node in steps and not wanted.isdisjoint(node.outputs):
+        if node in steps and (is_op(node, *target.never_float) or not wanted.isdisjoint(node.outputs)):
             wanted.update(_take(placement, node, steps[node]))
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     placement.tensors = dict.fromkeys(value for value in values if value in placement.tensors)

@@ -1,13 +1,10 @@
 """Spells an activation in integer nodes: depthwise convolutions, a Sigmoid and a Mul."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import variables
-from quantkit.graph.edit import constant, is_op, name_of
+from quantkit.graph.edit import become, constant, is_op, name_of
 from quantkit.graph.editor import Editor
 from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.activations import Form, IntegerActivation, pinned_affine
@@ -43,7 +40,7 @@ class ActivationWriter:
         pinned = pinned_affine(node, self._source.dtype)
         if pinned and pinned != self._plan.affines[self._step.output]:
             result = self._editor.add(node.op_type, f"{self._name}_pinned", [self._x])
-            self._become("Identity", [round_trip(self._editor, result, pinned, f"{self._name}_pinned")[1]])
+            become(self._node, "Identity", [round_trip(self._editor, result, pinned, f"{self._name}_pinned")[1]])
 
     def _linear(self) -> None:
         step, factors = self._step, self._factors(self._step.output)
@@ -55,7 +52,7 @@ class ActivationWriter:
             x = self._editor.add(op_type, f"{name}_clamped", inputs)
         last = x.producer() if len(self._shape) > 2 else self._rounded(x, self._plan.affines[step.output]).producer()
         assert last is not None
-        self._become(last.op_type, last.inputs, last.attributes)
+        become(self._node, last.op_type, last.inputs, last.attributes)
 
     def _hard_gate(self) -> None:
         """The gate's quantizer does the clipping."""
@@ -64,7 +61,7 @@ class ActivationWriter:
         affine = self._gate_affine
         if self._plan.symmetric:
             gate, affine = self._editor.add("Relu", f"{name}_open", [gate]), Affine.covering(0, 1, affine.dtype, True)
-        self._become("Mul", [self._x, self._settled(gate, affine)])
+        become(self._node, "Mul", [self._x, self._settled(gate, affine)])
 
     def _sigmoid_gate(self) -> None:
         step, logit, dtype = self._step, self._x, self._source.dtype
@@ -74,7 +71,7 @@ class ActivationWriter:
             logit = self._depthwise(f"{self._name}_logit", slope, step.offset)
             logit = self._settled(logit, Affine.covering(low.min(), high.max(), dtype))
         gate = self._editor.add("Sigmoid", f"{self._name}_gate", [logit])
-        self._become("Mul", [self._x, round_trip(self._editor, gate, self._gate_affine, name_of(gate))[1]])
+        become(self._node, "Mul", [self._x, round_trip(self._editor, gate, self._gate_affine, name_of(gate))[1]])
 
     def _factors(self, value: ir.Value) -> Array:
         return self._plan.factors.get(value, np.ones(self._shape[1], np.float32))
@@ -98,12 +95,3 @@ class ActivationWriter:
         """The same, behind a DequantizeLinear."""
         real = self._rounded(result, affine)
         return real if len(self._shape) > 2 else round_trip(self._editor, real, affine, name_of(real))[1]
-
-    def _become(self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any] = {}) -> None:
-        node = self._node
-        node.op_type = op_type
-        node.attributes.clear()
-        node.attributes.update(attributes)
-        node.resize_inputs(len(inputs))
-        for index, value in enumerate(inputs):
-            node.replace_input_with(index, value)

@@ -35,7 +35,7 @@ def give_weights(
     if weights.bias is not None and (source is None or encoding.float_bias):
         node.replace_input_with(2, editor.constant(f"{name}_bias", weights.bias.astype(np.float32)))
     elif weights.bias is not None and source is not None:
-        node.replace_input_with(2, _bias(editor, name, weights.bias, np.float32(source.scale) * scale, node))
+        node.replace_input_with(2, int32_bias(editor, name, weights.bias, np.float32(source.scale) * scale, node))
 
 
 def depthwise_weights(
@@ -43,7 +43,7 @@ def depthwise_weights(
 ) -> list[ir.Value]:
     """The weights and bias of a 1x1 depthwise Conv that computes `slope * x + offset`. By channel, that is exact."""
     levels, scale = pointwise_levels(slope, offset, source, per_channel)
-    bias = _bias(editor, name, np.broadcast_to(offset, len(slope)), np.float32(source.scale) * scale, None)
+    bias = int32_bias(editor, name, np.broadcast_to(offset, len(slope)), np.float32(source.scale) * scale, None)
     return [_dequantized(editor, f"{name}_weight", levels.reshape(-1, *(1,) * (rank - 1)), scale, 0, 0, None), bias]
 
 
@@ -78,7 +78,8 @@ def round_trip(editor: Editor, value: ir.Value, affine: Affine, name: str) -> tu
     return levels, editor.add("DequantizeLinear", f"{name}_dequantized", [levels, scale, zero_point])
 
 
-def _bias(editor: Editor, name: str, bias: Array, scale: Array, before: ir.Node | None) -> ir.Value:
+def int32_bias(editor: Editor, name: str, bias: Array, scale: Array, before: ir.Node | None) -> ir.Value:
+    """A bias in steps of `scale`."""
     levels = np.clip(np.rint(bias.astype(float) / scale), -_LARGEST_BIAS, _LARGEST_BIAS).astype(np.int32)
     return _dequantized(editor, f"{name}_bias", levels, scale, None, 0, before)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, is_float, is_op, name_of, remove_unused, required_input
+from quantkit.graph.edit import attribute, constant, is_float, is_op, name_of, rank, remove_unused, required_input
 from quantkit.graph.editor import Editor
 from quantkit.graph.session import Session
 from quantkit.graph.shapes import infer_shapes
@@ -23,6 +23,8 @@ def respell(model: ir.Model) -> None:
             _pad_overhang(node)
         elif is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest":
             _pick_nearest(editor, node)
+        elif is_op(node, "Gather") and (rank(node.inputs[1]) or 0) > 1:
+            _gather_flat(editor, node)
         elif is_op(node, "Sigmoid") and node in integer:
             _part_from_product(editor, node)
     remove_unused(model.graph)
@@ -42,6 +44,17 @@ def _part_from_product(editor: Editor, node: ir.Node) -> None:
     if (affine := read_as(x)) and affine.bits == 16 and any(is_op(reader, "Mul") for reader in x.consumers()):
         logit = Affine.covering(*SIGMOID_RANGES[16], affine.dtype)
         node.replace_input_with(0, round_trip(editor, x, logit, f"{node.name}_logit")[1])
+
+
+def _gather_flat(editor: Editor, node: ir.Node) -> None:
+    """Between two changes of layout, indices with several axes crash the provider."""
+    indices, (result,) = constant(node.inputs[1]), node.outputs
+    if indices is not None and result.shape is not None and result.shape.is_static():
+        x, name = required_input(node), f"{node.name}_flat"
+        flat = editor.add("Gather", name, [x, editor.constant(f"{name}_indices", indices.ravel())], node.attributes)
+        flat = round_trip(editor, flat, affine, name)[1] if (affine := read_as(x)) else flat
+        shape = editor.constant(f"{name}_shape", np.array(result.shape.numpy(), np.int64))
+        editor.replace(result, editor.add("Reshape", f"{name}_shaped", [flat, shape]))
 
 
 def _sizes(node: ir.Node) -> list[tuple[int, int]]:

@@ -14,12 +14,13 @@ from quantkit.plan.activations import Form, IntegerActivation
 from quantkit.plan.placement import Placement
 from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
 from quantkit.targets.ort_writer import is_odd_pool
+from quantkit.targets.qnn.fusion import doubled_gelus, fuse_spelled_ops
 from quantkit.targets.qnn.respelling import respell
 from quantkit.targets.qnn.writer import QnnWriter
 from quantkit.targets.target import ChannelGroup, Target
 
-# The functions of one tensor that the NPU computes by a table, beside those that every integer target has.
-_TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sqrt")
+# The functions of one tensor that the NPU computes by a table.
+_TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sigmoid", "Sqrt", "Tanh")
 
 
 class Qnn(Target):
@@ -29,7 +30,18 @@ class Qnn(Target):
     wide_activations = "uint16"
     opset = 21
     all_integer = True
-    further_ops = ("Identity", "LayerNormalization", "MatMul", "ReduceMax", "ReduceMean", "ReduceMin", "Softmax", "Sub")
+    further_ops = (
+        "Identity",
+        "InstanceNormalization",
+        "LayerNormalization",
+        "MatMul",
+        "ReduceMax",
+        "ReduceMean",
+        "ReduceMin",
+        "Softmax",
+        "Sub",
+    )
+    never_float = ("Elu", "Gelu", "HardSigmoid")
     ends = "integer"
     folds_weights = False
     runs_here = False
@@ -63,10 +75,12 @@ class Qnn(Target):
 
     def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
         fold_hard_sigmoids(model, excluded)
+        fuse_spelled_ops(model, excluded)
 
     def prepare(self, model: ir.Model, excluded: Collection[str]) -> dict[str, ChannelGroup]:
         """The second operand of attention's products must have 8 bits. A copy of it can, whatever its source has."""
-        editor, copies = Editor(model), {}
+        editor = Editor(model)
+        copies = {half: ChannelGroup(double, 0, 1) for half, double in doubled_gelus(model.graph).items()}
         for node in [node for node in model.graph if is_op(node, "MatMul") and node.name not in excluded]:
             if (source := required_input(node, 1)) in variables(node):
                 copy = editor.add("Identity", f"{source.name}_narrow", [source], before=node)

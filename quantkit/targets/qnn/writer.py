@@ -6,17 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import clamp_bounds
-from quantkit.graph.edit import constant, is_op, name_of, producer, remove_unused, required_input
+from quantkit.graph.edit import constant, is_op, name_of, optional_input, producer, remove_unused, required_input
 from quantkit.graph.traits import IntegerForm, ops_where
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import Form
 from quantkit.plan.plan import Plan
 from quantkit.targets.ort_writer import OrtWriter, is_implied
-from quantkit.targets.qdq.weight_nodes import quantized_constant, round_trip
+from quantkit.targets.qdq.weight_nodes import int32_bias, quantized_constant, round_trip
 from quantkit.targets.qnn.layers import restate_layers
 from quantkit.targets.qnn.units import Unit, read_as, units
 from quantkit.targets.qnn.widths import convert_widths
 
+_SHIFT_STEP = 2.0**-24
 _MOVES = ops_where(lambda traits: traits.integer_form is IntegerForm.MOVE)
 
 
@@ -36,6 +37,8 @@ class QnnWriter(OrtWriter):
                 self._spell_out(unit, *unit.results.values())
             if is_op(unit.node, "Concat", "Div", "LayerNormalization", "Sub"):
                 self._quantize_constants(unit)
+            elif is_op(unit.node, "InstanceNormalization"):
+                self._quantize_gain(unit.node)
 
     def _keep_apart(self, original: ir.Node) -> None:
         """The Sum runs on the CPU, so it goes only before a node that a quantizer could reach."""
@@ -73,9 +76,19 @@ class QnnWriter(OrtWriter):
             clamp.replace_input_with(0, x)
 
     def _quantize_constants(self, unit: Unit) -> None:
-        """A float constant would make a float op of the node. A norm takes 16-bit ones whatever its own width."""
+        """A float constant would make a float op of the node. A norm takes 16-bit ones only with a shift."""
         node = unit.node
-        dtype = "uint16" if is_op(node, "LayerNormalization") else next(iter(unit.operands.values())).dtype
+        dtype = next(iter(unit.operands.values())).dtype
+        if is_op(node, "LayerNormalization"):
+            dtype = "uint8" if optional_input(node, 2) is None else "uint16"
         for index, array in enumerate(map(constant, node.inputs)):
             if array is not None:
                 node.replace_input_with(index, quantized_constant(self._editor, f"{node.name}_operand", array, dtype))
+
+    def _quantize_gain(self, node: ir.Node) -> None:
+        """The NPU takes an InstanceNormalization only with an 8-bit gain and an int32 shift."""
+        gain, shift = map(constant, node.inputs[1:])
+        if gain is not None and shift is not None:
+            step = np.array(max(np.abs(shift).max(), 1) * _SHIFT_STEP, np.float32)
+            node.replace_input_with(1, quantized_constant(self._editor, f"{node.name}_gain", gain, "uint8"))
+            node.replace_input_with(2, int32_bias(self._editor, name_of(node), shift, step, None))

@@ -68,6 +68,14 @@ def test_a_worker_gets_a_model_to_compile_for_itself(mixed):
     np.testing.assert_array_equal(npu.run(feed)["y"], pickle.loads(pickle.dumps(npu)).run(feed)["y"])
 
 
+@needs_simulator
+def test_a_last_16_bit_layer_with_a_stride_and_a_dilation_compiles():
+    """The NPU fails on it only where the CPU dequantizes the output, as it does by default."""
+    model = network("y = Conv<strides=[2,2], dilations=[2,2], pads=[2,2,2,2]>(x, full, b)")
+    proto = for_npu(model, activations="uint16").model
+    assert quantkit.compare(model, proto, images(2), runtime="qnn", layer_samples=0).sqnr_db > 36
+
+
 def test_free_shapes_and_a_missing_extra_are_explained(mixed, monkeypatch):
     with pytest.raises(ModelError, match=r"fixed shapes.*--target qnn"):
         quantkit.compare(classifier(), quantkit.quantize(classifier(), images(4)).model, images(4), runtime="qnn")
