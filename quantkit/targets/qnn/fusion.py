@@ -89,9 +89,6 @@ def _fuse_norm(editor: Editor, node: ir.Node) -> None:
 
 def _averaged(mean: ir.Value | None) -> ir.Value | None:
     """The tensor of which this is the mean over the last axis, if it is one."""
-    if (node := producer(mean, "GlobalAveragePool", "ReduceMean")) is None:
+    if (node := producer(mean, "ReduceMean")) is None or not attribute(node, "keepdims", 1):
         return None
-    last = (rank(node.inputs[0]) or 0) - 1
-    if is_op(node, "GlobalAveragePool"):
-        return node.inputs[0] if last == 2 else None
-    return node.inputs[0] if integers(node, 1, "axes") in ((-1,), (last,)) and attribute(node, "keepdims", 1) else None
+    return node.inputs[0] if integers(node, 1, "axes") in ((-1,), ((rank(node.inputs[0]) or 0) - 1,)) else None

@@ -19,8 +19,8 @@ from quantkit.targets.qnn.respelling import respell
 from quantkit.targets.qnn.writer import QnnWriter
 from quantkit.targets.target import ChannelGroup, Target
 
-# The functions of one tensor that the NPU computes by a table.
-_TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sigmoid", "Sqrt", "Tanh")
+# The functions of one tensor that the NPU computes by a table, beside those that every integer target has.
+_TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sqrt")
 
 
 class Qnn(Target):
