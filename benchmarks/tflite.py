@@ -1,10 +1,11 @@
 """Scores quantkit's .tflite files in LiteRT and in the engine, and prints Markdown tables.
 
-    python benchmarks/tflite.py [NAME ...] [--shared ../shared] [--limit N] [--peers DIR] [--devices]
+    python benchmarks/tflite.py [NAME ...] [--shared ../shared] [--limit N] [--peers DIR] [--devices] [--onnx]
 
 `--peers` is a folder with a NAME.tflite from TensorFlow's converter (the shared peers_litert.py makes one), for the
 speed beside it. `--devices` also writes each model with `--io-type int8`, runs one image through Arm NN under
-emulation, and compiles it with `vela`, which must be on the PATH.
+emulation, and compiles it with `vela`, which must be on the PATH. `--onnx` also scores the acl target's
+.onnx files, in the engine.
 """
 
 import itertools
@@ -13,11 +14,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from engine_timing import print_table
-from zoo_bench import call, command_line, open_zoo
+from zoo_bench import Elsewhere, call, command_line, open_zoo
 
 import quantkit
 
@@ -63,6 +65,14 @@ def accuracy_row(zoo, name, limit, peers):
     return name, *decibels, ", ".join(task), f"{row['int8_macs']:.1f}", f"{row['float_ops']:.0f}", speed
 
 
+def onnx_row(zoo, name, limit):
+    path = zoo.quantized(name, "acl", "--target", "acl")
+    row = zoo.judged(name, {"acl": Elsewhere(path, quantkit.Engine)}, limit)["acl"]
+    refused = Counter(node.op_type for node in quantkit.Engine(path).inspect().nodes if not node.acl_accepts)
+    top1 = f"{row['top1']:.1f}" if "top1" in row else ""
+    return name, f"{row['sqnr_db']:.1f}", top1, ", ".join(f"{count} {op}" for op, count in refused.items()) or "none"
+
+
 def against_arm_nn(zoo, name, path):
     engine, x = quantkit.Engine(path, rounding="acl-24"), next(zoo.module("zoo").samples(name, "eval"))
     feed = {engine.get_inputs()[0].name: zoo.module("judge_litert").Model(path).feed(x)}
@@ -96,6 +106,7 @@ def main():
     parser.add_argument("--limit", type=int, help="score on the first so many images")
     parser.add_argument("--peers", type=Path)
     parser.add_argument("--devices", action="store_true")
+    parser.add_argument("--onnx", action="store_true")
     arguments = parser.parse_args()
     with open_zoo(arguments) as zoo:
         names = arguments.names or [name for name in zoo.names() if name != "deit_tiny"]
@@ -104,6 +115,9 @@ def main():
         if arguments.devices:
             header = "Model", "Arm NN against the engine", "Left to the CPU, U85", "U55"
             print_table("On Arm NN and Ethos-U", header, [device_row(zoo, name) for name in names])
+        if arguments.onnx:
+            header = "Model", "SQNR, dB", "Top-1", "Nodes that ACL refuses"
+            print_table("As .onnx", header, [onnx_row(zoo, name, arguments.limit) for name in names])
 
 
 if __name__ == "__main__":
