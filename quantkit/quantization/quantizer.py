@@ -161,7 +161,8 @@ class Quantizer:
         as_predicted = check.tested is not None and -_loss(check.tested) > min(
             decibels(1, plan.noise) - _SURPRISE_DB, _GOOD_DB
         )
-        if fits and not as_predicted:
+        # The noise model knows nothing of the rounding inside activations that run as integer nodes.
+        if fits and (plan.placement.integer_activations or not as_predicted):
             plain = self._data_free(plan)
             fitted_loss, plain_loss = (
                 _loss(checker.evaluate(each, self.samples.validation)) for each in (model, plain)
