@@ -170,8 +170,10 @@ def _check_has_layers(plan: Plan) -> None:
     if plan.placement.layers or plan.stored_bits:
         return
     reasons = (f"{describe(n)}: {why}" for n, why in plan.placement.float_reasons.items() if is_op(n, *LAYER_OPS))
-    found = next((f"Its layers all stay float, as does {reason}." for reason in reasons), "It has no layers.")
-    raise ModelError(f"The model has nothing to quantize. {found} Keep the float model.")
+    found = next(
+        (f"Its layers all stay float, as does {reason}." for reason in reasons), "It has no layers outside If or Loop."
+    )
+    raise ModelError(f"The model has nothing to quantize. {found} Check the samples, or keep the float model.")
 
 
 def _check_sources(has_data: bool, has_table: bool, options: QuantizationOptions, given: dict[str, Any]) -> None:

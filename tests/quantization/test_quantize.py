@@ -272,3 +272,16 @@ def test_large_samples_give_as_good_a_model_in_less_memory(monkeypatch):
     monkeypatch.setattr(large_inputs, "_BYTES_AT_ONCE", 0)
     assert error_db(model, quantkit.quantize(model, data).model, fresh) == pytest.approx(usual, abs=0.5)
     assert large_inputs.cropped(load(model), [{"x": data[0]}])[0]["x"].shape == (1, 8, 12, 444)
+
+
+def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort):
+    """Spikes drive the layer far below zero, clipped or not. The other positions have no error to correct."""
+    change_effort(refits=False)
+    weights = np.zeros((8, 8, 1, 1), np.float32)
+    weights[:, 0], weights[:, 1] = -1, 0.1
+    model = network("c = Conv(x, inhibit) r = Relu(c) y = Conv(r, point)", inhibit=weights)
+    random = np.random.default_rng(0)
+    samples = random.uniform(1, 5, (40, 1, 8, 8, 8)).astype(np.float32)
+    samples[:, :, 0] = 20 * (random.random((40, 1, 8, 8)) < 0.02)
+    result = quantkit.quantize(model, list(samples[:32]), percentile=99, min_sqnr=0)
+    assert error_db(model, result.model, samples[32:]) > 30

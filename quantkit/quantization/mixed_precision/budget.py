@@ -38,7 +38,7 @@ class _Budget:
         drop, doubt = self._drop(on_all), self._doubt(on_all.metric)
         keeps_metric = self._max_drop is None or drop <= self._max_drop
         if doubt and not keeps_metric:
-            raise BudgetError(f"The drop is {drop:.2f} points, but {doubt} Give more samples, or a larger --max-drop.")
+            raise BudgetError(f"The drop is {drop:.3g} points, but {doubt} Give more samples, or a larger --max-drop.")
         self._best_sqnr, self._least_drop = max(self._best_sqnr, sqnr), min(self._least_drop, drop)
         if not keeps_metric or (self._min_sqnr is not None and sqnr < self._min_sqnr):
             return None
@@ -50,7 +50,7 @@ class _Budget:
         if self._min_sqnr is not None:
             reached.append(f"{self._best_sqnr:.1f} dB against --min-sqnr {self._min_sqnr:g}")
         if self._max_drop is not None:
-            reached.append(f"a drop of {self._least_drop:.2f} points against --max-drop {self._max_drop:g}")
+            reached.append(f"a drop of {self._least_drop:.3g} points against --max-drop {self._max_drop:g}")
         return (
             f"No choice of {tried} that was tried meets the budget. The best had {' and '.join(reached)}. "
             "Loosen the budget, or keep the float model."

@@ -13,6 +13,7 @@ from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization.effort import Effort
+from quantkit.quantization.weights.bias import corrected_bias
 from quantkit.quantization.weights.hessian import factor, solve, solve_within
 from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
 from quantkit.quantization.weights.rounding import Hessian
@@ -41,7 +42,8 @@ def reconstruct_layer(
     depth = weights.shape[2]
     spans = [slice(*ends) for ends in pairwise(np.linspace(0, depth, -(-depth // effort.block) + 1).astype(int))]
     refits = effort.refits and len(spans) == 1
-    moments = list(pool.map(lambda part: _moments(reader.rows(part, mean), spans, weights if refits else None), parts))
+    patches = list(pool.map(lambda part: reader.rows(part, mean), parts))
+    moments = list(pool.map(lambda own: _moments(own, spans, weights if refits else None), patches))
     rows = sum(len(target.places) for _, target in fitted)
     by_span = zip(*(covariances for covariances, _ in moments), strict=True)
     hessians = list(pool.map(lambda sums: factor(sum(sums[1:], sums[0]), rows), by_span))
@@ -74,11 +76,9 @@ def reconstruct_layer(
             for ends in (() if encoding.per_channel else _NARROWINGS * np.array([weights.min(), weights.max()]))
         )
         result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), hessians, spans, pool), bias)
-    return (
-        replace(result, bias=mean.residual(result.real).ravel())
-        if bias is not None and effort.corrects_bias
-        else result
-    )
+    if bias is None or not effort.corrects_bias:
+        return result
+    return replace(result, bias=corrected_bias(layer, plan, result.real, mean, patches, pool))
 
 
 def _moments(rows: Patches, blocks: list[slice], weights: Array | None) -> tuple[list[Array], Array]:
