@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantkit.calibration.summary import MAX_CHANNELS
 from quantkit.data.dataset import Feed
-from quantkit.graph.edit import dims, is_float, is_used, name_of, new_constant, rank, values_by_name
+from quantkit.graph.edit import dims, is_float, is_op, is_used, name_of, new_constant, rank, values_by_name
 from quantkit.graph.names import Names
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -45,7 +45,9 @@ def float_tensors(graph: ir.Graph) -> dict[str, int]:
 
     Each comes with the number of axes that the graph can reduce, which is 0 where that must be left to numpy.
     """
-    values = [*graph.inputs, *(value for node in graph for value in node.outputs if is_used(value))]
+    # A Split gives all of its outputs one scale, so even an unused one needs a range.
+    made = (value for node in graph for value in node.outputs if is_used(value) or is_op(node, "Split"))
+    values = [*graph.inputs, *made]
     return {
         name_of(value): max((rank(value) or 0) - 2, 0) if is_float(value) else 0
         for value in values

@@ -53,22 +53,17 @@ class Planner:
             noises = self._weight_noises(plan, self.table, {}, np.ones(1))
             return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
         plan = self._with_activations(plan, self.table)
-        # Where activations are spelled with products, coarser steps would also raise the bias of those.
-        if self.target.all_integer and not plan.activations and plan.noise < tuning.NOISE_THAT_SPARES:
-            plan = self._with_activations(plan, self.table, spare=True)
         if self.token_ranges:
             plan = with_run_time_scales(plan, self.token_ranges, self.work, self.effort.speed_price)
         return self._with_finer_weights(_with_level_rows(plan))
 
-    def _with_activations(self, plan: Plan, table: CalibrationTable, spare: bool = False) -> Plan:
+    def _with_activations(self, plan: Plan, table: CalibrationTable) -> Plan:
         placement = plan.placement
         table.require(map(name_of, placement.tensors))
         wide_type = self.target.wide_activations
         wide = {value for value in placement.tensors if self._dtype(value, placement) == wide_type}
         shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
-        ranges = clipping_ranges(
-            placement, table, self.sensitivities, self.effort, wide if wide_type or spare else None
-        )
+        ranges = clipping_ranges(placement, table, self.sensitivities, self.effort, wide if wide_type else None)
         for value in token_inputs(placement) if self.token_ranges else ():
             left = self.token_ranges.left(value, "call") if self.token_ranges else 1
             ranges[value] = replace(ranges[value], sensitivity=ranges[value].sensitivity * left)

@@ -15,7 +15,6 @@ from quantkit.evaluation.results import Evaluation
 from quantkit.graph.edit import constant, is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.graph.work import macs
-from quantkit.numerics.metrics import decibels
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
@@ -36,9 +35,6 @@ from quantkit.quantization.survey import Survey
 from quantkit.quantization.weights.data_free import round_data_free
 from quantkit.quantization.weights.layer_targets import LayerTargets, TargetSampler
 from quantkit.targets.target import Target
-
-# A fit is in doubt if it has no test samples, or if it is not good and lies far below what the noise model predicts.
-_GOOD_DB, _SURPRISE_DB = 25, 6
 
 
 @dataclass(frozen=True)
@@ -152,24 +148,16 @@ class Quantizer:
         return self.plan(in_float) if in_float else plan
 
     def build(self, plan: Plan) -> Candidate:
-        """Round the plan's weights. A doubtful fit is kept only if it beats data-free rounding in validation."""
-        checker, model, fits = self.checker, self.rounded(plan), self._fits(plan)
+        """Round the plan's weights. A fit is kept only if it beats data-free rounding in validation."""
+        checker, model = self.checker, self.rounded(plan)
         if checker is None:
             return Candidate(model, plan, None)
         self.progress("Checking the result", 0, None)
-        check = checker.check(model, plan)
-        as_predicted = check.tested is not None and -_loss(check.tested) > min(
-            decibels(1, plan.noise) - _SURPRISE_DB, _GOOD_DB
-        )
-        # The noise model knows nothing of the rounding inside activations that run as integer nodes.
-        if fits and (plan.placement.integer_activations or not as_predicted):
-            plain = self._data_free(plan)
-            fitted_loss, plain_loss = (
-                _loss(checker.evaluate(each, self.samples.validation)) for each in (model, plain)
+        if self._fits(plan):
+            model = min(
+                model, self._data_free(plan), key=lambda each: _loss(checker.evaluate(each, self.samples.validation))
             )
-            if plain_loss < fitted_loss:
-                return Candidate(plain, plan, checker.check(plain, plan))
-        return Candidate(model, plan, check)
+        return Candidate(model, plan, checker.check(model, plan))
 
     def rounded(self, plan: Plan) -> ir.Model:
         """The plan's model, unchecked."""

@@ -13,8 +13,6 @@ ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
 # On a target with 16-bit tensors, the far margin grows by up to this much, and by half of it where a tensor's rounding
 # causes that noise. The 16-bit tensors themselves get twice their range.
 SPARE_MARGIN, NOISE_AT_HALF_SPARE, WIDE_HEADROOM = 2.0, 3e-5, 2
-# An 8-bit model for a device gets that margin too, if its rounding is estimated to leave 35 dB.
-NOISE_THAT_SPARES = 3e-4
 
 # Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
 COHERENT_SHARE = 0.01

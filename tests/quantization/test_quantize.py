@@ -10,7 +10,7 @@ import quantkit
 from quantkit.errors import DataError, OptionError, QuantkitError
 from quantkit.graph.load import load
 from quantkit.parallel import workers
-from quantkit.quantization import large_inputs
+from quantkit.quantization import large_inputs, quantizer
 from quantkit.quantization.weights import reconstruction as fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of, stored
 
@@ -274,9 +274,10 @@ def test_large_samples_give_as_good_a_model_in_less_memory(monkeypatch):
     assert large_inputs.cropped(load(model), [{"x": data[0]}])[0]["x"].shape == (1, 8, 12, 444)
 
 
-def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort):
+def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort, monkeypatch):
     """Spikes drive the layer far below zero, clipped or not. The other positions have no error to correct."""
     change_effort(refits=False)
+    monkeypatch.setattr(quantizer, "_loss", lambda _: 0)  # Or the unfitted model would be written instead.
     weights = np.zeros((8, 8, 1, 1), np.float32)
     weights[:, 0], weights[:, 1] = -1, 0.1
     model = network("c = Conv(x, inhibit) r = Relu(c) y = Conv(r, point)", inhibit=weights)
@@ -285,3 +286,11 @@ def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort):
     samples[:, :, 0] = 20 * (random.random((40, 1, 8, 8)) < 0.02)
     result = quantkit.quantize(model, list(samples[:32]), percentile=99, min_sqnr=0)
     assert error_db(model, result.model, samples[32:]) > 30
+
+
+@pytest.mark.parametrize("target", ["portable", "acl", "qnn"])
+def test_a_split_may_have_an_unused_output(target):
+    body = "c = Conv(x, full, b) kept, unused = Split<axis=1>(c) y = Conv(kept, half)"
+    model = network(body, half=(8, 4, 1, 1))
+    result = quantkit.quantize(model, images(24), target=target)
+    assert result.summary.int8_share > 0.95 and error_db(model, result.model) > 30

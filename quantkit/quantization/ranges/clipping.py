@@ -70,7 +70,7 @@ def clipping_ranges(
     effort: Effort,
     wide: Container[ir.Value] | None,
 ) -> dict[ir.Value, ClippingRange]:
-    """The clipping range of every quantized tensor. `wide` holds the 16-bit ones, or is None for no spare margin."""
+    """The clipping range of every quantized tensor. `wide` holds the 16-bit ones, on a target that has any."""
     found: dict[ir.Value, ClippingRange] = {}
     attainable: dict[ir.Value, Array] = {}
     on_tokens = {end for layer in placement.layers if layer.is_on_tokens for end in (layer.input, layer.output)}
@@ -112,7 +112,7 @@ def _holders(value: ir.Value, placement: Placement) -> list[ir.Value]:
 
 
 def _spare_margin(seen: Seen, sensitivity: Array) -> float:
-    """For a tensor that rounds harmlessly, clipping is the larger risk."""
+    """Where the noisiest tensors get 16 bits, clipping is the larger risk, above all for one that rounds harmlessly."""
     noise = float(sensitivity @ np.square(seen.extent.sum(axis=0) / steps_of("uint8"))) / 12
     return tuning.SPARE_MARGIN / (1 + noise / tuning.NOISE_AT_HALF_SPARE)
 
