@@ -38,10 +38,10 @@ def unbroken_default(quantizer: Quantizer) -> Candidate:
 
 
 def _is_poor(evaluation: Evaluation, scorer: Scorer) -> bool:
-    """Worth more 16-bit tensors. The SQNR of probabilities says little, since a few of them make all of it."""
+    """Worth more 16-bit tensors. On few samples the SQNR is steadier than the grade, unless it is of probabilities."""
     telling = {part.name for part in scorer.parts if not part.is_probability}
-    noisy = (part for part in evaluation.parts if part.name in telling and part.sqnr_db < tuning.DB_FOR_MOST_WIDE)
-    return evaluation.grade != "close" or any(noisy)
+    figures = [part.sqnr_db for part in evaluation.parts if part.name in telling]
+    return min(figures) < tuning.DB_FOR_MOST_WIDE if figures else evaluation.grade != "close"
 
 
 def _is_suspect(evaluation: Evaluation) -> bool:
