@@ -1,7 +1,7 @@
 """Sets up .venv on a machine that has only Python, then runs a task in it.
 
 python dev.py demo          quantize the sample model and compare it with the float one
-python dev.py test [ARGS]   run the tests; ARGS go to pytest
+python dev.py test [ARGS]   run the tests in two processes, or pytest with ARGS
 python dev.py lint          ruff, mypy and import-linter
 python dev.py notebooks     run the notebooks and save their outputs
 """
@@ -55,7 +55,7 @@ def demo():
 
 def test(arguments):
     install("test")
-    run(PROGRAMS / "python", "-m", "pytest", *arguments)
+    run(PROGRAMS / "python", "-m", "pytest", *(arguments or ("--numprocesses", 2, "--dist", "loadfile")))
 
 
 def lint():
