@@ -38,6 +38,7 @@ from quantkit.options.engine import EngineOptions
 from quantkit.options.evaluation import EvaluationOptions
 from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.opening import open_workers
+from quantkit.quantization.large_inputs import releasing_memory
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4
@@ -83,6 +84,7 @@ def compare(
     check_thresholds(settings, samples.scorer)
     runs = [(candidate.model, runtime) for candidate, runtime in zip(candidates, runtimes, strict=True)]
     large = sum(array.size for array in samples.few[0].feed.values()) > _LARGE_SAMPLE * samples.few[0].count
+    progress = releasing_memory(progress) if large else progress
     job = OutputsJob(replace(samples.scorer, keeps_batches=report is not None), runnable, runs, large)
     with open_workers(data, executor, scheduler) as workers:
         evaluations = [score.result() for score in map_merge(job, samples.batches, workers, "Comparing", progress)[0]]

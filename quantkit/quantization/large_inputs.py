@@ -25,13 +25,14 @@ def is_large(feed: Feed) -> bool:
     return sum(array.nbytes for array in feed.values()) > _LARGE_BYTES
 
 
-def releasing_memory(progress: Progress) -> Progress:
+def releasing_memory(progress: Progress | None) -> Progress:
     """At each step, also hand freed memory back. glibc would keep it, and the process would grow to twice its need."""
     trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else lambda _: 0
 
     def report(stage: str, done: int, total: int | None) -> None:
         trim(0)
-        progress(stage, done, total)
+        if progress:
+            progress(stage, done, total)
 
     return report
 

@@ -127,7 +127,7 @@ def quantize(
     target.check_model(normal, placement, shapes)
     # Large samples are taken one at a time, and their targets later, a few layers at a time.
     large = opened is not None and is_large(opened.first.feed)
-    progress = releasing_memory(progress or _unreported) if large else progress
+    progress = releasing_memory(progress) if large else progress
     sampler = TargetSampler(placement.layers, effort.rows) if effort.fits and not large else None
     survey = Survey(effort.samples, opened.scorer.parts if opened else (), sampler)
     if opened:
