@@ -119,4 +119,3 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 ELEMENTWISE_OPS = ops_where(lambda traits: traits.elementwise)
 LAYER_OPS = ops_where(lambda traits: traits.integer_form is IntegerForm.LAYER)
 REARRANGING_OPS = ops_where(lambda traits: traits.kind is Kind.REARRANGING)
-UNARY_OPS = ops_where(lambda traits: traits.kind is Kind.UNARY)

@@ -94,16 +94,12 @@ def _trust(weights: Array, change: Array, held: Patches) -> np.float32:
 
 
 def _on_best_grid(
-    weights: Array, grids: Iterable[Grid], hessians: list[Hessian], blocks: list[slice], pool: Executor
+    weights: Array, grids: Iterable[Grid], hessians: list[Hessian], spans: list[slice], pool: Executor
 ) -> tuple[Grid, Array]:
     """Try the grids in turn, for as long as each causes less error than the one before."""
-
-    def rounded(grid: Grid, hessian: Hessian, block: slice) -> tuple[Array, Array]:
-        return hessian.round(weights[..., block], grid.steps(weights.shape[2])[..., block], grid.low, grid.high)
-
     best, least = None, np.inf
     for grid in grids:
-        levels, costs = zip(*pool.map(partial(rounded, grid), hessians, blocks), strict=True)
+        levels, costs = zip(*pool.map(partial(_rounded_span, weights, grid), hessians, spans), strict=True)
         if best and np.sum(costs) >= least:
             break
         best, least = (grid, np.concatenate(levels, axis=2)), np.sum(costs)
@@ -121,13 +117,12 @@ def _on_each_rows_best_grid(
 
 def _rounded(weights: Array, hessians: list[Hessian], spans: list[slice], grid: Grid) -> tuple[Array, Array]:
     """The levels, and each output's cost."""
-    steps = grid.steps(weights.shape[2])
-    by_span = (
-        own.round(weights[..., at], steps[..., at], grid.low, grid.high)
-        for own, at in zip(hessians, spans, strict=True)
-    )
-    levels, costs = zip(*by_span, strict=True)
+    levels, costs = zip(*map(partial(_rounded_span, weights, grid), hessians, spans), strict=True)
     return np.concatenate(levels, axis=2), np.sum(costs, axis=0)
+
+
+def _rounded_span(weights: Array, grid: Grid, hessian: Hessian, span: slice) -> tuple[Array, Array]:
+    return hessian.round(weights[..., span], grid.steps(weights.shape[2])[..., span], grid.low, grid.high)
 
 
 def _on_luckiest_grid(weights: Array, grid: Grid, hessian: Hessian) -> tuple[Grid, Array]:
