@@ -14,7 +14,7 @@ from quantkit.errors import DeviceError
 try:
     import wgpu
 except ImportError as error:
-    raise DeviceError("The GPU path needs wgpu. Install it with `pip install quantkit[gpu]`.") from error
+    raise DeviceError("The GPU path needs wgpu. Install it with `pip install wgpu`.") from error
 
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _INNERMOST_UNROLL = re.compile(r"#unroll (\w+) (\S+)\n((?:(?!#unroll).)*?)#end", re.DOTALL)
