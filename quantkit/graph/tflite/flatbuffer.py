@@ -13,52 +13,18 @@ import numpy as np
 from quantkit.errors import ModelError, OptionError, QuantkitError
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.tflite.network import Network, Operator, Quantization, Tensor
+from quantkit.graph.tflite.versions import version_of
 
 MAGIC = b"TFL3"
 SIGNATURE = "serving_default"
 _TYPES = ("float32", "float16", "int32", "uint8", "int64", "int8", "int16", "bool")
 _LARGEST_FILE = 2**31 - 2**24
-# Each operator's table of options, and the version that brought its int8 form.
-_OPERATORS = {
-    "ADD": ("Add", 2),
-    "ARG_MAX": ("ArgMax", 2),
-    "AVERAGE_POOL_2D": ("Pool2D", 2),
-    "BATCH_MATMUL": ("BatchMatMul", 2),
-    "CONCATENATION": ("Concatenation", 2),
-    "CONV_2D": ("Conv2D", 3),
-    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3),
-    "DEPTH_TO_SPACE": ("DepthToSpace", 2),
-    "DEQUANTIZE": (None, 2),
-    "DIV": ("Div", 2),
-    "FULLY_CONNECTED": ("FullyConnected", 4),
-    "GATHER": ("Gather", 2),
-    "GELU": ("Gelu", 2),
-    "LEAKY_RELU": ("LeakyRelu", 2),
-    "LOGISTIC": (None, 2),
-    "MAXIMUM": (None, 2),
-    "MAX_POOL_2D": ("Pool2D", 2),
-    "MEAN": ("Reducer", 2),
-    "MINIMUM": (None, 2),
-    "MIRROR_PAD": ("MirrorPad", 2),
-    "MUL": ("Mul", 2),
-    "PAD": (None, 2),
-    "PADV2": (None, 2),
-    "REDUCE_MAX": ("Reducer", 2),
-    "REDUCE_MIN": ("Reducer", 2),
-    "RELU": (None, 2),
-    "RELU6": (None, 2),
-    "RESHAPE": ("Reshape", 1),
-    "RESIZE_BILINEAR": ("ResizeBilinear", 3),
-    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3),
-    "SLICE": (None, 2),
-    "SOFTMAX": ("Softmax", 2),
-    "SPACE_TO_DEPTH": ("SpaceToDepth", 2),
-    "STRIDED_SLICE": ("StridedSlice", 2),
-    "SUB": ("Sub", 2),
-    "SUM": ("Reducer", 2),
-    "TANH": (None, 2),
-    "TRANSPOSE": (None, 2),
-    "TRANSPOSE_CONV": ("TransposeConv", 3),
+# The tables of options that are not named after their operator.
+_SHARED_OPTIONS = {
+    **dict.fromkeys(("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM"), "MaximumMinimum"),
+    **dict.fromkeys(("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"), "Reducer"),
+    "L2_NORMALIZATION": "L2Norm",
 }
 
 
@@ -67,7 +33,7 @@ def litert(module: str) -> Any:
     try:
         return import_module(f"ai_edge_litert.{module}")
     except ImportError as error:
-        raise OptionError('A .tflite file needs LiteRT. Install it with `pip install "quantkit[litert]"`.') from error
+        raise OptionError("A .tflite file needs LiteRT. Install it with `pip install ai-edge-litert`.") from error
 
 
 @cache
@@ -81,6 +47,13 @@ def _table(kind: str, **fields: Any) -> Any:
         assert hasattr(table, name), f"{kind} has no field {name}"
         setattr(table, name, entry)
     return table
+
+
+@cache
+def _options_name(kind: str) -> str | None:
+    """The schema's name for an operator's table of options, if it has one."""
+    wanted = f"{_SHARED_OPTIONS.get(kind, kind.replace('_', ''))}Options".lower()
+    return next((name for name in vars(_schema().BuiltinOptions) if name.lower() == wanted), None)
 
 
 class _AlignedBuffer:
@@ -104,14 +77,14 @@ def encode(network: Network) -> bytes:
         return buffers.setdefault(contents, len(buffers))
 
     def operator(each: Operator) -> Any:
-        options, version = _OPERATORS.get(each.kind, (None, 1))
+        options = _options_name(each.kind)
         return _table(
             "Operator",
-            opcodeIndex=codes.setdefault((each.kind, version), len(codes)),
+            opcodeIndex=codes.setdefault((each.kind, version_of(each)), len(codes)),
             inputs=[numbers[tensor] if tensor else -1 for tensor in each.inputs],
             outputs=[numbers[tensor] for tensor in each.outputs],
-            builtinOptionsType=getattr(schema.BuiltinOptions, f"{options}Options") if options else 0,
-            builtinOptions=_table(f"{options}Options", **each.options) if options else None,
+            builtinOptionsType=getattr(schema.BuiltinOptions, options) if options else 0,
+            builtinOptions=_table(options, **each.options) if options else None,
         )
 
     graph = _table(

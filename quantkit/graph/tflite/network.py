@@ -11,6 +11,7 @@ from quantkit.numerics.affine import Affine, Array, LevelType
 Order = tuple[int, ...]
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 SAME, VALID = 0, 1
+_LEVEL_TYPES = ("int8", "uint8", "int16")
 # The bounds of each fused activation, in the order of the schema's ActivationFunctionType.
 FUSED_BOUNDS = ((-np.inf, np.inf), (0.0, np.inf), (-1.0, 1.0), (0.0, 6.0))
 # Inputs that only restate the output's shape, which the file holds anyway.
@@ -42,8 +43,8 @@ class Tensor:
 
     @property
     def affine(self) -> Affine | None:
-        """The map of an 8-bit tensor that has one scale."""
-        if self.quantization is None or self.quantization.scale.size != 1 or self.dtype not in ("int8", "uint8"):
+        """The map of a tensor of 8 or 16 bits that has one scale."""
+        if self.quantization is None or self.quantization.scale.size != 1 or self.dtype not in _LEVEL_TYPES:
             return None
         return Affine(self.quantization.scale.item(), self.quantization.zero_point.item(), cast(LevelType, self.dtype))
 

@@ -18,11 +18,11 @@ _POINT = {"strideH": 1, "strideW": 1, "filterHeight": 1, "filterWidth": 1, "padd
 def with_safe_concatenations(state: Emitter, operators: list[Operator], outputs: Collection[Tensor]) -> list[Operator]:
     """The same function, with a copy before each concatenation that needs one."""
     readers = Counter([*outputs, *(tensor for operator in operators for tensor in operator.inputs)])
-    kinds = {operator.outputs[0]: operator.kind for operator in operators}
+    kinds = {tensor: operator.kind for operator in operators for tensor in operator.outputs}
     state.operators = []
     for operator in operators:
-        parts, (result,) = [tensor for tensor in operator.inputs if tensor], operator.outputs
         if operator.kind == "CONCATENATION":
+            parts, (result,) = [tensor for tensor in operator.inputs if tensor], operator.outputs
             axis, rank, state.stem = operator.options["axis"], len(result.shape), result.name
             in_place = math.prod(result.shape[:axis]) > 1 and all(readers[x] == 1 and x in kinds for x in parts)
             # Arm NN looks at what made the parts only for the last two axes, and joins no more than four.

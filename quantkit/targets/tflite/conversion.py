@@ -1,6 +1,6 @@
 """What the rules share while they turn a QDQ graph into operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +9,11 @@ import onnx_ir as ir
 from quantkit.graph.activations import clamp_bounds, variables
 from quantkit.graph.edit import constant, name_of, producer, sole_consumer
 from quantkit.graph.names import Names
-from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
+from quantkit.graph.qdq import LEVEL_TYPES, affine_at, is_qdq, quantizer_of
 from quantkit.graph.tflite.network import CHANNELS_LAST, FUSED_BOUNDS, Quantization, Tensor
 from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.emitter import Emitter, Held, NoForm, Shape, require
+from quantkit.targets.tflite.runtimes import DeviceRuntime
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -37,10 +38,10 @@ class Ending:
 
 
 class Conversion(Emitter):
-    """A quantized tensor, its levels and the real values that they stand for are all held as the same int8 tensor."""
+    """A quantized tensor, its levels and the real values that they stand for are all held as the same tensor."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        super().__init__(Names.of_tensors(graph))
+    def __init__(self, graph: ir.Graph, runtimes: Collection[DeviceRuntime]) -> None:
+        super().__init__(Names.of_tensors(graph), runtimes)
         self.held: dict[ir.Value, Held] = {}
         # For each matrix that a Flatten made: what it was before.
         self.flattened: dict[Tensor, Held] = {}
@@ -50,7 +51,7 @@ class Conversion(Emitter):
         if value in self.held:
             return self.held[value]
         if dequantizer := producer(value, "DequantizeLinear"):
-            affine = affine_at(dequantizer, 1, None)
+            affine = affine_at(dequantizer, 1, None, types=LEVEL_TYPES)
             require(affine, "its constant has several scales")
             return Held.plain(self.constant(known(dequantizer.inputs[0]), Quantization.of(affine) if affine else None))
         return Held.plain(self.constant(known(value)))
@@ -69,7 +70,7 @@ class Conversion(Emitter):
             last = reader.outputs[0]
             reader = sole_consumer(last)
         if reader is not None and is_qdq(reader, "QuantizeLinear") and all(x.affine for x in operands):
-            return Ending(last, quantizer_of(reader), bounds or FUSED_BOUNDS[0])
+            return Ending(last, quantizer_of(reader, types=LEVEL_TYPES), bounds or FUSED_BOUNDS[0])
         return Ending(last, None, bounds) if bounds in FUSED_BOUNDS and bounds else Ending(value)
 
     def begin(self, node: ir.Node, fuses: bool = False, integer: bool = True) -> tuple[Held, Ending]:
@@ -88,7 +89,8 @@ class Conversion(Emitter):
         if fits.any():
             return emit(affine, int(fits.argmax()))
         low, high = np.clip(affine.bounds, bounds[0], bounds[1])
-        return self.converted(emit(Affine.covering(low, high, affine.dtype), 0), affine)
+        require(affine.bits == 8 or low == -high, "int16 levels have no zero point by which to clamp")
+        return self.converted(emit(Affine.covering(low, high, affine.dtype, symmetric=affine.bits > 8), 0), affine)
 
     def define(self, value: ir.Value, x: Held) -> None:
         """A tensor takes the value's name if a reader would find the value in it: images have their channels last."""
@@ -97,3 +99,7 @@ class Conversion(Emitter):
         if usual and x.tensor not in self.named and not value.is_graph_output() and x.tensor.data is None:
             x.tensor.name = name_of(value)
             self.named.add(x.tensor)
+
+
+# Adds the operators for a node, and defines its outputs. Each module lists its own by op type, as RULES.
+Rule = Callable[[Conversion, ir.Node], None]

@@ -1,7 +1,7 @@
 """Adds operators to a network, and holds each ONNX tensor in whichever order of axes is cheapest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from operator import mul
@@ -12,6 +12,7 @@ import numpy as np
 from quantkit.graph.names import Names
 from quantkit.graph.tflite.network import CHANNELS_LAST, Operator, Order, Quantization, Tensor, inverse
 from quantkit.numerics.affine import Affine, Array
+from quantkit.targets.tflite.runtimes import DeviceRuntime
 
 Shape = tuple[int, ...]
 
@@ -57,13 +58,17 @@ class Held:
 class Emitter:
     """New tensors are named after `stem`. An operator that no output needs is dropped at the end."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, runtimes: Collection[DeviceRuntime]) -> None:
         self.operators: list[Operator] = []
-        self.stem, self.names = "", names
+        self.stem, self.names, self._runtimes = "", names, frozenset(runtimes)
         # The tensors that have the name of an ONNX tensor, by which `compare` finds them.
         self.named: set[Tensor] = set()
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._before_reshape: dict[Tensor, Tensor] = {}
+
+    def serves(self, *runtimes: DeviceRuntime) -> bool:
+        """Whether the file is for any of these."""
+        return not self._runtimes.isdisjoint(runtimes)
 
     def constant(self, array: Array, quantization: Quantization | None = None) -> Tensor:
         name = self.names.fresh(f"{self.stem}/constant")
@@ -72,14 +77,42 @@ class Emitter:
     def integers(self, numbers: Any) -> Tensor:
         return self.constant(np.array(numbers, np.int32))
 
+    def levels(self, real: Array, affine: Affine | None) -> Tensor:
+        """A constant under this quantizer, or in float32."""
+        if affine is None:
+            return self.constant(np.asarray(real, np.float32))
+        return self.constant(affine.quantize(real), Quantization.of(affine))
+
+    def bias(self, real: Array, x: Tensor, weight_scale: Array | None) -> Tensor:
+        """A layer's bias, in the type that goes with its input: float32, int32 for int8, and int64 for int16."""
+        if x.affine is None or weight_scale is None:
+            return self.levels(real, None)
+        unit = np.float32(x.affine.scale) * weight_scale
+        # The kernels for int16 keep 48 bits of a sum.
+        dtype, limit = (np.int64, 2**46) if x.dtype == "int16" else (np.int32, 2**31)
+        levels = np.clip(np.rint(np.asarray(real, float) / unit), -limit, limit - 1).astype(dtype)
+        return self.constant(levels, Quantization(unit, np.zeros(unit.shape, np.int64)))
+
     def emit(
         self, kind: str, inputs: Sequence[Tensor | None], shape: Sequence[int], result: Affine | str, **options: Any
     ) -> Tensor:
         """The output of a new operator. `result` is its quantizer, or else its type."""
-        dtype, levels = (result, None) if isinstance(result, str) else (result.dtype, Quantization.of(result))
-        output = Tensor(self.names.fresh(f"{self.stem}/{kind}"), tuple(map(int, shape)), dtype, levels)
-        self.operators.append(Operator(kind, list(inputs), [output], options))
-        return output
+        return self.emit_several(kind, inputs, [(shape, result)], **options)[0]
+
+    def emit_several(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        results: Sequence[tuple[Sequence[int], Affine | str]],
+        **options: Any,
+    ) -> list[Tensor]:
+        """The same for an operator with several outputs."""
+        outputs = []
+        for shape, result in results:
+            dtype, levels = (result, None) if isinstance(result, str) else (result.dtype, Quantization.of(result))
+            outputs.append(Tensor(self.names.fresh(f"{self.stem}/{kind}"), tuple(map(int, shape)), dtype, levels))
+        self.operators.append(Operator(kind, list(inputs), outputs, options))
+        return outputs
 
     def move(self, kind: str, x: Tensor, rest: Sequence[Tensor], shape: Sequence[int], **options: Any) -> Tensor:
         """The same for an operator whose output is quantized as its input is."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantkit.graph.edit import attribute, constant, optional_input
 from quantkit.graph.patterns import pad_amounts, permutation
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
-from quantkit.targets.tflite.conversion import Conversion, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.emitter import Held, NoForm, require
 
 Widths = Sequence[tuple[int, int]]
@@ -122,3 +122,16 @@ def space_to_depth(state: Conversion, node: ir.Node) -> None:
     x = state.permuted(state.view(x, (batch * height // block, block, width // block, block * depth)), (0, 2, 1, 3))
     image = state.view(x, (batch, height // block, width // block, depth * block**2))
     state.define(node.outputs[0], Held(image, CHANNELS_LAST))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Identity", "Sum"), identity),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), reshape),
+    **dict.fromkeys(("Expand", "Tile"), tile),
+    "Concat": concat,
+    "DepthToSpace": depth_to_space,
+    "Pad": pad,
+    "SpaceToDepth": space_to_depth,
+    "Split": split,
+    "Transpose": transpose,
+}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantkit.graph.edit import attribute, is_op, is_used
 from quantkit.graph.tflite.network import CHANNELS_LAST, SAME, VALID, Quantization, Tensor
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.tflite.conversion import Conversion, Ending, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Ending, Rule, shape_of
 from quantkit.targets.tflite.elementwise import combined
 from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.layers import Kernel, convolve, two_axes, window_pads, windowed
@@ -91,3 +91,6 @@ def _times(state: Conversion, image: Tensor, factors: Array, ending: Ending) -> 
     stored = state.constant(affine.quantize(factors), Quantization.of(affine))
     operand = Held(stored if ending.affine else state.constant(factors.astype(np.float32)), CHANNELS_LAST)
     return combined(state, "MUL", Held(image, CHANNELS_LAST), operand, ending).tensor
+
+
+RULES: dict[str, Rule] = {"AveragePool": average_pool, "GlobalMaxPool": max_pool, "MaxPool": max_pool}

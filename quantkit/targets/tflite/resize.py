@@ -9,7 +9,7 @@ from quantkit.graph.edit import attribute, constant, new_constant, optional_inpu
 from quantkit.graph.session import Session
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
 from quantkit.numerics.affine import Array
-from quantkit.targets.tflite.conversion import Conversion, known, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Rule, known, shape_of
 from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
 from quantkit.targets.tflite.movement import edge_padded
@@ -85,3 +85,6 @@ def resize(state: Conversion, node: ir.Node) -> None:
         kernel = Kernel.fixed(_matrix(node, axis, x.shape[axis], shape[axis])[:, None, None], x.tensor)
         x = Held(mix_last_axis(state, state.arranged(x, order), kernel, x.affine), order)
     state.define(node.outputs[0], Held(state.arranged(x, held), held))
+
+
+RULES: dict[str, Rule] = {"Resize": resize}

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, optional_input
 from quantkit.numerics.affine import Array
-from quantkit.targets.tflite.conversion import Conversion, known, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Rule, known, shape_of
 from quantkit.targets.tflite.emitter import Held
 from quantkit.targets.tflite.layers import Kernel, mix_last_axis
 from quantkit.targets.tflite.movement import sliced
@@ -53,3 +53,6 @@ def gather(state: Conversion, node: ir.Node) -> None:
     x = _taken(state, x, axis, known(node.inputs[1]).ravel() % x.shape[axis])
     shape = shape_of(node.outputs[0])
     state.define(node.outputs[0], x if x.shape == shape else state.reshaped(x, shape))
+
+
+RULES: dict[str, Rule] = {"Gather": gather, "Slice": slice_}

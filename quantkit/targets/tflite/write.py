@@ -1,37 +1,23 @@
 """From a QDQ model with fixed shapes to a network of builtin operators."""
 
-from collections.abc import Callable, Container
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from quantkit.data.inputs import CHANNEL_COUNTS
 from quantkit.errors import ModelError
-from quantkit.graph.edit import describe, is_op, name_of, required_input
-from quantkit.graph.qdq import quantizer_of
+from quantkit.graph.edit import describe, is_op, name_of
 from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Tensor, needed
 from quantkit.options.quantization import IoType
-from quantkit.targets.tflite import elementwise, layers, movement, pools, reductions, selection
+from quantkit.targets.tflite import elementwise, layers, movement, pools, quantizers, reductions, resize, selection
 from quantkit.targets.tflite.concatenations import with_safe_concatenations
-from quantkit.targets.tflite.conversion import Conversion, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.emitter import Held, NoForm, require
-from quantkit.targets.tflite.resize import resize
+from quantkit.targets.tflite.runtimes import ARM_NN, DeviceRuntime
 
-
-def _quantize(state: Conversion, node: ir.Node) -> None:
-    x, affine = state.operand(node.inputs[0]), quantizer_of(node)
-    require(affine and affine.dtype == "int8", "its levels are not int8 under one scale")
-    state.held[node.outputs[0]] = Held(state.converted(x.tensor, affine), x.order)
-
-
-def _dequantize(state: Conversion, node: ir.Node) -> None:
-    if node.inputs[0] in state.held:
-        state.held[node.outputs[0]] = state.held[required_input(node)]
-
-
-_RULES: dict[str, Callable[[Conversion, ir.Node], None]] = {
-    "QuantizeLinear": _quantize,
-    "DequantizeLinear": _dequantize,
+_MODULES = (elementwise, layers, movement, pools, quantizers, reductions, resize, selection)
+RULES: Mapping[str, Rule] = {
     "Conv": layers.conv,
     "ConvTranspose": layers.conv_transpose,
     "Gemm": layers.fully_connected,
@@ -42,37 +28,32 @@ _RULES: dict[str, Callable[[Conversion, ir.Node], None]] = {
     **dict.fromkeys(("Clip", "Relu"), elementwise.clip),
     "LeakyRelu": elementwise.leaky_relu,
     "PRelu": elementwise.prelu,
-    **dict.fromkeys(("GlobalMaxPool", "MaxPool"), pools.max_pool),
-    "AveragePool": pools.average_pool,
     "GlobalAveragePool": reductions.global_average_pool,
     **dict.fromkeys((*reductions.REDUCTIONS, "ReduceL2"), reductions.reduce),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), reductions.normalization),
     "ArgMax": reductions.arg_max,
-    "Resize": resize,
-    **dict.fromkeys(("Identity", "Sum"), movement.identity),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
-    **dict.fromkeys(("Expand", "Tile"), movement.tile),
-    "Concat": movement.concat,
-    "DepthToSpace": movement.depth_to_space,
-    "Pad": movement.pad,
-    "SpaceToDepth": movement.space_to_depth,
-    "Split": movement.split,
-    "Transpose": movement.transpose,
-    "Gather": selection.gather,
-    "Slice": selection.slice_,
+    **{op: rule for module in _MODULES for op, rule in getattr(module, "RULES", {}).items()},
 }
 
 
-def to_network(model: ir.Model, io_type: IoType = "float32") -> Network:
-    """Images come in and go out with their channels last. An end that float nodes compute on stays float32."""
-    graph, state = model.graph, Conversion(model.graph)
+def to_network(
+    model: ir.Model,
+    io_type: IoType = "float32",
+    runtimes: Collection[DeviceRuntime] = tuple(DeviceRuntime),
+    rules: Mapping[str, Rule] = RULES,
+) -> Network:
+    """The network in forms that suit these runtimes. Images come in and go out with their channels last.
+
+    An end that float nodes compute on stays float32, and with an integer `io_type` one of 16 bits stays int16.
+    """
+    graph, state = model.graph, Conversion(model.graph, runtimes)
     inputs = {name_of(value): _input(state, value) for value in graph.inputs}
     for node in graph:
         state.stem = name_of(node.outputs[0])
         try:
-            require(not node.domain and node.op_type in _RULES, "no builtin operator computes it")
+            require(not node.domain and node.op_type in rules, "no builtin operator computes it")
             if node.outputs[0] not in state.held:  # It is, if the operator before took this node in.
-                _RULES[node.op_type](state, node)
+                rules[node.op_type](state, node)
         except NoForm as reason:
             raise ModelError(
                 f"A .tflite file cannot hold {describe(node)}: {reason}. Cut the model before that node, as "
@@ -80,7 +61,9 @@ def to_network(model: ir.Model, io_type: IoType = "float32") -> Network:
             ) from None
     ends = {*inputs, *map(name_of, graph.outputs)}
     outputs = {name_of(value): _output(state, value, io_type, ends) for value in graph.outputs}
-    operators = with_safe_concatenations(state, needed(state.operators, outputs.values()), outputs.values())
+    operators = needed(state.operators, outputs.values())
+    if state.serves(ARM_NN):
+        operators = with_safe_concatenations(state, operators, outputs.values())
     network = Network(inputs, outputs, operators, dict(model.metadata_props))
     if io_type != "float32":
         for name in inputs:
@@ -118,9 +101,10 @@ def _output(state: Conversion, value: ir.Value, io_type: IoType, ends: Container
     x, state.stem = state.operand(value), name_of(value)
     is_image = x.order == CHANNELS_LAST and _has_other_shape(x.shape)
     tensor = x.tensor if is_image else state.arranged(x, range(len(x.order)))
-    if affine := tensor.affine:
-        unsigned = replace(affine, zero_point=affine.zero_point + 128, dtype="uint8")
-        tensor = state.converted(tensor, {"float32": None, "int8": affine, "uint8": unsigned}[io_type])
+    if io_type == "float32":
+        tensor = state.converted(tensor, None)
+    elif io_type == "uint8" and (affine := tensor.affine) and affine.dtype == "int8":
+        tensor = state.converted(tensor, replace(affine, zero_point=affine.zero_point + 128, dtype="uint8"))
     # An input, a constant or another output cannot take the name.
     if tensor.data is not None or (tensor.name != value.name and tensor.name in ends):
         tensor = state.move("RESHAPE", tensor, [state.integers(tensor.shape)], tensor.shape, newShape=tensor.shape)
@@ -136,7 +120,7 @@ def _take_levels(network: Network, name: str, io_type: IoType) -> None:
     if [operator.kind for operator in readers] != ["QUANTIZE"] or readers[0].outputs[0] in network.outputs.values():
         return
     (levels,) = readers[0].outputs
-    if io_type == "int8":
+    if io_type == "int8" or levels.dtype == "int16":
         network.operators.remove(readers[0])
         network.inputs[name], levels.name = levels, name
     elif levels.quantization:
