@@ -27,12 +27,18 @@ _DROP_LIMITS = {
     "top-1": Limits(1, 10),
     "mIoU": Limits(10, 30),
     "matched boxes": Limits(10, 25),
+    "point error": Limits(1, 5),
+    "characters": Limits(1, 10),
+    # One character spoils a line however long it is, so the characters alone say what is broken.
+    "lines": Limits(5, 100),
     "cosine": Limits(1, 10),
     "PSNR": Limits(100 * 10 ** (-35 / 20), 100 * 10 ** (-20 / 20)),
     "custom": Limits(10, 30),
 }
 # The noise against the signal in dB. Probabilities are mostly near zero, so a few of them make all their SQNR.
 _NOISE_LIMITS, _PROBABILITY_NOISE_LIMITS = Limits(-20, -10), Limits(-15, -3)
+# A line of text is lost with any one of its many steps.
+_TEXT_NOISE_LIMITS = Limits(-25, -3)
 _HARMLESS_PROBABILITY = 0.05
 
 
@@ -41,11 +47,12 @@ def worst(grades: Iterable[Grade]) -> Grade:
     return max(grades, key=GRADES.index, default=GRADES[0])
 
 
-def part_grade(part: Part, error: ErrorEnergy) -> Grade:
+def part_grade(part: Part, error: ErrorEnergy, kind: str = "values") -> Grade:
     """By the SQNR. Where nothing is to be found, tiny probabilities may be far off in ratio and do no harm."""
     if not part.is_probability:
         return _NOISE_LIMITS.grade(-error.sqnr_db)
-    return "close" if error.largest_error < _HARMLESS_PROBABILITY else _PROBABILITY_NOISE_LIMITS.grade(-error.sqnr_db)
+    limits = _TEXT_NOISE_LIMITS if kind == "text" else _PROBABILITY_NOISE_LIMITS
+    return "close" if error.largest_error < _HARMLESS_PROBABILITY else limits.grade(-error.sqnr_db)
 
 
 def sure_grade(metric: Metric) -> Grade:

@@ -6,7 +6,7 @@ the task (`told`), the shape is enough.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,9 @@ from quantkit.evaluation.tasks.base import Task
 from quantkit.evaluation.tasks.class_maps import ClassMap
 from quantkit.evaluation.tasks.classes import Classes
 from quantkit.evaluation.tasks.detections import LIST_WIDTHS, BoxList, YoloHead
+from quantkit.evaluation.tasks.keypoints import Coordinates, Heatmaps
 from quantkit.evaluation.tasks.means import Embedding, Image
+from quantkit.evaluation.tasks.text import Text
 from quantkit.graph.edit import dims, name_of, nodes_needed, required_input
 from quantkit.graph.load import input_specs
 from quantkit.numerics.affine import Array
@@ -32,6 +34,9 @@ _SMALLEST_MAP, _FEWEST_ANCHORS = 16, 64
 _FEWEST_MAP_CLASSES = 5
 # Embeddings are as wide as suits the hardware. Numbers of classes seldom are.
 _EMBEDDING_MULTIPLE = 64
+# A position may be followed by a depth, a visibility and a presence.
+_POINT_WIDTHS = (2, 3, 4, 5)
+_FEWEST_STEPS, _FEWEST_CHARACTERS, _LEAST_BLANK_SHARE = 8, 10, 0.25
 
 
 @dataclass(frozen=True)
@@ -128,12 +133,55 @@ def _segmentation(output: _Output, told: bool) -> Task | None:
         return None
     channels = array.shape[output.channel_axis]
     if channels == 1:
-        return ClassMap(output.name, threshold=0.5 * _within_0_and_1(array)) if told or source == "Sigmoid" else None
+        mask = ClassMap(output.name, threshold=0.5 * _within_0_and_1(array), guessed=True)
+        return mask if told or source == "Sigmoid" else None
     upsampled = channels >= _FEWEST_MAP_CLASSES and is_resized(output.value) and source in ("Add", "Conv")
     chances = source in _SOFTMAX and np.allclose(
         (np.exp(array) if source == "LogSoftmax" else array).sum(output.channel_axis), 1, atol=0.01
     )
-    return ClassMap(output.name, output.channel_axis) if told or upsampled or chances else None
+    return ClassMap(output.name, output.channel_axis, guessed=not chances) if told or upsampled or chances else None
+
+
+def _text(output: _Output, told: bool) -> Task | None:
+    shape, source = output.array.shape, origin(output.value)
+    if len(shape) != 3 or output.array.dtype.kind != "f" or not output.array.size:
+        return None
+    step_axis, best = int(shape[1] >= shape[0]), output.array.argmax(axis=2)
+    blank = max((0, shape[2] - 1), key=lambda character: np.sum(best == character))
+    # A tagger's "no tag" wins as often as a blank, but a tagger reads token numbers.
+    types = {np.dtype(spec.dtype).name for spec in input_specs(output.model)}
+    is_reader = len(output.example) == 1 and not types <= {"int32", "int64"}
+    is_long = shape[step_axis] >= _FEWEST_STEPS and shape[2] >= _FEWEST_CHARACTERS
+    signs = is_reader and is_long and len(output.parts) == 1 and np.mean(best == blank) >= _LEAST_BLANK_SHARE
+    fits = told or (signs and source in (*_SOFTMAX, "Add", "Gemm", "MatMul"))
+    return Text(output.name, step_axis, blank, guessed=source not in _SOFTMAX) if fits else None
+
+
+def _keypoints(output: _Output, told: bool) -> Task | None:
+    array, name = output.array, output.name.lower()
+    if array.dtype.kind != "f" or not array.size or not output.is_per_sample:
+        return None
+    if min(output.map_size, default=0) >= _SMALLEST_MAP / 2:
+        return Heatmaps(output.name, output.channel_axis) if told or "heatmap" in name else None
+    width = _point_width(array[0].squeeze())
+    if width is None or not (told or origin(output.value) not in _SOFTMAX):
+        return None
+    positions = array.reshape(-1, width)[:, :2]
+    side = max((size or 0 for spec in input_specs(output.model) for size in (spec.shape or ())[1:]), default=0)
+    low, middle, high = np.quantile(positions, (0.1, 0.5, 0.9))
+    are_pixels = side >= 2 * _SMALLEST_MAP and low > 0 and middle > side / 5 and high < 1.5 * side
+    are_shares = array.shape[-1] == width <= 3 and len(output.example) == 1 and _within_0_and_1(array)
+    is_named = re.search("landmark|keypoint|kpt|joint", name)
+    return Coordinates(output.name, width) if told or is_named or are_pixels or are_shares else None
+
+
+def _point_width(values: Array) -> int | None:
+    """How many values each of two or more points has. In a flat row, the right width sorts them into like columns."""
+    if values.ndim > 1:
+        return values.shape[-1] if values.shape[-1] in _POINT_WIDTHS else None
+    widths = [width for width in _POINT_WIDTHS if values.size % width == 0 and values.size > width]
+    spreads = {width: values.reshape(-1, width).var(axis=0, ddof=1).mean() for width in widths}
+    return next((width for width in widths if not spreads[width] > 1.5 * min(spreads.values())), None)
 
 
 def _embedding(output: _Output, told: bool) -> Task | None:
@@ -157,7 +205,8 @@ def _classification(output: _Output, told: bool) -> Task | None:
         is_row = output.is_per_sample and output.array.ndim == 2
         return Classes(output.name, None) if are_classes and is_row and not output.parts else None
     fits = output.row_width and output.parts and (told or not _embedding(output, False))
-    return Classes(output.name, output.row_width) if fits else None
+    guessed = origin(output.value) not in _SOFTMAX
+    return Classes(output.name, output.row_width, guessed=guessed) if fits else None
 
 
 def _image(output: _Output, told: bool) -> Task | None:
@@ -170,6 +219,8 @@ def _image(output: _Output, told: bool) -> Task | None:
 # In the order in which they are guessed, each with what it needs.
 _KINDS: dict[TaskName, tuple[Callable[[_Output, bool], Task | None], str]] = {
     "detection": (_detection, "a YOLO head or a list of boxes with scores"),
+    "text": (_text, "scores for the characters at each step of a line"),
+    "keypoints": (_keypoints, "the coordinates of two or more points, or a heatmap for each point"),
     "segmentation": (_segmentation, "a map of class scores or class numbers"),
     "classification": (_classification, "one row of class scores a sample"),
     "embedding": (_embedding, "a vector of floats"),
@@ -205,4 +256,4 @@ def _fitting(outputs: Sequence[_Output], told: TaskName | None) -> Iterator[Task
             # Scores come before class numbers, since labels need them.
             for output in sorted(outputs, key=lambda output: not output.parts):
                 if task := _KINDS[kind][0](output, lenient):
-                    yield task
+                    yield replace(task, guessed=False) if told else task

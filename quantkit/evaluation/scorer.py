@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -135,10 +135,12 @@ class Score:
         for part, error in self._errors.items():
             wholes[part.output].merge(error)
         parts = tuple(self._error(part.name, part.output, error) for part, error in self._errors.items())
+        metric = task.metric(self._counts)
+        grade, reason = self._grade(metric.kind)
         return Evaluation(
             samples=self.samples,
-            grade=self._grade(),
-            metric=task.metric(self._counts),
+            grade=grade,
+            metric=replace(metric, text=f"{metric.text} {reason}".strip()),
             classification=task.classification(self._counts) if isinstance(task, Classes) else None,
             sqnr_db=min((part.sqnr_db for part in parts), default=None),
             outputs=tuple(self._error(name, name, error) for name, error in wholes.items()),
@@ -153,19 +155,29 @@ class Score:
         figures = error.sqnr_db, error.cosine, error.largest_error
         return OutputError(name, *figures, self._reshaped[output], error.infinities)
 
-    def _grade(self) -> Grade:
-        """The metric leads. The SQNR decides what the metric leaves open, and grades the parts that it leaves out."""
+    def _grade(self, kind: str) -> tuple[Grade, str]:
+        """The grade, and the reason if it is worse than the figures suggest.
+
+        The metric leads. The SQNR decides what the metric leaves open, and grades the parts that it leaves out.
+        """
         task, by_sqnr = self.scorer.task, dict[Part, Grade]()
         for part, error in self._errors.items():
             # Two rows that change places are a large error by position, and perhaps none to the user.
-            grade = part_grade(part, self._unordered.get(part, error))
+            grade = part_grade(part, self._unordered.get(part, error), kind)
             has_moved = self._reshaped[part.output] or part_grade(part, error) != "close"
             by_sqnr[part] = worst([grade, "different"]) if has_moved else grade
         fallback = worst(grade for part, grade in by_sqnr.items() if task.covers(part))
         first, *others = task.metrics(self._counts)
         grades = [metric_grade(first, fallback), *map(sure_grade, others)]
         grades += [grade for part, grade in by_sqnr.items() if not task.covers(part)]
-        return "broken" if any(error.is_ruined for error in self._errors.values()) else worst(grades)
+        grade = "broken" if any(error.is_ruined for error in self._errors.values()) else worst(grades)
+        if task.guessed and not task.is_borne_out(self._counts) and worst([grade, fallback]) != grade:
+            return fallback, f"The kind of output is only a guess, so the SQNR decides; --task {kind} would confirm it."
+        if grade == "close" and fallback == "broken" and not isinstance(task, Custom):
+            return "different", "The values behind that are far off."
+        if grade == "close" and self.samples == 1:
+            return "different", "One sample is too few to call the model close."
+        return grade, ""
 
 
 def _largest_first(values: Array) -> Array:

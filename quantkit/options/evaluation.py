@@ -5,7 +5,7 @@ from typing import Literal
 
 from quantkit.options.declare import option
 
-TaskName = Literal["classification", "segmentation", "detection", "embedding", "image", "values"]
+TaskName = Literal["classification", "segmentation", "detection", "keypoints", "text", "embedding", "image", "values"]
 
 
 @dataclass(frozen=True)

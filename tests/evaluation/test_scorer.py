@@ -51,10 +51,39 @@ def test_a_classifier_is_graded_by_agreement_whatever_its_sqnr(samples, flips, g
     assert (result.grade, result.metric.drop, result.sqnr_db > 50) == (grade, 100 * flips / samples, True)
 
 
-@pytest.mark.parametrize(("samples", "grade"), [(2, "broken"), (200, "close")])
+@pytest.mark.parametrize(("samples", "grade"), [(2, "different"), (200, "close")])
 def test_the_sqnr_decides_only_what_the_metric_leaves_open(samples, grade):
     expected = np.tile(np.float32([[[2, 1, 0]], [[0, 1, 2]]]), (samples // 2, 1, 1))
-    assert evaluate(passing((1, 3)), expected, 3 * expected).grade == grade
+    assert evaluate(passing((1, 3)), expected, 1.2 * expected, task="classification").grade == grade
+
+
+def test_close_never_stands_beside_a_broken_sqnr_or_on_one_sample():
+    expected = np.tile(np.float32([[[2, 1, 0]], [[0, 1, 2]]]), (100, 1, 1))
+    assert evaluate(passing((1, 3)), expected, 3 * expected, task="classification").grade == "different"
+    alone = evaluate(passing((1, 3)), expected[:1], expected[:1])
+    assert alone.grade == "different" and "One sample is too few" in alone.metric.text
+
+
+@pytest.mark.parametrize(("sqnr_db", "grade"), [(8, "broken"), (15, "different"), (25, "close")])
+@pytest.mark.parametrize("form", ["angles", "depth", "features"])
+def test_a_guessed_kind_is_never_kinder_than_the_sqnr(form, sqnr_db, grade):
+    """The error scales the values about the point at which the guessed metric would decide, so it finds nothing."""
+    resized = "(float[1,6,8,8] x) => (float[1,6,16,16] y) { a = Add(x, x) y = Resize(a, , twice) }"
+    model, expected, centre = {
+        "angles": (passing((1, 3)), RNG.normal(size=(60, 1, 3)), 0),
+        "depth": (passing((1, 1, 16, 16), "Sigmoid"), RNG.uniform(0.2, 0.8, (60, 1, 1, 16, 16)), 0.5),
+        "features": (model_of(resized, twice=[1.0, 1, 2, 2]), RNG.normal(size=(60, 1, 6, 16, 16)), 0),
+    }[form]
+    sqnr_db -= 6 * (form == "depth")  # Probabilities have lower limits.
+    error = (expected - centre) * np.linalg.norm(expected) / np.linalg.norm(expected - centre) / 10 ** (sqnr_db / 20)
+    result = evaluate(model, expected, expected + error)
+    assert (result.metric.drop, result.grade) == (0, grade)
+
+
+def test_scores_with_clear_and_changing_winners_bear_the_guess_out():
+    expected = RNG.normal(size=(40, 1, 50)) + 8 * np.eye(50)[:40, None]
+    result = evaluate(passing((1, 50)), expected, 1.2 * expected)
+    assert (round(result.sqnr_db), result.grade) == (14, "close")
 
 
 def test_an_output_beside_the_metrics_still_counts():
@@ -74,11 +103,11 @@ def test_rows_that_change_places_or_number_are_counted_but_not_broken():
 
 
 def test_a_few_infinities_are_counted_and_left_out_but_a_nan_is_not():
-    expected = np.full((1, 1, 20, 20), 10, "f")
+    expected = np.full((2, 1, 20, 20), 10, "f")
     actual = expected + 0.1
     expected[..., 0, :2] = actual[..., 0, 1:3] = -np.inf
     result = evaluate(passing((1, 20, 20)), expected, actual)
-    assert (result.sqnr_db, result.outputs[0].infinities, result.grade) == (pytest.approx(40, 1e-4), 3, "close")
+    assert (result.sqnr_db, result.outputs[0].infinities, result.grade) == (pytest.approx(40, 1e-4), 6, "close")
     actual[..., 5, 5] = np.nan
     assert evaluate(passing((1, 20, 20)), expected, actual).grade == "broken"
 

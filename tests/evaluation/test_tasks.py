@@ -32,13 +32,16 @@ RNG = np.random.default_rng(0)
         ((1, 4, 16, 16), "y = Softmax<axis = 3>(x)", "values"),
         ((1, 1, 16, 16), "y = Relu(x)", "values"),
         ((1, 3, 16, 16), "y = Neg(x)", "image"),
+        ((1, 17, 2), "y = Sigmoid(x)", "keypoints"),
+        ((1, 17, 2), "y = Softmax(x)", "values"),
+        ((1, 40, 12), "y = Softmax(x)", "values"),
         ((1, 4, 100), "a = Abs(x) y = Concat<axis = 1>(a, x)", "values"),
         ((1, 4, 100), "a = Abs(x) s = Sigmoid(x) y = Concat<axis = 1>(a, s)", "detection"),
     ],
 )
 def test_a_kind_is_guessed_only_on_clear_signs(shape, body, kind):
     model = model_of(f"(float{list(shape)} x) => (float[{','.join('?' * len(shape))}] y) {{ {body} }}")
-    outputs = [Session(load(model)).run({"x": RNG.standard_normal(shape, "f")})]
+    outputs = [Session(load(model)).run({"x": RNG.standard_normal(shape, "f")})] * 2
     result = evaluate(model, outputs, outputs)
     assert (result.metric.kind, result.grade, bool(result.classification)) == (kind, "close", kind == "classification")
 
@@ -85,7 +88,7 @@ def test_cosine_and_psnr():
         passing((1, 2)), np.float32([[[1, 0]], [[0, 9]]]), np.float32([[[3, 4]], [[0, 9]]]), task="embedding"
     )
     assert (turned.metric.value, turned.metric.drop) == pytest.approx((0.8, 20))
-    image = RNG.uniform(0, 255, (1, 1, 3, 16, 16))
+    image = RNG.uniform(0, 255, (2, 1, 3, 16, 16))
     shifted = evaluate(passing(image.shape[1:]), image, image + 2.55)
     assert (shifted.metric.value, shifted.metric.drop, shifted.grade) == (pytest.approx(40), pytest.approx(1), "close")
 
@@ -186,3 +189,55 @@ def test_the_best_few_classes_are_numbers_and_not_scores(found, agreement, grade
     expected, actual = ([{"best": np.float32([[0.5, 0.2, 0.1]]), "y": np.array([y])}] * 50 for y in ([8, 1, 0], found))
     result = evaluate(model, expected, actual)
     assert (result.metric.value, result.grade) == (agreement, grade)
+
+
+@pytest.mark.parametrize(("lost", "grade"), [(8, "close"), (12, "different"), (20, "different"), (35, "broken")])
+def test_a_detector_is_graded_by_the_share_of_boxes_that_it_loses(lost, grade):
+    boxes = [(10 + 20 * column, 20, 8, 8, 0.55, 0) for column in range(100)]
+    fainter = [(*box[:4], 0.44, 0) for box in boxes[:lost]] + boxes[lost:]
+    result = evaluate(yolov8(), [v8_head(boxes)] * 10, [v8_head(fainter)] * 10)
+    assert (result.metric.drop, result.grade) == (pytest.approx(lost), grade)
+
+
+def on_a_face(shape):
+    return model_of(f"(float[1,3,192,192] x, float{list(shape)} z) => (float{list(shape)} y) {{ y = Neg(z) }}")
+
+
+@pytest.mark.parametrize("shape", [(1, 60), (1, 60, 1, 1), (1, 20, 3)])
+@pytest.mark.parametrize(("shift", "grade"), [(0.1, "close"), (0.4, "different"), (2, "broken")])
+def test_landmarks_are_graded_by_how_far_they_move(shape, shift, grade):
+    points = np.column_stack([np.linspace(60, 120, 20), RNG.permutation(np.linspace(50, 130, 20)), np.zeros(20)])
+    expected, actual = ([(points + np.array([3, 4, 0]) * moved).reshape(shape)] * 8 for moved in (0, shift))
+    result = evaluate(on_a_face(shape), expected, actual)
+    assert (result.metric.kind, result.metric.drop, result.grade) == ("keypoints", pytest.approx(5 * shift), grade)
+
+
+def test_heatmaps_count_only_the_points_that_the_float_model_finds():
+    expected, actual = np.zeros((2, 1, 3, 40, 30), "f")
+    expected[0, (0, 1, 2), (5, 20, 9), (5, 10, 9)] = actual[0, (0, 1, 2), (5, 23, 30), (5, 14, 2)] = 1, 0.8, 0.1
+    assert evaluate(passing(expected.shape), [expected], [actual], task="keypoints").metric.drop == pytest.approx(5)
+
+
+def read(line, blank=0):
+    """Probabilities that spell a line of 12 steps, where "-" is the blank."""
+    characters = [blank if character == "-" else ord(character) - ord("a") + 1 for character in line.ljust(12, "-")]
+    return np.eye(28, dtype="f")[characters][None]
+
+
+@pytest.mark.parametrize("blank", [0, 27])
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_text_is_compared_once_it_is_decoded(blank, steps_first):
+    pairs = ("he-l-lo", "-hhel-lloo"), ("kit-ten", "sit-ting"), ("ab", "b"), ("", "")
+    sides = ([read(line, blank).swapaxes(0, steps_first) for line in side] for side in zip(*pairs, strict=True))
+    metric = evaluate(passing((12, 1, 28) if steps_first else (1, 12, 28), "Softmax"), *sides).metric
+    assert (metric.kind, metric.value) == ("text", pytest.approx(100 / 3))
+    assert metric.text.startswith(f"1 of 3 lines read the same, and {100 * 4 / 14:.1f}% of the characters differ.")
+
+
+@pytest.mark.parametrize(
+    ("line", "changed", "grade"), [("abcdefgh", 1, "close"), ("abcdefgh", 6, "different"), ("z", 8, "broken")]
+)
+def test_a_reader_whose_lines_change_is_not_close(line, changed, grade):
+    expected = [read("abcdefghi")] * 32
+    result = evaluate(passing((1, 12, 28), "Softmax"), expected, [read(line)] * changed + expected[changed:])
+    assert result.grade == grade

@@ -45,7 +45,9 @@ class Verdict:
     @classmethod
     def of(cls, result: Comparison) -> "Verdict":
         """The headline gives the grade, and the sentences hold the facts."""
-        return cls(_HEADLINES[result.grade], _accuracy(result), _speed(result), _layers(result.layers))
+        is_open = result.samples == 1 and result.grade == "different"
+        headline = "Not shown to be close to the float model" if is_open else _HEADLINES[result.grade]
+        return cls(headline, _accuracy(result), _speed(result), _layers(result.layers))
 
 
 def db_text(sqnr_db: float | None) -> str:
@@ -60,7 +62,7 @@ def metric_text(result: Comparison) -> str:
     name, value = result.metric.name, result.metric.value
     if value is None or name == "PSNR":
         return db_text(value)
-    return {"cosine": "{:.4f}", "custom": "{:.2f}"}.get(name, "{:.1f}%").format(value)
+    return {"cosine": "{:.4f}", "point error": "{:.2f}%", "custom": "{:.2f}"}.get(name, "{:.1f}%").format(value)
 
 
 def runtime_text(result: Comparison) -> str:
@@ -82,7 +84,7 @@ def change_text(accuracy: Accuracy) -> str:
 
 def _accuracy(result: Comparison) -> str:
     sentences = [result.metric.text]
-    if classes := result.classification:
+    if (classes := result.classification) and classes.top1:
         sentences = [
             f"The top class agrees on {classes.agreement_percent:.1f}% of {counted(result.samples, 'sample')}."
         ]

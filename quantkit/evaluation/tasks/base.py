@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from quantkit.data.dataset import Feed
@@ -27,7 +27,12 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """Turns samples into counts that add up, and counts into a metric. This one, for plain values, has none."""
+    """Turns samples into counts that add up, and counts into a metric. This one, for plain values, has none.
+
+    A task is `guessed` if neither the user nor the graph's last op vouches for it.
+    """
+
+    guessed: bool = field(default=False, kw_only=True)
 
     def count(self, sample: Sample) -> Counts:
         """What one sample adds."""
@@ -43,6 +48,10 @@ class Task:
 
     def covers(self, part: Part) -> bool:
         """Whether the metric speaks for this part. Every other part is graded by its SQNR."""
+        return False
+
+    def is_borne_out(self, counts: Counts) -> bool:
+        """Whether the float model's answers show that a guess was right, so that the metric may overrule the SQNR."""
         return False
 
 

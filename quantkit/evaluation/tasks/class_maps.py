@@ -15,6 +15,8 @@ from quantkit.numerics.affine import Array
 _LEAST_SHARE, _LEAST_PIXELS = 0.002, 64
 # Neighbouring pixels err together, so for the confidence interval a map counts as this many independent patches.
 _PATCHES = 16
+# A mask is near 0 or 1 but for its edges. A depth map or a matte that ends in a Sigmoid is not.
+_UNSURE, _MOST_UNSURE = (0.1, 0.9), 0.2
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class ClassMap(Task):
         wanted, got = self.classes(sample.expected), self.classes(sample.actual)
         shared = wanted[wanted == got] if wanted.shape == got.shape else np.zeros(0)
         counts: Counts = Counts(samples=1, pixels=wanted.size, agreed=shared.size)
+        if self.guessed and self.threshold:
+            chances = sample.expected[self.output]
+            counts["sure"] = int(np.sum((chances < _UNSURE[0]) | (chances > _UNSURE[1])))
         for side, classes in (("float", wanted), ("quantized", got), ("both", shared)):
             numbers, sizes = np.unique(classes, return_counts=True)
             counts.update({(side, n): size for n, size in zip(numbers.tolist(), sizes.tolist(), strict=True)})
@@ -62,3 +67,6 @@ class ClassMap(Task):
 
     def covers(self, part: Part) -> bool:
         return part.output == self.output
+
+    def is_borne_out(self, counts: Counts) -> bool:
+        return counts["sure"] > (1 - _MOST_UNSURE) * counts["pixels"]

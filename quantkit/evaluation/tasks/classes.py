@@ -1,5 +1,6 @@
 """Classifiers: how often the top class agrees and, with labels, how often it is right."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,7 @@ class Classes(Task):
         got = self.ranking(actual) if actual.size == expected.size else np.full_like(wanted, -1)
         counts: Counts = Counts(samples=len(wanted), flips=int((wanted[:, 0] != got[:, 0]).sum()))
         counts.update(("top", number) for number in wanted[:, 0].tolist())
+        counts["clear"] = _clear_winners(expected.reshape(-1, self.classes)) if self.guessed and self.classes else 0
         if sample.labels is not None:
             for k in (1, 5):
                 before, after = ((side[:, :k] == sample.labels[:, None]).any(axis=1).tolist() for side in (wanted, got))
@@ -50,8 +52,9 @@ class Classes(Task):
         drop, interval, of_samples = 100 * flipped, share_interval(flipped, samples), counted(samples, "sample")
         text = f"The top class agrees on {100 - drop:.1f}% of {of_samples}."
         # One value that is always the largest says nothing of the others. They may not be class scores at all.
-        if sum(key[0] == "top" for key in counts) == 1:
+        if _winners(counts) == 1:
             interval = interval[0], 100.0
+            text += " It is always the same one in float, so the SQNR counts too." * (samples > 1)
         agreement = Metric("classification", "agreement", 100 - drop, drop, *interval, samples, text)
         if (top1 := _accuracy(counts, 1)) is None:
             return [agreement]
@@ -61,6 +64,22 @@ class Classes(Task):
 
     def covers(self, part: Part) -> bool:
         return part.output == self.output
+
+    def is_borne_out(self, counts: Counts) -> bool:
+        """Class scores have labels, or else a clear winner that changes with the sample. Coordinates have neither."""
+        is_labelled = _accuracy(counts, 1) is not None
+        return is_labelled or (_winners(counts) > 2 and 2 * counts["clear"] > counts["samples"])
+
+
+def _winners(counts: Counts) -> int:
+    return sum(key[0] == "top" for key in counts)
+
+
+@np.errstate(invalid="ignore")
+def _clear_winners(rows: Array) -> int:
+    """The rows whose largest value stands out more than that of normal noise would."""
+    chance = math.sqrt(2 * math.log(rows.shape[1]))
+    return int(np.sum(rows.max(axis=1) - rows.mean(axis=1) > chance * rows.std(axis=1)))
 
 
 def _accuracy(counts: Counts, k: int) -> Accuracy | None:

@@ -18,11 +18,13 @@ from quantkit.numerics.metrics import ErrorEnergy, decibels
 MetricFunction = Callable[[dict[str, Array], dict[str, Array]], float]
 
 
-def _moments(value: float) -> Counts:
+def moments(value: float) -> Counts:
+    """The counts of one sample's figure."""
     return Counts({"samples": 1, "sum": Fraction(value), "squares": Fraction(value) ** 2})
 
 
-def _mean(counts: Counts) -> tuple[float, Interval, int]:
+def mean_of(counts: Counts) -> tuple[float, Interval, int]:
+    """The mean of the samples' figures, its interval, and their number."""
     samples = counts["samples"]
     mean = float(counts["sum"] / samples)
     return mean, mean_interval(mean, float(counts["squares"] / samples), samples), samples
@@ -35,10 +37,10 @@ class Embedding(Task):
     output: str
 
     def count(self, sample: Sample) -> Counts:
-        return _moments(100 * (1 - ErrorEnergy.of(sample.expected[self.output], sample.actual[self.output]).cosine))
+        return moments(100 * (1 - ErrorEnergy.of(sample.expected[self.output], sample.actual[self.output]).cosine))
 
     def metric(self, counts: Counts) -> Metric:
-        drop, interval, samples = _mean(counts)
+        drop, interval, samples = mean_of(counts)
         text = f"The embeddings have a mean cosine of {1 - drop / 100:.4f} to float, on {counted(samples, 'sample')}."
         return Metric("embedding", "cosine", 1 - drop / 100, drop, *interval, samples, text)
 
@@ -54,10 +56,10 @@ class Image(Task):
         error = ErrorEnergy.of(expected, sample.actual[self.output])
         peak = 255 if expected.max(initial=0) > 16 else 2 if expected.min(initial=0) < -0.5 else 1
         noise = peak**2 if error.is_ruined else float(error.noise) / max(expected.size, 1)
-        return _moments(noise) + Counts({peak: 1})
+        return moments(noise) + Counts({peak: 1})
 
     def metric(self, counts: Counts) -> Metric:
-        noise, (low, high), samples = _mean(counts)
+        noise, (low, high), samples = mean_of(counts)
         peak = next(peak for peak in (255, 2, 1) if counts[peak])
         drop, low, high = (min(100 * math.sqrt(max(each, 0)) / peak, 100) for each in (noise, low, high))
         psnr = decibels(peak**2, noise)
@@ -75,10 +77,10 @@ class Custom(Task):
         result = self.function(dict(sample.expected), dict(sample.actual))
         if np.ndim(result) or np.asarray(result).dtype.kind not in "iuf" or math.isinf(result):
             raise OptionError(f"metric= must return one finite number, 100 for full agreement, not {result!r}.")
-        return _moments(100.0 if math.isnan(result) else 100 - float(result))
+        return moments(100.0 if math.isnan(result) else 100 - float(result))
 
     def metric(self, counts: Counts) -> Metric:
-        drop, interval, samples = _mean(counts)
+        drop, interval, samples = mean_of(counts)
         text = f"Your metric gives {100 - drop:.2f} of 100, on {counted(samples, 'sample')}."
         return Metric("custom", "custom", 100 - drop, drop, *interval, samples, text)
 
