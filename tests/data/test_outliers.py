@@ -10,11 +10,13 @@ RNG = np.random.default_rng(0)
 PIXELS = RNG.integers(0, 256, (40, 3, 8, 8)).astype(np.float32)
 NOISE = RNG.standard_normal(PIXELS.shape, np.float32)
 SIGNED, UNIT = (PIXELS - 115) / 58, PIXELS / 255
+RESIZED = 0.7 * PIXELS + 0.3 * PIXELS[..., ::-1]
 
 
-def calibrate(samples, batch="N"):
-    model = parse(f"(float[{batch},3,8,8] x) => (float[{batch},2,8,8] y) {{ y = Conv(x, w) }}", w=(2, 3, 1, 1))
-    return quantkit.calibrate(model, samples)
+def calibrate(samples, batch="N", **options):
+    channels = samples.shape[1]
+    signature = f"(float[{batch},{channels},8,8] x) => (float[{batch},2,8,8] y)"
+    return quantkit.calibrate(parse(f"{signature} {{ y = Conv(x, w) }}", w=(2, channels, 1, 1)), samples, **options)
 
 
 def mixed(usual, odd, rows=(21,)):
@@ -25,11 +27,27 @@ def mixed(usual, odd, rows=(21,)):
 
 @pytest.mark.parametrize("batch", ["N", 3])
 @pytest.mark.parametrize(
-    ("usual", "odd"), [(SIGNED, PIXELS), (UNIT, PIXELS), (NOISE, 255 * NOISE), (PIXELS, SIGNED), (PIXELS, UNIT)]
+    ("usual", "odd"),
+    [
+        (SIGNED, PIXELS),
+        (UNIT, PIXELS),
+        (PIXELS, SIGNED),
+        (PIXELS, UNIT),
+        (SIGNED, PIXELS - np.float32(116.78)),
+        (UNIT[:, :1], PIXELS[:, :1]),
+        (PIXELS[:, :1], SIGNED[:, :1]),
+        (RESIZED / 255, RESIZED),
+    ],
 )
 def test_a_sample_in_other_units_is_named(usual, odd, batch):
     with pytest.raises(quantkit.DataError, match=r"Sample data\[21\] seems.*input 'x'"):
         calibrate(mixed(usual, odd), batch)
+
+
+def test_the_check_can_be_switched_off():
+    with pytest.raises(quantkit.DataError, match="--no-check-units"):
+        calibrate(mixed(UNIT, PIXELS))
+    assert calibrate(mixed(UNIT, PIXELS), check_units=False).samples == 40
 
 
 def test_several_are_counted_across_chunks():
@@ -54,3 +72,21 @@ def test_several_are_counted_across_chunks():
 )
 def test_dark_photos_blank_frames_loud_sounds_and_bright_objects_pass(samples):
     assert calibrate(samples).samples == 40
+
+
+SCENE = RNG.uniform(0.3, 1, (40, 1, 8, 8)).astype(np.float32)
+IN_ONE_UNIT = {
+    "a frosty night among warm days, in degrees": mixed((35 * SCENE).round(2), SCENE.round(2)),
+    "a fire on a cold plain, in degrees": mixed(SCENE.round(2), (250 * SCENE).round(2)),
+    "a street among rooms, in metres": mixed(SCENE.round(3), (80 * SCENE).round(3)),
+    "a wall among streets, in 256ths of a metre": mixed((80 * 256 * SCENE).round(), (256 * SCENE).round()) / 256,
+    "a bang among whispers, as power": mixed(SCENE**2, 200 * SCENE**2),
+    "a silence among songs, in decibels": mixed(80 * SCENE, SCENE),
+    "a bang among whispers, as a wave": mixed(NOISE, 255 * NOISE),
+}
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("name", IN_ONE_UNIT)
+def test_measurements_in_one_unit_pass_however_far_apart(name, copies):
+    assert calibrate(IN_ONE_UNIT[name][:, :1].repeat(copies, axis=1)).samples == 40
