@@ -6,6 +6,7 @@ import numpy as np
 
 from quantkit.data.inputs import InputSpec, check_size
 from quantkit.errors import DataError, OptionError
+from quantkit.numerics.affine import Array
 from quantkit.options.data import Align, Color, DataOptions, Fit, Interpolation, Layout, Preset
 
 _LETTERBOX = DataOptions(size=(640, 640), fit="pad", fill=114, interpolation="opencv", mean=(0.0,))
@@ -54,11 +55,32 @@ def states_preprocessing(options: DataOptions) -> bool:
     return options.preset not in (None, "raw") or any(step is not None for step in (*steps, *padding))
 
 
+def stated_color(options: DataOptions) -> Color:
+    """The order of a colour image's channels."""
+    return options.color or _preset(options).color or "rgb"
+
+
+def pixels_of(image: Array, options: DataOptions) -> Array | None:
+    """An input with its channels last, back in 0..255 units, if the options say how it left them."""
+    if not _states_units(options):
+        return None
+    mean, std = _mean_and_std(options, _preset(options), stated_color(options))
+    return np.asarray(image * np.array(std) + mean)
+
+
+def _preset(options: DataOptions) -> DataOptions:
+    return PRESETS[options.preset] if options.preset else DataOptions()
+
+
+def _states_units(options: DataOptions) -> bool:
+    return bool(options.preset or options.mean or options.std or options.pixel_max)
+
+
 def settle(spec: InputSpec, options: DataOptions) -> Preprocessing:
     """The preprocessing for one input. What neither the options nor the model state is an error, not a guess."""
-    preset = PRESETS[options.preset] if options.preset else DataOptions()
+    preset = _preset(options)
     layout, channels, fixed_size = _axes(spec, options.layout)
-    color = options.color or ("gray" if channels == 1 else preset.color or "rgb")
+    color = options.color or ("gray" if channels == 1 else stated_color(options))
     if channels not in (None, 1 if color == "gray" else 3):
         raise OptionError(f"The {spec} takes {channels} channel(s), which {color} images do not have. See --color.")
     mean, std = _normalization(spec, options, preset, color)
@@ -124,20 +146,24 @@ def _normalization(
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and the deviation in 0..255 units."""
     takes_pixels = np.dtype(spec.dtype) == np.uint8 and spec.levels is None
-    if not (takes_pixels or options.preset or options.mean or options.std or options.pixel_max):
+    if not (takes_pixels or _states_units(options)):
         raise OptionError(f"State how pixels become the {spec}, as the model was trained:\n{_HOW_TO_STATE}")
     _check_units(options)
-    if {color, preset.color or "rgb"} == {"rgb", "bgr"} and preset.mean and preset.std:
-        preset = replace(preset, mean=preset.mean[::-1], std=preset.std[::-1])
-    unit = 255.0 if options.pixel_max == 1 else 1.0
-    mean = tuple(unit * value for value in options.mean) if options.mean else preset.mean or (0.0,)
-    std = tuple(unit * value for value in options.std) if options.std else preset.std or (unit,)
+    mean, std = _mean_and_std(options, preset, color)
     for name, values in (("mean", mean), ("std", std)):
         if len(values) not in (1, 1 if color == "gray" else 3):
             raise OptionError(f"The {name} has {len(values)} values, which does not suit {color} images. See --{name}.")
     if takes_pixels and (any(mean) or set(std) != {1.0}):
         raise OptionError(f"The {spec} takes uint8 pixels as they are. Give no mean or std, and no preset but raw.")
     return mean, std
+
+
+def _mean_and_std(options: DataOptions, preset: DataOptions, color: Color) -> tuple[tuple[float, ...], ...]:
+    if {color, preset.color or "rgb"} == {"rgb", "bgr"} and preset.mean and preset.std:
+        preset = replace(preset, mean=preset.mean[::-1], std=preset.std[::-1])
+    unit = 255.0 if options.pixel_max == 1 else 1.0
+    mean = tuple(unit * value for value in options.mean) if options.mean else preset.mean or (0.0,)
+    return mean, tuple(unit * value for value in options.std) if options.std else preset.std or (unit,)
 
 
 def _check_units(options: DataOptions) -> None:

@@ -23,7 +23,7 @@ def open_workers(data: object, executor: Executor | None, scheduler: str | None)
         try:
             from quantkit.parallel.cluster import connect
         except ImportError as error:
-            raise DeviceError("--scheduler needs Dask 2025.4 or newer: pip install 'quantkit[dask]'") from error
+            raise DeviceError("--scheduler needs Dask 2025.4 or newer: `pip install -U distributed`.") from error
         with connect(scheduler, read_shards) as workers:
             yield workers
     elif executor is None:

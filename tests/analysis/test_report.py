@@ -70,9 +70,9 @@ def test_the_report_never_replaces_a_model(command, cli, tmp_path):
     assert (tmp_path / "int8.onnx").read_bytes() == before
 
 
-def page_of(tmp_path, signature, bodies, data, **constants):
+def page_of(tmp_path, signature, bodies, data, options=(), **constants):
     models = (model_of(f"{signature} {{ {body} }}", **constants) for body in bodies)
-    result = quantkit.compare(*models, data, report=tmp_path / "report.html", layer_samples=0)
+    result = quantkit.compare(*models, data, report=tmp_path / "report.html", layer_samples=0, **dict(options))
     return result, Page((tmp_path / "report.html").read_text(encoding="utf-8"))
 
 
@@ -97,3 +97,16 @@ def test_each_models_boxes_are_drawn_where_they_are(tmp_path):
     _, page = page_of(tmp_path, signature, bodies, np.ones((1, 3, 20, 40), "f"), boxes=boxes, logits=logits)
     assert [value for name, value in page.attributes if name == "d"] == ["M60.0 30.0H140.0V70.0H60.0Z"] * 2
     assert page.texts.count("0: 0.88") == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"preset": "caffe"}, {"preset": "yolox"}, {"preset": "imagenet"}, {"preset": "imagenet", "color": "bgr"}],
+    ids=str,
+)
+def test_an_input_is_shown_in_its_true_colours(tmp_path, options):
+    orange = (230, 120, 30)
+    signature, bodies = "(float[1,3,16,16] x) => (float[1,3,1,1] y)", ["y = GlobalMaxPool(x)"] * 2
+    _, page = page_of(tmp_path, signature, bodies, [Image.new("RGB", (16, 16), orange)], options)
+    shown = Image.open(io.BytesIO(base64.b64decode(page.addresses[0].split(",")[1])))
+    assert shown.getpixel((200, 200)) == pytest.approx(orange, abs=3)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
+from quantkit.data.preprocessing import pixels_of, stated_color
 from quantkit.evaluation.tasks import means
 from quantkit.evaluation.tasks.base import Sample, Task
 from quantkit.evaluation.tasks.boxes import best_first
@@ -14,6 +15,7 @@ from quantkit.evaluation.tasks.class_maps import ClassMap
 from quantkit.evaluation.tasks.classes import Classes
 from quantkit.evaluation.tasks.detections import STILL_FOUND, Detector
 from quantkit.numerics.affine import Array
+from quantkit.options.data import DataOptions
 
 _LONGEST_SIDE, _MOST_BOXES = 400, 100
 _SIDES = ("Float model", "Quantized model")
@@ -33,12 +35,14 @@ class Picture:
     boxes: list[list[float]] = field(default_factory=list)
 
 
-def pictures(task: Task, sample: Sample) -> list[Picture]:
+def pictures(task: Task, sample: Sample, reading: DataOptions) -> list[Picture]:
     """None if the input is no image."""
     planes = _planes(max(sample.feed.values(), key=np.size))
     if planes is None:
         return []
-    photo = _image(planes, planes)
+    order = slice(None, None, -1 if stated_color(reading) == "bgr" else 1)
+    pixels = pixels_of(planes, reading)
+    photo = _image((_stretched(planes, planes) if pixels is None else pixels)[..., order])
     if isinstance(task, Detector):
         sides = (_on(photo, planes, boxes) for boxes in task.boxes(sample))
         return [_picture(side, photo, boxes) for side, boxes in zip(_SIDES, sides, strict=True)]
@@ -47,7 +51,7 @@ def pictures(task: Task, sample: Sample) -> list[Picture]:
     if isinstance(task, means.Image):
         wanted, got = (_planes(side[task.output]) for side in (sample.expected, sample.actual))
         if wanted is not None and got is not None:
-            return [_picture(name, _image(side, wanted)) for name, side in zip(_SIDES, (wanted, got), strict=True)]
+            return list(map(_picture, _SIDES, (_image(_stretched(side, wanted)[..., order]) for side in (wanted, got))))
     if isinstance(task, Classes):
         before, after = (task.ranking(side[task.output])[0, 0] for side in (sample.expected, sample.actual))
         return [_picture(f"Class {before} in float, {after} quantized", photo)]
@@ -64,13 +68,16 @@ def _planes(tensor: Array) -> Array | None:
 
 
 @np.errstate(all="ignore")
-def _image(planes: Array, like: Array) -> Image.Image:
-    """Stretched so that `like` fills the range, which undoes the preprocessing well enough to look at."""
+def _stretched(planes: Array, like: Array) -> Array:
+    """So that `like` fills 0..255, which undoes an unknown preprocessing well enough to look at."""
     low, high = float(like.min()), float(like.max())
-    pixels = np.nan_to_num((planes.astype(np.float32) - low) * (255 / (high - low or 1))).clip(0, 255)
-    scale = _LONGEST_SIDE / max(planes.shape[:2])
-    size = max(round(planes.shape[1] * scale), 1), max(round(planes.shape[0] * scale), 1)
-    return Image.fromarray(pixels.astype(np.uint8)).resize(size)
+    return (planes.astype(np.float32) - low) * (255 / (high - low or 1))
+
+
+def _image(pixels: Array) -> Image.Image:
+    scale = _LONGEST_SIDE / max(pixels.shape[:2])
+    size = max(round(pixels.shape[1] * scale), 1), max(round(pixels.shape[0] * scale), 1)
+    return Image.fromarray(np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)).resize(size)
 
 
 def _picture(caption: str, image: Image.Image, boxes: Array | None = None) -> Picture:
