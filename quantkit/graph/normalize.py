@@ -9,6 +9,7 @@ from quantkit.data.inputs import naming_samples
 from quantkit.errors import ModelError
 from quantkit.graph.edit import all_nodes, describe, remove_unused
 from quantkit.graph.equivalence import check_equivalent
+from quantkit.graph.fusion.fuse import fuse
 from quantkit.graph.precision import uses_float16, widen_float16
 from quantkit.graph.rewriter import Rewriter
 from quantkit.graph.session import Session, runnable_ops
@@ -35,6 +36,7 @@ def normalize(model: ir.Model, sample: Mapping[str, Array] | None = None) -> ir.
             references.append(normal.clone())
         rewriter.settle(lambda node, rule: not rule.late)
         rewriter.settle(lambda node, rule: True)
+        fuse(normal)
     _check_runnable(normal, rewriter)
     if sample is not None:
         _check(normal, references, sample)

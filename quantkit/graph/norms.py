@@ -1,8 +1,8 @@
-"""Finds what stands next to a layer normalization, whether that is one op or is spelled out."""
+"""Finds what stands next to a layer normalization."""
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import constant, is_op, producer
+from quantkit.graph.edit import constant, is_op
 from quantkit.graph.traits import traits_of
 
 # From a norm through a linear layer, an activation and a response normalization, with some to spare.
@@ -24,7 +24,7 @@ def follows_norm(value: ir.Value) -> bool:
         node = value.producer()
         if node is None:
             return False
-        if is_op(node, "LayerNormalization") or (is_op(node, "Div") and _is_deviation(node.inputs[1])):
+        if is_op(node, "LayerNormalization"):
             return True
         sources = [each for each in node.inputs if each is not None and each.const_value is None]
         if not (sources and (traits_of(node).elementwise or is_op(node, "Transpose") or is_pointwise_conv(node))):
@@ -38,18 +38,4 @@ def is_only_normalized(value: ir.Value) -> bool:
     readers = value.consumers()
     if len(readers) == 1 and is_op(readers[0], "Transpose"):
         return is_only_normalized(readers[0].outputs[0])
-    return {node.op_type for node in readers} in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
-
-
-def is_mean_of_norm(mean: ir.Node) -> bool:
-    """Whether a ReduceMean is the mean or the variance of a norm that is spelled out."""
-    readers = mean.outputs[0].consumers()
-    centres = any(is_op(node, "Sub") and node.inputs[0] is mean.inputs[0] for node in readers)
-    roots = (root for node in readers if is_op(node, "Add") for root in node.outputs[0].consumers())
-    return centres or any(is_op(root, "Sqrt") for root in roots)
-
-
-def _is_deviation(value: ir.Value | None) -> bool:
-    root = producer(value, "Sqrt")
-    guarded = root and producer(root.inputs[0], "Add")
-    return bool(guarded and producer(guarded.inputs[0], "ReduceMean"))
+    return {node.op_type for node in readers} == {"LayerNormalization"}

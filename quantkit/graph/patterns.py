@@ -6,7 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, is_float, optional_input, producer, rank, required_input
+from quantkit.graph.edit import (
+    Dims,
+    attribute,
+    constant,
+    dims,
+    is_float,
+    optional_input,
+    producer,
+    rank,
+    required_input,
+)
+from quantkit.graph.traits import RESHAPING_OPS
 from quantkit.numerics.affine import Array
 
 _LONGEST_CHAIN = 4
@@ -113,6 +124,26 @@ def permutation(transpose: ir.Node) -> tuple[int, ...] | None:
         return tuple(attribute(transpose, "perm"))
     tensor_rank = rank(required_input(transpose))
     return None if tensor_rank is None else tuple(reversed(range(tensor_rank)))
+
+
+def moves_only_ones(shape: Dims, order: tuple[int, ...]) -> bool:
+    """Whether transposing a tensor of this shape is only a reshape."""
+    moved = [axis for axis in order if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def keeps_elements_in_order(node: ir.Node) -> bool:
+    """Whether a node only changes a tensor's shape."""
+    if node.op_type != "Transpose":
+        return node.op_type in RESHAPING_OPS
+    shape, order = dims(node.inputs[0]), permutation(node)
+    return shape is not None and order is not None and moves_only_ones(shape, order)
+
+
+def precedes(first: ir.Node, second: ir.Node) -> bool:
+    """Whether one node comes before another of its graph."""
+    assert second.graph is not None
+    return next(node for node in second.graph if node in (first, second)) is first
 
 
 def to_channel_last(tensor_rank: int) -> tuple[int, ...]:

@@ -119,3 +119,17 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 ELEMENTWISE_OPS = ops_where(lambda traits: traits.elementwise)
 LAYER_OPS = ops_where(lambda traits: traits.integer_form is IntegerForm.LAYER)
 REARRANGING_OPS = ops_where(lambda traits: traits.kind is Kind.REARRANGING)
+MOVING_OPS = ops_where(lambda traits: traits.integer_form is IntegerForm.MOVE)
+POOL_OPS = ops_where(lambda traits: traits.gradient is Gradient.POOL)
+
+# These change the shape alone.
+RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+REDUCING_OPS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+# These choose rows by their values, so that rounding may change which rows come out, or how many.
+SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+# These give positions, and not values.
+INDEXING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero")
+# These compare values, so that only the order of their operands counts.
+DECIDING_OPS = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression", "TopK")
+# With these, a model converts, normalizes, crops and turns its own input.
+PREPARING_OPS = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Pad", "Reshape", "Slice", "Sub", "Transpose")

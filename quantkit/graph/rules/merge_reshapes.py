@@ -7,19 +7,20 @@ nothing, a Flatten, a Transpose between channel-first and channel-last, or a Res
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import Dims, constant, dims, producer, required_input
-from quantkit.graph.patterns import permutation, to_channel_first, to_channel_last
+from quantkit.graph.edit import constant, dims, producer, required_input
+from quantkit.graph.patterns import keeps_elements_in_order, moves_only_ones, to_channel_first, to_channel_last
 from quantkit.graph.registry import Refusal, Replacement, rewrite_rule
+from quantkit.graph.traits import RESHAPING_OPS
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_RESHAPES = (*RESHAPING_OPS, "Transpose")
 
 
 @rewrite_rule(*_RESHAPES)
 def merge_reshapes(node: ir.Node, build: Builder) -> Replacement:
-    if not _keeps_elements_in_order(node):
+    if not keeps_elements_in_order(node):
         return None
     x, before = required_input(node), producer(node.inputs[0], *_RESHAPES)
-    merges = before is not None and _keeps_elements_in_order(before)
+    merges = before is not None and keeps_elements_in_order(before)
     if before is not None and merges:
         x = required_input(before)
     source, target = dims(x), dims(node.outputs[0])
@@ -30,7 +31,7 @@ def merge_reshapes(node: ir.Node, build: Builder) -> Replacement:
     if len(target) == 2 < len(source) and target[0] == source[0]:
         return build.op("Flatten", x) if merges or node.op_type != "Flatten" else None
     for order in (to_channel_last(len(source)), to_channel_first(len(source))) if len(source) >= 4 else ():
-        if target == tuple(source[axis] for axis in order) and _moves_only_ones(source, order):
+        if target == tuple(source[axis] for axis in order) and moves_only_ones(source, order):
             return build.op("Transpose", x, perm=order) if merges or node.op_type != "Transpose" else None
     if not merges and (node.op_type != "Reshape" or constant(node.inputs[1]) is not None):
         return None
@@ -43,15 +44,3 @@ def merge_reshapes(node: ir.Node, build: Builder) -> Replacement:
     if -1 in sizes and 0 in sizes[1:]:
         raise Refusal("its shape would be ambiguous for an empty tensor")
     return build.op("Reshape", x, sizes)
-
-
-def _moves_only_ones(shape: Dims, order: tuple[int, ...]) -> bool:
-    moved = [axis for axis in order if shape[axis] != 1]
-    return moved == sorted(moved)
-
-
-def _keeps_elements_in_order(node: ir.Node) -> bool:
-    if node.op_type != "Transpose":
-        return True
-    shape, order = dims(node.inputs[0]), permutation(node)
-    return shape is not None and order is not None and _moves_only_ones(shape, order)

@@ -12,9 +12,10 @@ from quantkit.graph.builder import Builder
 from quantkit.graph.edit import Dims, attribute, constant, dims, producer
 from quantkit.graph.patterns import permutation
 from quantkit.graph.registry import Replacement, rewrite_rule
+from quantkit.graph.traits import RESHAPING_OPS
 from quantkit.numerics.affine import Array
 
-_MOVES = ("Flatten", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = (*RESHAPING_OPS, "Gather", "Transpose")
 _LONGEST_CHAIN = 6
 _LARGEST_TRIAL = 2**24
 

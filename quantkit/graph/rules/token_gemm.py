@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
 from quantkit.graph.edit import attribute, constant, dims, is_float, is_op, private_producer, rank, required_input
-from quantkit.graph.patterns import layer_constants, with_constant
+from quantkit.graph.patterns import layer_constants, precedes, with_constant
 from quantkit.graph.registry import Replacement, rewrite_rule
 
 
@@ -26,7 +26,7 @@ def token_gemm(node: ir.Node, build: Builder) -> Replacement:
         return None
     # Queries, keys and values read the same rows, which are then quantized once.
     flattened = (n for n in x.consumers() if is_op(n, "Flatten") and attribute(n, "axis", 1) == last)
-    earlier = next((n.outputs[0] for n in flattened if _precedes(n, node)), None)
+    earlier = next((n.outputs[0] for n in flattened if precedes(n, node)), None)
     (product,) = build.like(node, earlier or build.op("Flatten", x, axis=last), node.inputs[1])
     leading = (dims(x) or ())[:-1]
     if sum(isinstance(size, str) for size in leading) <= 1 and 0 not in leading:
@@ -49,8 +49,3 @@ def token_gemm_constant(node: ir.Node, build: Builder) -> Replacement:
     ):
         return None
     return build.like(reshape, build.op(node.op_type, reshape.inputs[0], array.ravel()), reshape.inputs[1])
-
-
-def _precedes(first: ir.Node, second: ir.Node) -> bool:
-    assert second.graph is not None
-    return next(node for node in second.graph if node in (first, second)) is first

@@ -1,0 +1,1 @@
+"""Joins what exporters spell out into one op: Gelu and LayerNormalization."""
