@@ -8,7 +8,7 @@ from quantkit.graph.editor import Editor
 from quantkit.graph.qdq import dequantize, spread
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.qnn.units import units
+from quantkit.targets.qdq.units import units
 
 # A channel comes out as garbage if input scale * weight scale / output scale is below about 2^-23, or if an 8-bit
 # layer's bias is above about 2^26. Only channels whose weights do next to nothing come near these limits.

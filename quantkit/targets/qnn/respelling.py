@@ -9,8 +9,8 @@ from quantkit.graph.session import Session
 from quantkit.graph.shapes import infer_shapes
 from quantkit.numerics.affine import Affine
 from quantkit.targets.qdq.activations import SIGMOID_RANGES
+from quantkit.targets.qdq.units import read_as, units
 from quantkit.targets.qdq.weight_nodes import round_trip
-from quantkit.targets.qnn.units import read_as, units
 
 
 def respell(model: ir.Model) -> None:

@@ -7,18 +7,17 @@ import onnx_ir as ir
 
 from quantkit.graph.activations import clamp_bounds
 from quantkit.graph.edit import constant, is_op, name_of, optional_input, producer, remove_unused, required_input
-from quantkit.graph.traits import IntegerForm, ops_where
+from quantkit.graph.traits import MOVING_OPS
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import Form
 from quantkit.plan.plan import Plan
 from quantkit.targets.ort_writer import OrtWriter, is_implied
+from quantkit.targets.qdq.units import Unit, read_as, units
 from quantkit.targets.qdq.weight_nodes import int32_bias, quantized_constant, round_trip
+from quantkit.targets.qdq.widths import convert_widths
 from quantkit.targets.qnn.layers import restate_layers
-from quantkit.targets.qnn.units import Unit, read_as, units
-from quantkit.targets.qnn.widths import convert_widths
 
 _SHIFT_STEP = 2.0**-24
-_MOVES = ops_where(lambda traits: traits.integer_form is IntegerForm.MOVE)
 
 
 class QnnWriter(OrtWriter):
@@ -43,14 +42,15 @@ class QnnWriter(OrtWriter):
     def _keep_apart(self, original: ir.Node) -> None:
         """The Sum runs on the CPU, so it goes only before a node that a quantizer could reach."""
         source = required_input(original)
-        while source not in self._plan.affines and (move := producer(source, *_MOVES)) is not None:
+        while source not in self._plan.affines and (move := producer(source, *MOVING_OPS)) is not None:
             source = required_input(move)
         if source in self._plan.affines:
             super()._keep_apart(original)
 
     def finished(self) -> ir.Model:
         graph = super().finished().graph
-        convert_widths(graph, self._editor)
+        # The NPU multiplies 16 bits by 8.
+        convert_widths(graph, self._editor, lambda node, index: is_op(node, "MatMul") and index == 1)
         restate_layers(graph, self._editor)
         remove_unused(graph)
         graph.sort()

@@ -1,4 +1,4 @@
-"""Finds what the provider makes one integer op of: DequantizeLinear nodes, a node, perhaps a clamp, and quantizers."""
+"""Finds what a runtime makes one integer op of: DequantizeLinear nodes, a node, perhaps a clamp, and quantizers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
