@@ -1,10 +1,11 @@
 """Rounding each row of a tensor to 8 bits at run time, spelled in standard ops.
 
-XNNPACK does this to the float input of a fully connected layer that has int8 weights. ONNX Runtime runs the nodes as
-they stand, and the engine finds them again and multiplies in integers.
+XNNPACK does this to the float input of a layer that has int8 weights: a row is a token of a fully connected layer, or
+a whole image of a convolution. ONNX Runtime runs the nodes as they stand, and the engine finds them again and
+multiplies in integers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +14,16 @@ from quantkit.graph.edit import constant, producer
 
 # A row of zeros must not divide by zero.
 LEAST_SCALE = 1e-30
+TOKEN_AXES, IMAGE_AXES = (-1,), (1, 2, 3)
 
 _CONSTANTS = {
-    "last axis": np.array([-1], np.int64),
     "0": np.array(0, np.float32),
     "255": np.array(255, np.float32),
     "least scale": np.array(LEAST_SCALE, np.float32),
 }
 _NODES = {
-    "least": ("ReduceMin", "x", "last axis"),
-    "largest": ("ReduceMax", "x", "last axis"),
+    "least": ("ReduceMin", "x", "axes"),
+    "largest": ("ReduceMax", "x", "axes"),
     "low": ("Min", "least", "0"),
     "high": ("Max", "largest", "0"),
     "range": ("Sub", "high", "low"),
@@ -39,25 +40,25 @@ _NODES = {
 }
 
 
-def round_rows(add_node: Callable[..., ir.Value], x: ir.Value) -> ir.Value:
+def round_rows(add_node: Callable[..., ir.Value], x: ir.Value, axes: Sequence[int] = TOKEN_AXES) -> ir.Value:
     """Spell it, for opset 18 and later. `add_node` takes an op type and operands, which are values or arrays."""
-    known: dict[str, object] = {"x": x, **_CONSTANTS}
+    known: dict[str, object] = {"x": x, "axes": np.array(axes, np.int64), **_CONSTANTS}
     for name, (op_type, *operands) in _NODES.items():
         known[name] = result = add_node(op_type, *(known[operand] for operand in operands))
     return result
 
 
-def before_row_rounding(value: ir.Value | None) -> ir.Value | None:
+def before_row_rounding(value: ir.Value | None, axes: Sequence[int] = TOKEN_AXES) -> ir.Value | None:
     """The tensor that `round_rows` made this one of, if it did."""
-    found = {"rounded": value}
+    found, constants = {"rounded": value}, {"axes": np.array(axes), **_CONSTANTS}
     for name, (op_type, *operands) in reversed(_NODES.items()):
         node = producer(found[name], op_type)
         if node is None or node.attributes or len(node.inputs) != len(operands):
             return None
         for operand, given in zip(operands, node.inputs, strict=True):
-            if operand in _CONSTANTS:
+            if operand in constants:
                 array = constant(given)
-                if array is None or not np.array_equal(array, _CONSTANTS[operand]):
+                if array is None or not np.array_equal(array, constants[operand]):
                     return None
             elif found.setdefault(operand, given) is not given:
                 return None
