@@ -15,7 +15,7 @@ from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
-MAP_TYPES = ("float32", "uint8", "int8", "uint16", "int16")
+MAP_TYPES = ("float32", "uint8", "int8", "uint16", "int16", "int32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,10 @@ class FloatConvolution:
 
 @dataclass(frozen=True, eq=False)
 class FloatMap:
-    """A formula of inputs that broadcast. Integers are read as floats, and an integer result must be whole and fit."""
+    """A formula of inputs that broadcast. Integers are read as floats.
+
+    A result of 8 or 16 bits must be whole and fit, and none has 32.
+    """
 
     MOST_TENSORS: ClassVar[int] = 5
 
@@ -91,13 +94,17 @@ class FloatMap:
 
 @dataclass(frozen=True, eq=False)
 class FloatConcat:
-    """Rows side by side. A part is a constant matrix, or None for the next input, which is [rows, 1, 1, columns]."""
+    """Rows side by side. A part is a constant matrix, or None for the next input, which is [rows, 1, 1, columns].
+
+    Values are only copied, so any type of four or eight bytes will do.
+    """
 
     parts: tuple[Array | None, ...]
+    dtype: str = "float32"
 
     @property
     def types(self) -> tuple[str, ...]:
-        return ("float32",) * (1 + sum(part is None for part in self.parts))
+        return (self.dtype,) * (1 + sum(part is None for part in self.parts))
 
     def output_shape(self, *shapes: Shape) -> Shape:
         sizes = [*shapes, *(part.shape for part in self.parts if part is not None)]

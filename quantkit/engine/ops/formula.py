@@ -116,6 +116,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "round": lambda x: np.rint(x) + 0,
     # 2^(round(x) - 1), for x from -126, which gives 0, to 129, which gives infinity.
     "half power of two": lambda x: ((x + (rounding.ROUNDER + 126)).view(np.int32) << 23).view(np.float32),
+    # The bits as an int32, which for a positive value is close to (log2(x) + 127) * 2^23.
+    "bits": lambda x: x.view(np.int32).astype(np.float32),
     # The nearest whole number of steps, plus a zero point, within the ends of a type. A NaN gives the lowest level.
     "level": lambda steps, zero_point, low, high: np.fmin(np.fmax(np.rint(steps) + zero_point, low), high),
     "sum": _sum,

@@ -1,6 +1,7 @@
 """What every operator offers, and the checks that they share."""
 
-from typing import Protocol
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -9,6 +10,7 @@ from quantkit.errors import ModelError
 from quantkit.numerics.affine import Affine, Array
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Operator(Protocol):
@@ -64,3 +66,9 @@ def frozen(values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     array = np.array(values, dtype, order="C")
     array.flags.writeable = False
     return array
+
+
+def with_constants(constants: Iterable[T | None], inputs: Iterable[T]) -> list[T]:
+    """The operands of an operator that holds some itself, and has None in the place of each input."""
+    given = iter(inputs)
+    return [next(given) if own is None else own for own in constants]

@@ -33,6 +33,23 @@ class MaxPool:
 
 
 @dataclass(frozen=True)
+class FloatMaxPool:
+    """The largest value in each window. It passes over NaNs."""
+
+    window: Window
+    types = ("float32", "float32")
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return _pooled_shape(self.window, *shapes)
+
+    def reference(self, *inputs: Array) -> Array:
+        largest = np.array(-np.inf, np.float32)
+        for _, _, seen in self.window.slide(inputs[0], -np.inf):
+            largest = np.where(seen > largest, seen, largest)
+        return largest
+
+
+@dataclass(frozen=True)
 class AveragePool:
     """The mean of each window. ACL has one formula if input and output are quantized alike, and one if not.
 

@@ -57,7 +57,7 @@ class Window:
         first, stop = (np.clip(-((starts - edge) // step), 0, self.kernel[axis]) for edge in (-before, size + after))
         return starts + first * step, stop - first
 
-    def slide(self, x: Array, fill: int) -> Iterator[tuple[int, int, Array]]:
+    def slide(self, x: Array, fill: float) -> Iterator[tuple[int, int, Array]]:
         """For each tap, its row, its column and what it sees of NHWC `x` at every output position."""
         _, height, width, _ = x.shape
         bordered = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=fill)

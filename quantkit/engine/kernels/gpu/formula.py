@@ -24,6 +24,7 @@ _PRIMITIVES = {
     "if negative": "select({2}, {1}, {0} < 0.0)",
     "round": "round({})",
     "half power of two": "bitcast<f32>((i32(round({})) + 126) << 23u)",
+    "bits": "f32(bitcast<i32>({}))",
     "level": "clamp(round({}) + {}, {}, {})",
 }
 _POSITION = """let pixel = divide(index, p.channels);

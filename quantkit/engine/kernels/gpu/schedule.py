@@ -57,6 +57,8 @@ class GpuStep:
 
 def has_shader(operator: Operator) -> bool:
     """Linear Resize of levels stays on the CPU, since it is an integer step that a GPU may round differently."""
+    if isinstance(operator, Gather | FloatConcat) and operator.dtype not in ("float32", "uint8", "int8"):
+        return False
     if isinstance(operator, Quantize | Dequantize):
         return not operator.channels_first
     if isinstance(operator, FloatMap):
