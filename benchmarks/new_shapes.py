@@ -34,7 +34,8 @@ def main():
     engine = Engine(given.model, threads=1)
     feeds = list(sentences([info.name for info in engine.get_inputs()], given.sentences, given.longest))
     lengths = {array.shape for feed in feeds for array in feed.values()}
-    print(f"{len(feeds)} sentences of {len(lengths)} lengths, one thread\n\n| Pass | Seconds | CPU seconds |\n|---|---|---|")
+    print(f"{len(feeds)} sentences of {len(lengths)} lengths, one thread\n")
+    print("| Pass | Seconds | CPU seconds |\n|---|---|---|")
     for name in ("first", "second"):
         start, cpu_start = time.perf_counter(), time.process_time()
         for feed in feeds:
