@@ -3,11 +3,10 @@
 import onnx_ir as ir
 
 from quantkit.graph.edit import is_op, nodes_needed, required_input
+from quantkit.graph.traits import RESHAPING_OPS, SELECTING_OPS
 
-RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _KEEPING_MEANING = (*RESHAPING_OPS, "Cast", "Concat", "Gather", "Identity", "Slice", "Split", "Transpose")
 _RESIZING_OPS = ("Resize", "Upsample")
-SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 # Stands for a TopK where its second result is meant.
 RANKING = "TopK indices"
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.evaluation.origins import RANKING, RESHAPING_OPS, is_selected, last_ops, origin
+from quantkit.evaluation.origins import RANKING, is_selected, last_ops, origin
 from quantkit.graph.edit import attribute, dims, is_op, name_of, required_input
+from quantkit.graph.traits import INDEXING_OPS, RESHAPING_OPS
 from quantkit.numerics.affine import Array
 
 Shape = tuple[int | None, ...]
 
-_INDEX_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", RANKING)
+_INDEX_OPS = (*INDEXING_OPS, "Shape", RANKING)
 # A longer tail than this is no detector's head, and would exhaust the stack.
 _DEEPEST = 32
 

@@ -9,13 +9,12 @@ from quantkit.graph.builder import Builder, Operand
 from quantkit.graph.edit import attribute, constant, optional_input, producer, rank
 from quantkit.graph.patterns import integers, pad_amounts
 from quantkit.graph.registry import Refusal
-from quantkit.graph.traits import ELEMENTWISE_OPS, data_inputs
+from quantkit.graph.traits import ELEMENTWISE_OPS, REDUCING_OPS, data_inputs
 
 # Moving a Transpose across these would rename tensors that stored calibration tables refer to.
 _FIXED = ("Ceil", "Cos", "Floor", "Round", "Shrink", "Sign", "Sin", "ThresholdedRelu")
 _ELEMENTWISE = ("Cast", *(op_type for op_type in ELEMENTWISE_OPS if op_type not in _FIXED))
-_REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
-MOVABLE_OPS = (*_ELEMENTWISE, *_REDUCTIONS, "Concat", "Pad", "Resize", "Slice", "Split")
+MOVABLE_OPS = (*_ELEMENTWISE, *REDUCING_OPS, "Concat", "Pad", "Resize", "Slice", "Split")
 
 _LONGEST_PREPROCESSING = 16
 
@@ -74,7 +73,7 @@ def on_transposed(node: ir.Node, order: tuple[int, ...], build: Builder) -> Sequ
         rest = [amounts[:, order].ravel(), optional_input(node, 2)]
     elif node.op_type == "Resize":
         rest = _resize_operands(node, order)
-    elif node.op_type in _REDUCTIONS:
+    elif node.op_type in REDUCING_OPS:
         reduced = sorted(place[axis] for axis in _known(integers(node, 1, "axes")))
         if not reduced:
             raise Refusal("it reduces every axis")

@@ -9,9 +9,9 @@ from quantkit.data.dataset import Feed
 from quantkit.graph.edit import is_op, name_of, optional_input, required_input
 from quantkit.graph.qdq import LEVEL_TYPES, quantizer_of
 from quantkit.graph.session import Session
+from quantkit.graph.traits import PREPARING_OPS
 from quantkit.numerics.affine import Affine, Array
 
-_PREPARING_OPS = ("Add", "Cast", "Div", "Identity", "Mul", "Pad", "Reshape", "Sub", "Transpose")
 _FAR_SHARE = 0.05
 _SLIVER = 8 / 255
 
@@ -41,7 +41,7 @@ def _first_quantizer(value: ir.Value) -> ir.Node | None:
         for node in readers:
             if node.op_type == "QuantizeLinear" and optional_input(node, 0) is value:
                 return node
-        preparing = [node for node in readers if is_op(node, *_PREPARING_OPS)]
+        preparing = [node for node in readers if is_op(node, *PREPARING_OPS)]
         if not preparing:
             return None
         value = preparing[0].outputs[0]
