@@ -11,7 +11,7 @@ from quantkit.graph.patterns import clip_bounds, per_channel
 from quantkit.graph.tflite.network import FUSED_BOUNDS
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import pinned_affine
-from quantkit.targets.tflite.conversion import Conversion, Ending
+from quantkit.targets.tflite.conversion import Conversion, Ending, Rule
 from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.layers import Kernel, clamp, convolve
 from quantkit.targets.tflite.movement import joined
@@ -162,3 +162,13 @@ FLOAT_FORMS: dict[str, Callable[[Conversion, ir.Node, Held], Held]] = {
 def in_float(state: Conversion, node: ir.Node) -> None:
     x = state.real(state.operand(node.inputs[0]))
     state.define(node.outputs[0], FLOAT_FORMS[node.op_type](state, node, x))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(BINARY, binary),
+    **dict.fromkeys(FLOAT_FORMS, in_float),
+    **dict.fromkeys(("Sigmoid", "Softmax", "Tanh"), squash),
+    **dict.fromkeys(("Clip", "Relu"), clip),
+    "LeakyRelu": leaky_relu,
+    "PRelu": prelu,
+}

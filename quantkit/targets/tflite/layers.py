@@ -14,7 +14,7 @@ from quantkit.graph.qdq import dequantize
 from quantkit.graph.tflite.network import FUSED_BOUNDS, SAME, VALID, Quantization, Tensor, same_pads
 from quantkit.graph.windows import pads_of
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.tflite.conversion import Conversion, Ending, known, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Ending, Rule, known, shape_of
 from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.movement import padded
 
@@ -228,3 +228,6 @@ def mat_mul(state: Conversion, node: ir.Node) -> None:
     require(all(len(x.shape) > 1 for x in operands), "it multiplies by a vector")
     inputs = [state.arranged(x, range(len(x.shape))) for x in operands]
     state.define(node.outputs[0], Held.plain(state.emit("BATCH_MATMUL", inputs, shape_of(node.outputs[0]), "float32")))
+
+
+RULES: dict[str, Rule] = {"Conv": conv, "ConvTranspose": conv_transpose, "Gemm": fully_connected, "MatMul": mat_mul}

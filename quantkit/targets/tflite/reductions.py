@@ -9,7 +9,7 @@ from quantkit.graph.edit import attribute, is_op, is_used, optional_input
 from quantkit.graph.patterns import integers
 from quantkit.graph.tflite.network import Tensor
 from quantkit.numerics.affine import Affine
-from quantkit.targets.tflite.conversion import Conversion, shape_of
+from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.elementwise import applied, combined
 from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.layers import Kernel, mix_last_axis
@@ -86,3 +86,11 @@ def normalization(state: Conversion, node: ir.Node) -> None:
             term = state.real(state.operand(value))
             x = combined(state, kind, x, state.reshaped(term, term.shape + (1,) * len(axes)) if by_channel else term)
     state.define(node.outputs[0], x)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys((*REDUCTIONS, "ReduceL2"), reduce),
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), normalization),
+    "ArgMax": arg_max,
+    "GlobalAveragePool": global_average_pool,
+}
