@@ -21,7 +21,7 @@ BLOCK_ROWS = SUM_LANES
 # Vectors go through the primitives side by side, so that one's latency hides behind the others. On a Zen 5, GELU
 # took 13 cycles a vector in fours and 10 in eights, which need AVX-512's 32 registers.
 _WIDE, _WIDEST = 4, 8
-_TYPES = {"float32": F32, "uint8": I8, "int8": I8, "uint16": I16, "int16": I16}
+_TYPES = {"float32": F32, "uint8": I8, "int8": I8, "uint16": I16, "int16": I16, "int32": I32}
 
 
 class Instruction(NamedTuple):
@@ -242,7 +242,7 @@ class _Block:
 
 
 def _size(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2 if dtype.endswith("16") else 1
+    return np.dtype(dtype).itemsize
 
 
 def _as_float(stored: Value, dtype: str) -> Value:
@@ -263,6 +263,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "divide": lambda _, x, y: x / y,
     "fma": fma,
     "abs": lambda _, x: (x.view(I32) & 0x7FFFFFFF).view(F32),
+    "bits": lambda _, x: x.view(I32).to(F32),
     "sqrt": lambda _, x: x.b.call(f"llvm.sqrt.v{x.lanes}f32", x.raw.type, x),
     "max": lambda _, x, y: x.at_least(y),
     "min": lambda _, x, y: x.at_most(y),

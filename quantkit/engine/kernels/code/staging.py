@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.emitter import I8, I16, I32, Emitter, Value
+from quantkit.engine.kernels.code.emitter import I8, I16, I32, I64, Emitter, Value
 from quantkit.engine.kernels.code.vectors import load_floats, shuffled, store_first
 
 
@@ -89,7 +89,7 @@ def gather_values(
     pitch: Value,
 ) -> None:
     """target[row, column] = the `size` bytes at source + row_offsets[row] + column_offsets[column]."""
-    kind = {1: I8, 2: I16, 4: I32}[size]
+    kind = {1: I8, 2: I16, 4: I32, 8: I64}[size]
     with b.loop(rows) as row:
         origin, destination = source + b.offset(row_offsets, row), target + row * pitch
         with b.loop(columns) as column:

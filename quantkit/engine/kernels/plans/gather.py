@@ -52,7 +52,7 @@ def copied(cpu: Cpu, target: Rows, source: Span, rows: Array, columns: Array, si
     offsets, starts = Offsets(columns * size), [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
     counts, side = np.diff(starts).tolist(), block_side(cpu, size)
     few_planes = size == 4 and len(columns) <= _MOST_PLANES and target.pitch == 4 * len(columns)
-    if min(counts) < side or (len(columns) < side and not few_planes):
+    if size not in (1, 4) or min(counts) < side or (len(columns) < side and not few_planes):
         yield gather(cpu, target.span, source, Offsets(rows * size), offsets, size, target.pitch)
         return
     for start, count in zip(starts, counts, strict=False):

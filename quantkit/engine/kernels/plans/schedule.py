@@ -11,6 +11,7 @@ from quantkit.engine.kernels.plans.arithmetic import arithmetic_regions
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine
 from quantkit.engine.kernels.plans.conversion import plan_dequantize, plan_quantize
 from quantkit.engine.kernels.plans.factory import plan_convolution
+from quantkit.engine.kernels.plans.float_pool import plan_float_max_pool
 from quantkit.engine.kernels.plans.floats import plan_blend, plan_float_mean
 from quantkit.engine.kernels.plans.formula import formula_regions, plan_formula
 from quantkit.engine.kernels.plans.gather import plan_float_concat, plan_gather
@@ -19,18 +20,21 @@ from quantkit.engine.kernels.plans.products import plan_product
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.plans.tables import table_regions
+from quantkit.engine.kernels.plans.typed import plan_take, plan_top_k, plan_typed_map
 from quantkit.engine.kernels.plans.windows import plan_pool, plan_resize
 from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.conversion import Dequantize, Quantize
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
+from quantkit.engine.ops.indexing import Take, TopK
 from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import require
-from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.pooling import AveragePool, FloatMaxPool, MaxPool
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
+from quantkit.engine.ops.typed_map import TypedMap
 
 _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     AveragePool: plan_pool,
@@ -40,6 +44,7 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     FloatConcat: plan_float_concat,
     FloatMap: plan_formula,
     FloatMatMul: plan_product,
+    FloatMaxPool: plan_float_max_pool,
     FloatMean: plan_float_mean,
     Gather: plan_gather,
     GatherChannels: plan_channel_gather,
@@ -48,7 +53,10 @@ _PLANNERS: dict[type, Callable[[Any, Step, Machine], KernelPlan]] = {
     Pad: plan_pad,
     Quantize: plan_quantize,
     Resize: plan_resize,
+    Take: plan_take,
+    TopK: plan_top_k,
     Transpose: plan_transpose,
+    TypedMap: plan_typed_map,
 }
 _ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
     Add: arithmetic_regions,
