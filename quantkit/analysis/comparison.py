@@ -94,7 +94,7 @@ def compare(
     if report is not None:
         from quantkit.analysis.report.page import write_report  # Only a report needs its libraries.
 
-        write_report(results, job, report, inputs)
+        write_report(results, job, report, inputs, reading)
     return results if isinstance(quantized, list | tuple | Mapping) else results[0]
 
 

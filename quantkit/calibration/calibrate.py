@@ -73,6 +73,7 @@ def build_table(
         normalized,
         batches,
         histograms=histograms,
+        checks_units=options.check_units,
         tensors=tensors,
         progress=progress,
         workers=workers,

@@ -41,6 +41,7 @@ def collect(
     batches: Iterable[Batch],
     *,
     histograms: Collection[str] | None,
+    checks_units: bool = True,
     tensors: Iterable[str] | None = None,
     progress: Progress | None = None,
     workers: Workers | None = None,
@@ -58,7 +59,8 @@ def collect(
     finite = frozenset(name_of(value) for node in layers for value in (*node.inputs, *node.outputs) if value)
     job = _StatisticsJob(model, chosen, counted, finite, witness)
     (statistics, units), samples = map_merge(job, batches, workers, "Calibrating", progress)
-    units.check()
+    if checks_units:
+        units.check()
     return {name: each for name, each in statistics.items() if -np.inf < each.low and each.high < np.inf}, samples
 
 

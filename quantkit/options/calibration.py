@@ -21,6 +21,9 @@ class CalibrationOptions:
         minimum=50,
         maximum=100,
     )
+    check_units: bool = option(
+        True, "Stop if a few pictures are in 0..255 units among normalized ones, or the reverse."
+    )
 
     def __post_init__(self) -> None:
         if self.percentile is not None and self.method is None:

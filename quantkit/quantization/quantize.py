@@ -133,7 +133,7 @@ def quantize(
     if opened:
         # With a table, the pass serves only the survey.
         trims = table is None and (effort.trims_outliers or ranging.method)
-        ranging = ranging if trims else CalibrationOptions(method="minmax")
+        ranging = ranging if trims else replace(ranging, method="minmax", percentile=None)
         observed, counting = _observed(normal.graph, target, excluded), _counting(progress, opened.batches)
         with threadpool_limits(1):
             measured = build_table(
