@@ -21,9 +21,8 @@ from quantkit.analysis.thresholds import check_thresholds, failures
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.latency import measure_speed
-from quantkit.evaluation.npu import Npu
 from quantkit.evaluation.results import Evaluation
-from quantkit.evaluation.runtimes import Runtime
+from quantkit.evaluation.runtimes import EngineRuntime, LiteRt, Runtime, Settings, runtime_named
 from quantkit.evaluation.tasks.means import MetricFunction
 from quantkit.files import PathLike, check_kind, check_output
 from quantkit.graph.load import ModelSource, is_quantized, source_files
@@ -104,23 +103,15 @@ def _runtimes(
     """Unless the user chooses, each file runs in the arithmetic of the target that it was made for."""
     if given.get("threads") is not None:
         raise OptionError("A comparison has no --threads: it uses all cores, and times each model on one.")
-    runtimes = [_runtime(candidate, settings.runtime, engine) for candidate in candidates]
+    owns = [LiteRt.name if tflite_file(each.model) else each.target.runtime for each in candidates]
+    runtimes = [
+        runtime_named(settings.runtime, own, candidate.model, Settings(engine, settings))
+        for candidate, own in zip(candidates, owns, strict=True)
+    ]
     for name in declarations(EngineOptions):
-        if given.get(name) is not None and not any(runtime.engine for runtime in runtimes):
+        if given.get(name) is not None and not any(isinstance(runtime, EngineRuntime) for runtime in runtimes):
             raise OptionError(f"{flag(name)} is an option of the engine. Add --runtime engine, or leave it out.")
     return runtimes
-
-
-def _runtime(candidate: NamedModel, chosen: str | None, engine: EngineOptions) -> Runtime:
-    file = tflite_file(candidate.model)
-    if chosen == "litert" and file is None:
-        raise OptionError(f"LiteRT runs only .tflite files, and {candidate.name} is none. Leave out --runtime.")
-    if file and chosen in (None, "litert"):
-        return Runtime(tflite=file)
-    if chosen == "qnn":
-        return Runtime(npu=Npu(candidate.model))
-    # The file of a target that is not here is judged by its own arithmetic, and not by this CPU's.
-    return Runtime(engine if (chosen or candidate.target.runtime) == "engine" else None, not candidate.target.runs_here)
 
 
 def _candidates(quantized: Any) -> list[NamedModel]:
@@ -156,8 +147,7 @@ class _Study:
         return normalize(self.reference.model, self.samples.few[0].feed)
 
     def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
-        feed, npu = self.samples.few[0].feed, runtime.npu
-        simulated = npu is not None and npu.is_simulated
+        feed, simulated = self.samples.few[0].feed, runtime.is_simulated
         speed = None if simulated else measure_speed(self.runnable, candidate.model, runtime, feed)
         share = speed.integer_share if speed else runtime.open(candidate.model).integer_share(feed)
         layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
@@ -182,11 +172,11 @@ class _Study:
             layer_samples=layer_samples,
             layers=layers,
             warnings=(*self._warnings(candidate, runtime), *output_warnings(evaluation)),
-            notes=tuple(filter(None, (self.samples.label_note, note, *npu_notes(candidate, npu)))),
+            notes=tuple(filter(None, (self.samples.label_note, note, *npu_notes(candidate, getattr(runtime, "npu", None))))),
             failures=failures(self.settings, evaluation),
             tensor_bits=activation_bits(candidate.model.graph),
             simulated=simulated,
-            on_cpu=tuple(npu.on_cpu) if npu else (),
+            on_cpu=tuple(runtime.on_cpu),
         )
 
     def _layers(self, model: ir.Model, runtime: Runtime) -> tuple[tuple[LayerError, ...], int, str]:
@@ -205,6 +195,6 @@ class _Study:
             return [f"{candidate.name} has no quantized tensors or weights."]
         scorer, few = self.samples.scorer, self.samples.few
         warnings = range_warnings(candidate.model, [batch.feed for batch in few])
-        if runtime.name == "onnxruntime" and not runtime.exact:
+        if runtime.may_saturate:
             warnings += saturation_warnings(scorer, self.runnable, candidate.model, few[:_CHECKED_SAMPLES])
         return warnings

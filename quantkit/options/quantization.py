@@ -14,8 +14,10 @@ IoType = Literal["float32", "int8", "uint8"]
 class QuantizationOptions:
     """The encodings, the nodes that stay float, and the accuracy that the result must reach."""
 
-    target: Literal["portable", "acl", "qnn"] = option(
-        "portable", "portable: ONNX Runtime on any CPU. acl: Arm Compute Library. qnn: Qualcomm's NPU."
+    target: Literal["portable", "acl", "qnn", "litert", "ethos-u"] = option(
+        "portable",
+        "portable: ONNX Runtime on any CPU. acl: Arm Compute Library. qnn: Qualcomm's NPU. "
+        "For .tflite files, litert: CPUs, and ethos-u: NPUs and microcontrollers.",
     )
     effort: Effort = option(
         "default", "fast: one pass over 64 samples, or --samples. default: also fit each layer. max: fit for longer."
@@ -25,10 +27,15 @@ class QuantizationOptions:
     )
     symmetric_weights: bool = option(True, "Centre weights on zero. Asymmetric weights have one scale for each layer.")
     symmetric_activations: bool = option(False, "Centre activation ranges on zero.")
-    activations: Literal["uint8", "int8", "uint16"] | None = option(
-        None, "The type of all activations. The target chooses unless given; uint16 is for qnn."
+    activations: Literal["uint8", "int8", "uint16", "int16"] | None = option(
+        None, "The type of all activations. The target chooses unless given; 16 bits are for qnn and ethos-u."
     )
-    io_type: IoType = option("float32", "The type of a .tflite file's inputs and outputs.")
+    io_type: IoType | None = option(
+        None, "The type of a .tflite file's inputs and outputs: float32 unless given, or int8 for ethos-u."
+    )
+    outputs: tuple[str, ...] = option(
+        (), "Cut the model at these tensors, which become its outputs.", metavar="NAME,..."
+    )
     shape: tuple[str, ...] = option(
         (),
         "Fix an input's shape, such as 1,3,480,640. A .tflite or qnn file otherwise takes the samples'.",
@@ -53,6 +60,8 @@ class QuantizationOptions:
     )
 
     def __post_init__(self) -> None:
+        names = (name.strip() for given in self.outputs for name in given.split(","))
+        object.__setattr__(self, "outputs", tuple(filter(None, names)))
         if self.per_channel and not self.symmetric_weights:
             raise OptionError(
                 "Neither ONNX Runtime nor ACL has integer kernels for weights with a zero point for each channel. "
@@ -69,6 +78,11 @@ class QuantizationOptions:
     def has_usual_activations(self) -> bool:
         """Whether the user has left the encoding of activations to the target."""
         return self.activations is None and not self.symmetric_activations
+
+    @property
+    def has_wide_activations(self) -> bool:
+        """Whether the user asks for 16 bits everywhere. The target says whether those have a sign."""
+        return self.activations in ("uint16", "int16")
 
     @property
     def has_budget(self) -> bool:

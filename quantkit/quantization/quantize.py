@@ -23,7 +23,7 @@ from quantkit.graph.edit import describe, is_op, name_of
 from quantkit.graph.fixing import named_shapes, set_input_shapes
 from quantkit.graph.load import ModelSource, is_quantized, load, source_files
 from quantkit.graph.normalize import normalize
-from quantkit.graph.record import TARGET_KEY
+from quantkit.graph.record import ROUNDING_KEY, TARGET_KEY
 from quantkit.graph.save import save, to_proto
 from quantkit.graph.tflite.read import tflite_file
 from quantkit.graph.traits import LAYER_OPS
@@ -97,6 +97,7 @@ def quantize(
     """
     groups = DataOptions, CalibrationOptions, QuantizationOptions, EvaluationOptions
     reading, ranging, chosen, judging = resolve(options, *groups)
+    chosen = replace(chosen, io_type=chosen.io_type or "float32")
     target, effort = choose_target(chosen, output, options.get("target") is not None), EFFORTS[chosen.effort]
     if not isinstance(calibration, CalibrationTable | str | os.PathLike | None):
         raise OptionError("calibration= takes a table or its path. Give samples as data=.")
@@ -118,7 +119,7 @@ def quantize(
     opened = open_samples(loaded, data, reading, chosen, judging, metric) if data is not None else None
 
     normal = opened.normalized if opened else normalize(loaded)
-    normal.metadata_props[TARGET_KEY] = target.name
+    normal.metadata_props.update({TARGET_KEY: target.name, ROUNDING_KEY: target.rounding})
     upgrade(normal, _INT4_OPSET if chosen.weight_bits == 4 else target.opset)
     excluded = excluded_nodes(loaded, normal, chosen, target)
     target.rewrite(normal, excluded)

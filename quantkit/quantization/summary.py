@@ -100,7 +100,7 @@ def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, fi
         except ModelError:  # A model with custom ops runs only in its normal form.
             speed = measure_speed(quantizer.checker.reference, candidate.model, runtime, feed, _TIMED_SECONDS)
         summary = replace(summary, int8_share=speed.integer_share, speedup=speed.speedup)
-        slower, where = ", so slower" * (speed.speedup < 1), "the engine" if runtime.engine else "ONNX Runtime"
+        slower, where = ", so slower" * (speed.speedup < 1), runtime.title
         texts["Speed"] = f"{speed.speedup:.2f}x float{slower}, here in {where} on one thread"
     if check is None:
         return replace(summary, _texts=texts | {"Error": "not measured; `quantkit compare` measures it on samples"})

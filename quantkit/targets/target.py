@@ -9,11 +9,13 @@ from quantkit.graph.activations import Activation
 from quantkit.graph.fixing import Shapes
 from quantkit.graph.layers import Layer
 from quantkit.graph.normalize import NORMAL_OPSET
+from quantkit.graph.record import Rounding
 from quantkit.numerics.affine import Affine, LevelType
 from quantkit.options.comparison import Runtime
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.activations import IntegerActivation, integer_activation, pinned_affine
 from quantkit.plan.placement import Placement
+from quantkit.plan.upgrades import Cost, Kind
 from quantkit.plan.weights import INT8, Encoding, WeightLevels
 from quantkit.targets.qdq.writer import QdqWriter
 
@@ -41,6 +43,15 @@ class Target:
     runtime: ClassVar[Runtime] = "onnxruntime"
     writer: ClassVar[type[QdqWriter]] = QdqWriter
     suffix: ClassVar[str] = ".onnx"
+    rounding: ClassVar[Rounding] = "onnx"
+    # The upgrades that the target offers, unless `cost` says otherwise for a node.
+    costs: ClassVar[Mapping[Kind, Cost]] = {}
+    # What doubling the peak of the activations counts as, in multiples of the model's time.
+    memory_cost: ClassVar[float] = 0
+    # What the layers get that 8 bits would ruin.
+    fragile: ClassVar[Kind] = Kind.FLOAT
+    # The widths in which a float layer may keep its weights.
+    stored_bits: ClassVar[tuple[int, ...]] = ()
     # Whether the few layers that would do most of the harm stay float. If not, their channels get copies.
     floats_layers_unasked: ClassVar[bool] = True
     # The lowest opset that has the target's types.

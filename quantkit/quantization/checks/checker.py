@@ -13,7 +13,7 @@ import onnx_ir as ir
 from quantkit.data.dataset import Batch
 from quantkit.evaluation.parts import Part
 from quantkit.evaluation.results import Evaluation
-from quantkit.evaluation.runtimes import Run, Runtime
+from quantkit.evaluation.runtimes import EngineRuntime, Run, Runtime
 from quantkit.evaluation.scorer import Score, Scorer
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -43,7 +43,7 @@ class Check:
 
 def runtime_of(target: Target) -> Runtime:
     """What runs the target's files, with the same result on every CPU."""
-    return Runtime(EngineOptions()) if target.runtime == "engine" else Runtime(exact=True)
+    return EngineRuntime(EngineOptions()) if target.runtime == "engine" else Runtime(exact=True)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from quantkit.targets.target import ChannelGroup, Target
 class Acl(Target):
     name = "acl"
     runtime = "engine"
+    rounding = "acl"
     writer = AclWriter
     all_integer = True
 
