@@ -12,7 +12,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from quantkit.calibration.calibrate import build_table
-from quantkit.calibration.reshapes import with_reshaped_rows
+from quantkit.calibration.migration import migrated
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Batch, Dataset
 from quantkit.data.progress import Progress
@@ -142,7 +142,7 @@ def quantize(
             )
         table = table or measured
     if table is not None:
-        table = with_reshaped_rows(table, normal.graph)
+        table = migrated(table, normal.graph)
         excluded = unseen_layers(normal.graph, table) | excluded
         for name, (source, group, count) in target.prepare(normal, excluded).items():
             table.require([source])

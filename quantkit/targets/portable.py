@@ -1,13 +1,12 @@
 """ONNX Runtime with its default options, on any CPU."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import Activation
-from quantkit.graph.edit import attribute, dims, is_op, name_of, producer, required_input, scalar
+from quantkit.graph.edit import attribute, dims, is_op, name_of, required_input
 from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.layout import is_preprocessed_input
 from quantkit.graph.norms import follows_norm, is_only_normalized
@@ -35,15 +34,6 @@ class PortableWriter(OrtWriter):
                 self._keep_apart(node)
         for activation in placement.activations.values():
             self._read_once(activation)
-        for node in [node for node in self.model.graph if is_op(node, "Erf")]:
-            self._divide_before(node)
-
-    def _divide_before(self, erf: ir.Node) -> None:
-        """ONNX Runtime knows a spelled-out GELU by its Div, which the normal form has made a Mul."""
-        scaling = producer(erf.inputs[0], "Mul")
-        if scaling and math.isclose(scalar(scaling.inputs[1]) or 0, math.sqrt(0.5), rel_tol=1e-6):
-            scaling.op_type = "Div"
-            scaling.replace_input_with(1, self._editor.constant(f"{scaling.name}_root", np.float32(math.sqrt(2))))
 
     def _read_once(self, activation: Activation) -> None:
         """Each reader of a DequantizeLinear gets its own copy, and SiLU is then not fused into one kernel."""

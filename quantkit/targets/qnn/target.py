@@ -14,7 +14,6 @@ from quantkit.plan.activations import Form, IntegerActivation
 from quantkit.plan.placement import Placement
 from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
 from quantkit.targets.ort_writer import is_odd_pool
-from quantkit.targets.qnn.fusion import doubled_gelus, fuse_spelled_ops
 from quantkit.targets.qnn.respelling import respell
 from quantkit.targets.qnn.writer import QnnWriter
 from quantkit.targets.target import ChannelGroup, Target
@@ -75,12 +74,11 @@ class Qnn(Target):
 
     def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
         fold_hard_sigmoids(model, excluded)
-        fuse_spelled_ops(model, excluded)
 
     def prepare(self, model: ir.Model, excluded: Collection[str]) -> dict[str, ChannelGroup]:
         """The second operand of attention's products must have 8 bits. A copy of it can, whatever its source has."""
         editor = Editor(model)
-        copies = {half: ChannelGroup(double, 0, 1) for half, double in doubled_gelus(model.graph).items()}
+        copies = {}
         for node in [node for node in model.graph if is_op(node, "MatMul") and node.name not in excluded]:
             if (source := required_input(node, 1)) in variables(node):
                 copy = editor.add("Identity", f"{source.name}_narrow", [source], before=node)
