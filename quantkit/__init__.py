@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from quantkit.calibration.calibrate import calibrate as calibrate
     from quantkit.calibration.feeds import read_samples as read_samples
     from quantkit.calibration.table import CalibrationTable as CalibrationTable
+    from quantkit.engine.compiler.compile import compile as compile
     from quantkit.engine.engine import Engine as Engine
     from quantkit.engine.gemm_conv2d import DepthwiseConv2d as DepthwiseConv2d
     from quantkit.engine.gemm_conv2d import FullyConnected as FullyConnected
@@ -44,6 +45,7 @@ _HOMES = {
     "Refusal": "graph.registry",
     "calibrate": "calibration.calibrate",
     "compare": "analysis.comparison",
+    "compile": "engine.compiler.compile",
     "quantize": "quantization.quantize",
     "read_samples": "calibration.feeds",
     "rewrite_rule": "graph.registry",

@@ -7,6 +7,7 @@ from typer.core import TyperCommand
 
 from quantkit.cli.calibrate import calibrate
 from quantkit.cli.compare import compare
+from quantkit.cli.compile import compile
 from quantkit.cli.console import plain, say
 from quantkit.cli.inspect import inspect
 from quantkit.cli.quantize import quantize
@@ -64,5 +65,5 @@ def quantkit(
     """Int8 post-training quantization of ONNX CNNs."""
 
 
-for command in (quantize, calibrate, compare, inspect, run):
+for command in (quantize, calibrate, compare, inspect, run, compile):
     app.command(cls=_Command, no_args_is_help=True, short_help=command.__doc__)(command)

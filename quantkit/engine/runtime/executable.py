@@ -23,6 +23,15 @@ Run = Callable[[Mapping[str, Any], Array], Outputs]
 _STAGE_BYTES, _TASK_BYTES = 4096, 256
 
 
+def as_tasks(plan: ExecutionPlan, source: Source) -> tuple[list[Task], dict[str, Tensor]]:
+    """The plan after the passes, and the tensor of each output that is not a constant."""
+    plan = with_native_floats(plan, source)
+    if source.taps_only:
+        plan = plan.only([name_of(value) for value in source.taps])
+    tasks, outputs = assign_layouts(with_float_nodes_grouped(plan))
+    return with_formulas_fused(tasks, outputs.values()), outputs
+
+
 class Executable:
     """Holds nothing that a run changes, so several threads may run it at once, each with its own arena.
 
@@ -32,11 +41,8 @@ class Executable:
     def __init__(self, plan: ExecutionPlan, source: Source, threads: int, keep_tasks: bool = False) -> None:
         """`groups` has the tasks of each stage if they are to be kept. They take far more memory than the stages."""
         self._inputs, self._constants, self._source, self._threads = plan.inputs, plan.constants, source, threads
-        plan = with_native_floats(plan, source)
-        if source.taps_only:
-            plan = plan.only([name_of(value) for value in source.taps])
-        tasks, self._outputs = assign_layouts(with_float_nodes_grouped(plan))
-        groups = self._grouped(with_formulas_fused(tasks, self._outputs.values()))
+        tasks, self._outputs = as_tasks(plan, source)
+        groups = self._grouped(tasks)
         last_read = {tensor: turn for turn, group in enumerate(groups) for t in group for tensor in t.inputs}
         last_read |= dict.fromkeys(self._outputs.values(), len(groups))
         self.stages: list[Stage] = []

@@ -4,19 +4,15 @@ Stages hand each other numpy arrays, each in the layout that its writer chose.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 from typing import Any, Protocol
 
 import numpy as np
 
-from quantkit.engine.kernels import steps as native
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.kernels.threads import never_freed_in_a_child
 from quantkit.engine.lowering.source import Source
-from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatConvolution
-from quantkit.engine.passes.memory import is_levels, owners, plan_memory
 from quantkit.engine.plan import Alias, FloatNodes, HostCall, Kernel, Layout, Task, Tensor
+from quantkit.engine.runtime.placement import Placement, place
 from quantkit.errors import ModelError
 from quantkit.graph.edit import bodies
 from quantkit.numerics.affine import Array
@@ -47,58 +43,36 @@ def in_layout(array: Any, tensor: Tensor, layout: Layout) -> Any:
     return array if tensor.known_shape is None else array.reshape(layout.shape(tensor.known_shape))
 
 
+def useful_threads(placed: Placement, threads: int) -> int:
+    """As many of these as the work pays for."""
+    return max(1, min(threads, placed.cycles // CYCLES_A_THREAD))
+
+
 class KernelStage:
-    """Operators as one native call. Tensors live in the arena, except the inputs and outputs that are not 8-bit."""
+    """Operators as one native call on the caller's arrays."""
 
     def __init__(
         self, tasks: Sequence[Task], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int, cpu: str | None
     ) -> None:
-        offsets = plan_memory(tasks, inputs, outputs)
-        self._wide_inputs = [tensor for tensor in inputs if not is_levels(tensor)]
-        owner = {tensor: tensor for tensor in inputs} | owners(tasks)
-        wide = [tensor for tensor in outputs if not is_levels(tensor)]
-        # Of outputs that are the same bytes, one is written and the others are copies.
-        written_as = {owner[tensor]: tensor for tensor in (*wide, *self._wide_inputs)}
-        self._wide_outputs = [tensor for tensor in wide if written_as[owner[tensor]] is tensor]
-        self._copies = {x: written_as[owner[x]] for x in wide if x not in self._wide_outputs}
-        indices = {owner[tensor]: index for index, tensor in enumerate([*self._wide_inputs, *self._wide_outputs], 1)}
-        memories = {tensor: indices[own] for tensor, own in owner.items() if own in indices}
-
-        def place(tensor: Tensor, shape: tuple[int, ...]) -> native.Tensor:
-            return native.Tensor(shape, str(tensor.dtype), offsets.get(tensor, 0), memories.get(tensor, 0))
-
-        steps = []
-        for task in tasks:
-            if isinstance(task.work, Kernel):
-                *read, written = map(place, (*task.inputs, *task.outputs), task.kernel_shapes)
-                steps.append(native.Step(task.work.operator, tuple(read), written))
-        self._written = [(tensor, place(tensor, tensor.shape)) for tensor in inputs if is_levels(tensor)]
-        self._read = [(tensor, place(tensor, tensor.shape)) for tensor in outputs if is_levels(tensor)]
-        self._program = Program(steps, max(1, min(threads, sum(map(_cycles, steps)) // CYCLES_A_THREAD)), cpu)
-        self.nbytes = self._program.nbytes
+        self._inputs, self._outputs, placed = inputs, outputs, place(tasks, inputs, outputs)
+        self._program = Program(placed.steps, useful_threads(placed, threads), cpu, placed.before, placed.after)
+        self.nbytes, self.arena_size = self._program.nbytes, self._program.sizes[0]
         names = iter(self._program.kernels)
         self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
-        ends = [held.offset + held.nbytes for _, held in (*self._written, *self._read)]
-        self.arena_size = max([self._program.sizes[0], *ends])
 
     def run(self, values: Values, arena: Array) -> None:
-        self._compute(values, arena)
-        for tensor, held in self._read:
-            values[tensor] = held.read([arena])
+        values.update(zip(self._outputs, self._results(values, arena), strict=True))
 
     def run_into_arena(self, values: Values, arena: Array) -> list[Array]:
-        """The stored bytes of each 8-bit output, which are valid until the arena's next use."""
-        self._compute(values, arena)
-        return [arena[held.offset : held.offset + held.nbytes] for _, held in self._read]
+        """The bytes of each output, all of which have 8 bits, as kernels store them."""
+        return [y.reshape(-1).view(np.uint8) ^ np.uint8(128 * (y.dtype == np.int8)) for y in self._results(values, arena)]
 
     def by_name(
         self, fed: Mapping[Tensor, str], returned: Mapping[Tensor, str]
-    ) -> Callable[[Mapping[str, Any], Array], dict[str, Any]] | None:
-        """The stage as a function from a feed and an arena to outputs, unless some tensor has to be copied."""
-        if self._written or self._read or self._copies:
-            return None
-        program, names = self._program, [fed[tensor] for tensor in self._wide_inputs]
-        outputs = [(returned[tensor], tensor.shape, np.dtype(tensor.dtype)) for tensor in self._wide_outputs]
+    ) -> Callable[[Mapping[str, Any], Array], dict[str, Any]]:
+        """The stage as a function from a feed and an arena to outputs."""
+        program, names = self._program, [fed[tensor] for tensor in self._inputs]
+        outputs = [(returned[tensor], tensor.shape, np.dtype(tensor.dtype)) for tensor in self._outputs]
 
         def run(feed: Mapping[str, Any], arena: Array) -> dict[str, Any]:
             memories, results = [arena], {}
@@ -112,21 +86,10 @@ class KernelStage:
 
         return run
 
-    def _compute(self, values: Values, arena: Array) -> None:
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._wide_outputs]
-        memories = [arena, *(values[tensor] for tensor in self._wide_inputs), *results]
-        for tensor, held in self._written:
-            held.write(memories, values[tensor].reshape(held.shape))
-        self._program.run(memories)
-        values.update(zip(self._wide_outputs, results, strict=True))
-        values.update({tensor: values[same].copy() for tensor, same in self._copies.items()})
-
-
-def _cycles(step: native.Step) -> int:
-    """Roughly, on a fast core."""
-    layer = step.operator if isinstance(step.operator, Convolution | FloatConvolution) else None
-    multiplies = prod(step.output.shape[:3]) * prod(layer.weights.shape) if layer else 0
-    return multiplies // 128 + sum(tensor.nbytes for tensor in (*step.inputs, step.output)) // 16
+    def _results(self, values: Values, arena: Array) -> list[Array]:
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
+        self._program.run([arena, *(np.ascontiguousarray(values[tensor]) for tensor in self._inputs), *results])
+        return results
 
 
 class NumpyStage:

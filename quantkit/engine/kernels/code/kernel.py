@@ -1,7 +1,7 @@
 """A generator with its settings, and its translation to machine code."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -29,13 +29,18 @@ class Kernel(NamedTuple):
         parts = self.generator, self.cpu, *self.settings
         return " ".join(part.__name__ if inspect.isfunction(part) else repr(part) for part in parts)
 
-    def optimized(self, symbol: str) -> llvm.ModuleRef:
-        """The LLVM module that defines `symbol`, a function of the address of its int64 arguments."""
+    def optimized(self, symbol: str, machine: llvm.TargetMachine, attributes: Iterable[str] = ()) -> llvm.ModuleRef:
+        """The LLVM module that defines `symbol`, a function of the address of its int64 arguments.
+
+        The function states its own instruction set, so it may share a module with code that any CPU can run.
+        """
         b = Emitter(symbol)
+        own = f'"target-cpu"="{self.cpu.model}"', f'"target-features"="{_features(self.cpu)}"'
+        # llvmlite's `add` knows no attribute that has a value.
+        b.ir.function.attributes.update([*own, *attributes])
         names = argument_names(self.generator)
         self.generator(b, self.cpu, *self.settings, **{n: b.load(b.argument + 8 * i, I64) for i, n in enumerate(names)})
         b.ir.ret_void()
-        machine = target_machine(self.cpu)
         b.module.triple, b.module.data_layout = machine.triple, str(machine.target_data)
         module = llvm.parse_assembly(str(b.module))
         module.verify()
@@ -47,8 +52,9 @@ class Kernel(NamedTuple):
         return module
 
     def machine_code(self, symbol: str) -> bytes:
-        """An object file."""
-        return bytes(target_machine(self.cpu).emit_object(self.optimized(symbol)))
+        """An object file for this process."""
+        machine = target_machine(self.cpu)
+        return bytes(machine.emit_object(self.optimized(symbol, machine)))
 
 
 @cache
@@ -63,5 +69,8 @@ def target_machine(cpu: Cpu) -> llvm.TargetMachine:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    features = ",".join(f"+{feature}" for feature in cpu.features)
-    return target.create_target_machine(cpu.model, features, opt=2, jit=True)
+    return target.create_target_machine(cpu.model, _features(cpu), opt=2, jit=True)
+
+
+def _features(cpu: Cpu) -> str:
+    return ",".join(f"+{feature}" for feature in cpu.features)

@@ -4,7 +4,9 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I32, I64, VOID, Emitter, Value, Variable
 from quantkit.engine.kernels.code.kernel import argument_names
 
-MOST_ARGUMENTS = 18
+MOST_ARGUMENTS = 32
+# What an argument counts from: zero, the constants, the running thread's scratch, or one of a run's memories.
+NUMBER, CONSTANTS, SCRATCH, FIRST_MEMORY = range(4)
 BASE_BITS = 12  # That leaves 52 for an address.
 COUNTER_SIZE = 64  # A cache line each, so that threads do not fight over their neighbours' counters.
 _SPINS_BEFORE_YIELD = 256
@@ -18,6 +20,7 @@ def run_phases(
     phase_count: Value,
     tasks: Value,
     calls: Value,
+    kernels: Value,
     threads: Value,
     yield_cpu: Value,
     counters: Value,
@@ -28,25 +31,26 @@ def run_phases(
     A thread starts at its own share and then takes what is left, so the program never waits for a thread that is
     late or absent. `phases` and `tasks` hold where each one starts in the next table, and one entry for the end.
     `counters` starts as zeros: for each task whether it is claimed, and beside a phase's first how many are done.
-    A lone thread needs none. The base addresses follow the named arguments.
+    Without them, this thread runs all calls alone. One whose number is `threads` or more only waits for the others.
+    `kernels` has the address of each kernel, and the base addresses follow the named arguments.
     """
     arguments, bases = b.stack(8 * MOST_ARGUMENTS), b.argument + 8 * len(argument_names(run_phases))
-    with b.when(threads < 2):
-        _run_calls(calls, calls + b.offset(tasks, b.offset(phases, phase_count)) * 8, bases, arguments)
-    with b.when(threads > 1), b.loop(phase_count) as phase:
+    with b.when((phase_count > 0) & (counters.differs(0) ^ 1)):
+        _run_calls(calls, calls + b.offset(tasks, b.offset(phases, phase_count)) * 8, kernels, bases, arguments)
+    with b.when((phase_count > 0) & counters.differs(0)), b.loop(phase_count) as phase:
         first = b.offset(phases, phase)
         count, done = b.offset(phases, phase + 1) - first, counters + first * COUNTER_SIZE + 8
-        with b.loop(count) as turn:
+        with b.when(thread < threads), b.loop(count) as turn:
             index = thread * count / threads + turn
             task = first + (index < count).where(index, index - count)
             with b.when(_add(counters + task * COUNTER_SIZE, 1) < 1):
                 start = b.offset(tasks, task)
-                _run_calls(calls + start * 8, calls + b.offset(tasks, task + 1) * 8, bases, arguments)
+                _run_calls(calls + start * 8, calls + b.offset(tasks, task + 1) * 8, kernels, bases, arguments)
                 _add(done, 1)
         _wait(cpu, done, count, yield_cpu)
 
 
-def _run_calls(start: Value, end: Value, bases: Value, arguments: Value) -> None:
+def _run_calls(start: Value, end: Value, kernels: Value, bases: Value, arguments: Value) -> None:
     """A call is int64 [kernel, argument count, arguments...], each an offset above the index of its base address."""
     b, size = start.b, Variable(end - start)
     with b.loop(end - start, size) as position:
@@ -55,7 +59,7 @@ def _run_calls(start: Value, end: Value, bases: Value, arguments: Value) -> None
         with b.loop(count) as index:
             word = b.load(call + 16 + index * 8, I64)
             b.store(arguments + index * 8, b.load(bases + (word & (2**BASE_BITS - 1)) * 8, I64) + (word >> BASE_BITS))
-        b.call_address(b.load(call, I64), arguments)
+        b.call_address(b.load(kernels + b.load(call, I64) * 8, I64), arguments)
         size.value = count * 8 + 16
 
 

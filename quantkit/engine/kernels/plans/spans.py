@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from quantkit.engine.kernels.code.runner import FIRST_MEMORY, SCRATCH
 from quantkit.engine.kernels.plans.sizes import round_up
-from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, address_of, allocate
+from quantkit.engine.kernels.steps import ALIGNMENT, LARGEST_TENSOR_BYTES, SLACK, Tensor, allocate
 from quantkit.engine.ops.operator import require
 from quantkit.numerics.affine import Array
 
-# What an offset counts from: address 0, for a program's own constants and for those that programs share; the running
-# thread's scratch; or one of a run's memories.
-ABSOLUTE, SHARED, SCRATCH, FIRST_MEMORY = range(4)
+# An offset counts from one of the runner's bases, or from the start of a constant: one program's own, or a shared one.
+OWN, SHARED = -1, -2
 
 
 class Span(NamedTuple):
-    """Bytes that a kernel may touch. `owner` keeps constant data alive."""
+    """Bytes that a kernel may touch. A constant has its data in `owner`, less any slack."""
 
     base: int
     offset: int
@@ -52,16 +52,16 @@ def scratch(size: int, after: Span | None = None) -> Span:
     return Span(SCRATCH, round_up(after.offset + after.size, ALIGNMENT) if after else 0, size + SLACK)
 
 
-def constant(values: Array, base: int = ABSOLUTE) -> Span:
+def constant(values: Array, base: int = OWN) -> Span:
     """An aligned copy, with slack."""
-    block = allocate(values.nbytes + SLACK)
-    block[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
-    return adopted(block, base)
+    block = allocate(values.nbytes + SLACK)[: values.nbytes]
+    block.view(values.dtype).reshape(values.shape)[...] = values
+    return Span(base, 0, values.nbytes + SLACK, block)
 
 
 def adopted(block: Array, base: int = SHARED) -> Span:
-    """A contiguous array as it is."""
-    return Span(base, address_of(block), block.nbytes, block)
+    """A contiguous array as it is. It goes into object files, so none of its bytes may be left unset."""
+    return Span(base, 0, block.nbytes, block)
 
 
 def terms(*numbers: float) -> Span:
@@ -72,7 +72,7 @@ def terms(*numbers: float) -> Span:
 class Offsets:
     """A table of byte offsets that knows how far they reach."""
 
-    def __init__(self, values: ArrayLike, base: int = ABSOLUTE) -> None:
+    def __init__(self, values: ArrayLike, base: int = OWN) -> None:
         values = np.ravel(values)
         self._furthest = np.maximum.accumulate(values)
         require(values.min() >= 0 and self._furthest[-1] < 2**31, "A layer spans over 2 GiB. Check its attributes.")

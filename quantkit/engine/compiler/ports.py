@@ -1,0 +1,87 @@
+"""What a caller must know of each input and output."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.engine.lowering.source import Source
+from quantkit.engine.ops.operator import Shape
+from quantkit.graph.edit import attribute, is_op, name_of, rank
+from quantkit.graph.qdq import LEVEL_TYPES, affine_at, is_qdq
+from quantkit.graph.traits import ELEMENTWISE_OPS, REARRANGING_OPS
+from quantkit.numerics.affine import Affine
+
+_IMAGE_OPS = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "MaxPool", "SpaceToDepth")
+_KEEPING_AXES = ("Cast", "Concat", "Identity", "Pad", "Resize", "Slice", "Softmax", *ELEMENTWISE_OPS)
+
+
+@dataclass(frozen=True)
+class Port:
+    """A dense tensor in row-major order, whose real values are scale * (stored value - zero_point).
+
+    `layout` names the axes of an image, as in "NHWC", and is empty for anything else.
+    """
+
+    name: str
+    shape: Shape
+    dtype: str
+    layout: str
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def of(cls, value: ir.Value, shape: Shape, dtype: str, source: Source) -> "Port":
+        """An input is described by the nodes that read it, and an output by those that compute it."""
+        affines = set(_affines(value, dtype, source)) if dtype in LEVEL_TYPES else set()
+        affine = affines.pop() if len(affines) == 1 else None
+        layout = _layout(value) if len(shape) == 4 else ""
+        return cls(name_of(value), shape, dtype, layout, *((affine.scale, affine.zero_point) if affine else (1.0, 0)))
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * np.dtype(self.dtype).itemsize
+
+
+def _neighbours(value: ir.Value, onward: bool) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """The nodes that read a value or the one that computes it, each with the values on its other side."""
+    if onward:
+        yield from ((node, output) for node in value.consumers() for output in node.outputs)
+    elif (node := value.producer()) is not None:
+        yield from ((node, operand) for operand in node.inputs if operand is not None)
+
+
+def _affines(end: ir.Value, dtype: str, source: Source) -> Iterator[Affine | None]:
+    """The quantizers that its levels meet, past nodes that only move them."""
+    pending, onward = [end], end.is_graph_input()
+    while pending:
+        value = pending.pop()
+        for node in value.consumers() if onward else filter(None, [value.producer()]):
+            if is_qdq(node):
+                yield affine_at(node, 1, dtype, source.constants.array, LEVEL_TYPES)
+            elif is_op(node, "Concat", "MaxPool", *REARRANGING_OPS):
+                pending += node.outputs if onward else filter(None, node.inputs[:1])
+
+
+def _layout(end: ir.Value) -> str:
+    """The axes as the nearest convolution or pool sees them."""
+    pending, seen, onward = [(end, [0, 1, 2, 3])], {end}, end.is_graph_input()
+    for value, places in pending:
+        for node, other in _neighbours(value, onward):
+            if is_op(node, *_IMAGE_OPS):
+                return "".join("NCHW"[place] for place in places)
+            if other in seen or rank(other) != 4:
+                continue
+            seen.add(other)
+            if is_op(node, "Transpose"):
+                order = list(attribute(node, "perm", (3, 2, 1, 0)))
+                pending.append((other, [order.index(place) if onward else order[place] for place in places]))
+            elif is_qdq(node) or is_op(node, *_KEEPING_AXES):
+                pending.append((other, places))
+    return ""
