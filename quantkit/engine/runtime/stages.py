@@ -65,7 +65,9 @@ class KernelStage:
 
     def run_into_arena(self, values: Values, arena: Array) -> list[Array]:
         """The bytes of each output, all of which have 8 bits, as kernels store them."""
-        return [y.reshape(-1).view(np.uint8) ^ np.uint8(128 * (y.dtype == np.int8)) for y in self._results(values, arena)]
+        return [
+            y.reshape(-1).view(np.uint8) ^ np.uint8(128 * (y.dtype == np.int8)) for y in self._results(values, arena)
+        ]
 
     def by_name(
         self, fed: Mapping[Tensor, str], returned: Mapping[Tensor, str]
