@@ -2,7 +2,7 @@
 
     python benchmarks/qnn.py [NAME ...] [--shared ../shared] [--limit N] [--activations TYPE]
 
-It needs the extra quantkit[qnn]. The simulator says nothing about speed.
+It needs `pip install onnxruntime-qnn`. The simulator says nothing about speed.
 """
 
 import json

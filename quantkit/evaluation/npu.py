@@ -1,72 +1,92 @@
 """Runs a model on Qualcomm's NPU through ONNX Runtime's QNN provider, or on the simulator that comes with it."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
+from importlib.util import find_spec
+from tempfile import TemporaryFile
 from threading import Lock
 from typing import Any
 
 import onnx_ir as ir
 
-from quantkit.errors import ModelError, OptionError
+from quantkit.errors import DeviceError, ModelError, OptionError
 from quantkit.graph.edit import producer
 from quantkit.graph.qdq import QDQ_OPS
 from quantkit.graph.session import Plugin, Session
 from quantkit.graph.work import macs, measure_shapes
 from quantkit.numerics.affine import Array
+from quantkit.options.comparison import CURRENT_SOC_MODEL
 
+_PACKAGE = "onnxruntime_qnn"
 _STDOUT = 1
 _ONE_AT_A_TIME = Lock()
 
 
+def is_installed() -> bool:
+    """Whether the provider is here, with an NPU or its simulator."""
+    return find_spec(_PACKAGE) is not None
+
+
 def _provider() -> Plugin:
     try:
-        package = import_module("onnxruntime_qnn")
+        package = import_module(_PACKAGE)
     except ImportError as error:
-        raise OptionError('--runtime qnn needs an extra. Install it with `pip install "quantkit[qnn]"`.') from error
+        raise OptionError("--runtime qnn needs the QNN provider: `pip install onnxruntime-qnn`.") from error
     return Plugin(package.EP_NAME, package.get_library_path(), {"backend_path": package.get_qnn_htp_path()})
 
 
 @contextmanager
-def _without_stdout() -> Iterator[None]:
-    """Qualcomm's compiler prints there, past Python, which would spoil --json."""
-    sys.stdout.flush()
-    kept = os.dup(_STDOUT)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), _STDOUT)
-        yield
-    finally:
-        os.dup2(kept, _STDOUT)
-        os.close(kept)
+def _provider_at_work(failure: str) -> Iterator[None]:
+    """Qualcomm's compiler prints past Python, which would spoil --json. If it fails, what it printed says why."""
+    with _ONE_AT_A_TIME, TemporaryFile() as printed:
+        sys.stdout.flush()
+        kept = os.dup(_STDOUT)
+        try:
+            os.dup2(printed.fileno(), _STDOUT)
+            yield
+        except ModelError as error:
+            printed.seek(0)
+            causes = re.findall(r"ERROR:\s*(.+)", printed.read().decode(errors="replace"))[:1]
+            raise DeviceError(" ".join([failure, *(f"Its compiler says: {c}." for c in causes), str(error)])) from error
+        finally:
+            os.dup2(kept, _STDOUT)
+            os.close(kept)
 
 
 class Npu:
-    """One model, which is compiled when it is first needed and then kept, since that is slow."""
+    """One model, which is compiled when it is first needed and then kept, since that is slow.
 
-    def __init__(self, model: ir.Model) -> None:
+    Whatever the provider fails on is a `DeviceError`. `soc_model` is the chip that the simulator acts as.
+    """
+
+    def __init__(self, model: ir.Model, soc_model: int = CURRENT_SOC_MODEL) -> None:
         for value in model.graph.inputs:
             if value.shape is None or not value.shape.is_static():
                 raise ModelError(
                     f"The NPU needs fixed shapes, and input {value.name!r} has {value.shape}. "
                     "Quantize with --target qnn, or leave out --runtime."
                 )
-        self._model = model
+        self._model, self._provider, self.soc_model = model, _provider(), soc_model
         self._session: Session | None = None
-        with _ONE_AT_A_TIME, _without_stdout():
-            self.is_simulated = not _provider().has_npu
+        with _provider_at_work("The QNN provider does not start."):
+            self.is_simulated = not self._provider.has_npu
+        if self.is_simulated:
+            self._provider = replace(self._provider, options={**self._provider.options, "soc_model": str(soc_model)})
+        self._name = f"The simulator of Qualcomm's NPU (--soc-model {soc_model})" if self.is_simulated else "The NPU"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Npu, (self._model,)
+        return Npu, (self._model, self.soc_model)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs by name."""
         session = self._compiled()
-        with _ONE_AT_A_TIME:
+        with _provider_at_work(f"{self._name} fails on the model."):
             return session.run(feed)
 
     @cached_property
@@ -83,8 +103,11 @@ class Npu:
         return sum(work[node] for node in integer) / max(sum(work.values()), 1)
 
     def _compiled(self) -> Session:
-        with _ONE_AT_A_TIME:
+        with _provider_at_work(f"{self._name} does not open the model."):
             if self._session is None:
-                with _without_stdout():
-                    self._session = Session(self._model, whole=True, plugin=_provider())
+                session = Session(self._model, whole=True, plugin=self._provider)
+                # That is all that the provider shows of a chip that it does not know.
+                if not session.uses_plugin:
+                    raise DeviceError(f"{self._name} takes no node. Check the chip, and quantize with --target qnn.")
+                self._session = session
             return self._session

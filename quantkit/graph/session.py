@@ -199,9 +199,8 @@ class _Part:
             results = runtime.run(None, {name: feed[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
-    def nodes_on_cpu(self) -> list[tuple[str, str]]:
-        assigned = self._runtime.get_provider_graph_assignment_info() if self._runtime else ()
-        return [(node.name, node.op_type) for part in assigned if part.ep_name == _CPU for node in part.get_nodes()]
+    def assignments(self) -> Any:
+        return self._runtime.get_provider_graph_assignment_info() if self._runtime else ()
 
 
 class Session:
@@ -272,7 +271,13 @@ class Session:
 
     def nodes_on_cpu(self) -> list[tuple[str, str]]:
         """With a `plugin`: the name and op type of each node that it did not take."""
-        return [node for part in self._parts for node in part.nodes_on_cpu()]
+        on_cpu = (piece for part in self._parts for piece in part.assignments() if piece.ep_name == _CPU)
+        return [(node.name, node.op_type) for piece in on_cpu for node in piece.get_nodes()]
+
+    @property
+    def uses_plugin(self) -> bool:
+        """With a `plugin`: whether it took any node."""
+        return any(piece.ep_name != _CPU for part in self._parts for piece in part.assignments())
 
 
 def trace_kernels(

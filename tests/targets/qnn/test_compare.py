@@ -81,5 +81,5 @@ def test_free_shapes_and_a_missing_extra_are_explained(mixed, monkeypatch):
         quantkit.compare(classifier(), quantkit.quantize(classifier(), images(4)).model, images(4), runtime="qnn")
     monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
     assert for_npu(mixed[0]).summary.grade == "close"
-    with pytest.raises(OptionError, match=r"quantkit\[qnn\]"):
+    with pytest.raises(OptionError, match="pip install onnxruntime-qnn"):
         quantkit.compare(*mixed, images(4), runtime="qnn")
