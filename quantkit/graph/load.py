@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx_ir.passes.common import InlinePass
 
 from quantkit.data.dataset import InputSpec
 from quantkit.errors import ModelError
+from quantkit.graph.cutting import cut
 from quantkit.graph.downgrade import downgrade
 from quantkit.graph.edit import all_graphs, all_nodes, attribute, constant, is_op, name_of, rank, values_read
 from quantkit.graph.limits import check_graph_size, check_tensor_size
@@ -19,22 +21,23 @@ from quantkit.graph.patterns import integers
 from quantkit.graph.qdq import is_qdq, qoperator_of
 from quantkit.graph.read import from_proto, read_file
 from quantkit.graph.shapes import infer_shapes
-from quantkit.graph.tflite.read import TfliteFile, is_tflite, tflite_file, to_model
+from quantkit.graph.tflite.read import TfliteFile, cut_to_model, is_tflite, tflite_file, to_model
+from quantkit.graph.traits import PREPARING_OPS
 from quantkit.graph.weights import read_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 OLDEST_OPSET = 7
 _SOURCE_FILES = "quantkit.source_files"
-_PREPARING_OPS = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Pad", "Slice", "Sub", "Transpose")
 _OTHER_QUANTIZED_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
 
 
-def load(source: ModelSource) -> ir.Model:
+def load(source: ModelSource, outputs: Sequence[str] = ()) -> ir.Model:
     """A validated copy of a model, which shares its weights with the source where it can.
 
     Functions are inlined, nodes are sorted, names are unique, constants are dense initializers and not inputs, and
     types and shapes are inferred. The ops and the opset stay as they were, unless ONNX Runtime needs a lower one.
+    With `outputs`, the model ends at the tensors of these names.
     """
     path = None
     if isinstance(source, ir.Model):
@@ -44,9 +47,7 @@ def load(source: ModelSource) -> ir.Model:
         model = from_proto(source)
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model = (
-            to_model(TfliteFile.of(path.read_bytes(), str(path))) if is_tflite(path) else from_proto(read_file(path))
-        )
+        model = _from_tflite(path, outputs) if is_tflite(path) else from_proto(read_file(path))
     else:
         raise ModelError(f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
     _inline_functions(model)
@@ -58,7 +59,14 @@ def load(source: ModelSource) -> ir.Model:
     make_names_unique(model.graph)
     infer_shapes(model)
     downgrade(model)
-    return load(model) if model.functions else model
+    if model.functions:
+        return load(model, outputs)
+    return cut(model, outputs) if outputs else model
+
+
+def _from_tflite(path: Path, outputs: Sequence[str]) -> ir.Model:
+    file = TfliteFile.of(path.read_bytes(), str(path))
+    return cut_to_model(file, outputs) if outputs else to_model(file)
 
 
 def _settle_opsets(model: ir.Model) -> None:
@@ -167,7 +175,7 @@ def _gains_batch_axis(image: ir.Value) -> bool:
                 return True
             if is_op(node, "Reshape") and (sizes := integers(node, 1)) and len(sizes) == 4 and sizes[0] == 1:
                 return True
-            if (is_op(node, *_PREPARING_OPS) or is_qdq(node)) and rank(node.outputs[0]) == 3:
+            if (is_op(node, *PREPARING_OPS) or is_qdq(node)) and rank(node.outputs[0]) == 3:
                 pending.append(node.outputs[0])
     return False
 

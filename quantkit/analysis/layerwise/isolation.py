@@ -15,22 +15,11 @@ import onnx_ir as ir
 from quantkit.analysis.layerwise.matching import Counterpart
 from quantkit.data.dataset import Feed
 from quantkit.evaluation.runtimes import Run, Runtime
-from quantkit.graph.edit import is_used, name_of, remove_unused, required_input, values_by_name
+from quantkit.graph.cutting import with_outputs
+from quantkit.graph.edit import name_of, required_input, values_by_name
 from quantkit.graph.names import Names
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-
-
-def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
-    """A copy of the model whose outputs are these tensors, and whose inputs are those that they need."""
-    model = model.clone()
-    values = values_by_name(model.graph)
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
-    remove_unused(model.graph)
-    for value in [value for value in model.graph.inputs if not is_used(value)]:
-        model.graph.inputs.remove(value)
-    return model
 
 
 class _Cut:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from quantkit.analysis.layerwise.levels import level_tensors
-from quantkit.evaluation.origins import SELECTING_OPS
 from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes
 from quantkit.graph.edit import (
     attribute,
@@ -16,14 +15,13 @@ from quantkit.graph.edit import (
     name_of,
     sole_consumer,
     values_by_name,
-    values_read,
 )
 from quantkit.graph.rescaling import read_factors
+from quantkit.graph.selection import selected_values
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.numerics.affine import Affine, Array
 
 # Past these, the two models may hold different rows of different lengths.
-_SELECTING_OPS = ("ArgMax", "ArgMin", *SELECTING_OPS)
 # Sigmoid is within half a percent of its limits beyond this, and Tanh beyond half of it.
 _SIGMOID_FLAT = 5.5
 
@@ -91,12 +89,8 @@ def find_checkpoints(normalized: ir.Model, quantized: ir.Model) -> list[Checkpoi
 
 
 def _comparable_tensors(graph: ir.Graph) -> list[ir.Value]:
-    tensors, selected = list(graph.inputs), set[ir.Value]()
-    for node in graph:
-        if is_op(node, *_SELECTING_OPS) or not selected.isdisjoint(values_read(node)):
-            selected.update(node.outputs)
-        else:
-            tensors += node.outputs
+    selected = selected_values(graph)
+    tensors = [*graph.inputs, *(value for node in graph for value in node.outputs if value not in selected)]
     return [value for value in tensors if value.name and (is_float(value) or value.type is None)]
 
 

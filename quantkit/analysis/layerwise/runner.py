@@ -11,7 +11,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from quantkit.analysis.layerwise.injection import ErrorInjection
-from quantkit.analysis.layerwise.isolation import IsolatedLayers, Isolation, with_outputs
+from quantkit.analysis.layerwise.isolation import IsolatedLayers, Isolation
 from quantkit.analysis.layerwise.matching import Checkpoint, Counterpart
 from quantkit.analysis.layerwise.shapes import alike_in_shape
 from quantkit.analysis.layerwise.statistics import LayerStatistics
@@ -19,6 +19,7 @@ from quantkit.data.dataset import Batch
 from quantkit.data.progress import Progress
 from quantkit.evaluation.parts import Part
 from quantkit.evaluation.runtimes import Run, Runtime
+from quantkit.graph.cutting import with_outputs
 from quantkit.graph.edit import values_by_name
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array

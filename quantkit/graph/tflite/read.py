@@ -1,31 +1,38 @@
-"""From a .tflite file to a QDQ model that computes the same."""
+"""From a .tflite file to a model that computes the same: a QDQ one, or a float one."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.data.pixels import Pixels, channel_axis
 from quantkit.errors import ModelError
+from quantkit.graph.cutting import check_names
 from quantkit.graph.edit import remove_unused
+from quantkit.graph.fixing import fits
+from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.record import TARGET_KEY
-from quantkit.graph.shapes import infer_node
 from quantkit.graph.tflite.flatbuffer import MAGIC, as_damage, decode
-from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Tensor, needed
+from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor, needed
 from quantkit.graph.tflite.operators import RULES
-from quantkit.graph.tflite.reading import Reading, held_order
-from quantkit.numerics.affine import Affine
+from quantkit.graph.tflite.reading import Reading, Unreadable, held_axis, held_order
+from quantkit.numerics.affine import Affine, Array
 
 _FILE_KEY = "quantkit.tflite_file"
-_OPSETS = {"": 20}
+_ENDS_KEY = "quantkit.tflite_ends.v1"
+_OPSET, _INT16_OPSET = 20, 21
 
 
 @dataclass(frozen=True)
 class End:
     """What a model makes of one input or output of a file.
 
-    `moved` puts the file's last axis second. With `real`, levels become the float32 values that they stand for.
+    `moved` puts the file's last axis second. With `real`, levels become the float32 values that they stand for. For
+    an input that takes the camera's bytes, those are the values that `pixels` makes of them.
     """
 
     key: str
@@ -33,6 +40,7 @@ class End:
     shape: tuple[int, ...]
     moved: bool = False
     real: bool = False
+    pixels: Pixels | None = None
 
     @property
     def levels(self) -> Affine | None:
@@ -42,6 +50,19 @@ class End:
     @property
     def dtype(self) -> str:
         return "float32" if self.real and self.tensor.affine else self.tensor.dtype
+
+    def to_file(self, x: Array) -> Array:
+        """The model's input as the file takes it."""
+        x = np.moveaxis(x, 1, -1) if self.moved else x
+        if self.real and self.tensor.affine:
+            x = self.tensor.affine.quantize(self.pixels.as_real(x) if self.pixels else x)
+        return np.asarray(x, order="C")
+
+    def from_file(self, y: Array) -> Array:
+        """The file's output as the model gives it. Its size may depend on the data."""
+        y = self.tensor.affine.dequantize(y) if self.real and self.tensor.affine else y
+        y = np.moveaxis(y, -1, 1) if self.moved else y
+        return y.reshape(self.shape) if y.size == math.prod(self.shape) else y
 
 
 @dataclass(frozen=True)
@@ -58,8 +79,10 @@ class TfliteFile:
     def of(cls, contents: bytes, name: str) -> "TfliteFile":
         """With the ends as the file has them."""
         network = decode(contents, name)
-        sides = network.inputs, network.outputs
-        return cls(name, contents, network, *({key: End(key, t, t.shape) for key, t in side.items()} for side in sides))
+        with as_damage(name):
+            pixels = recorded_pixels(network.metadata)
+        inputs = {key: End(key, t, t.shape, pixels=pixels.get(key)) for key, t in network.inputs.items()}
+        return cls(name, contents, network, inputs, {key: End(key, t, t.shape) for key, t in network.outputs.items()})
 
 
 def is_tflite(path: Path) -> bool:
@@ -81,36 +104,92 @@ def to_model(file: TfliteFile) -> ir.Model:
         graph = _graph(file)
     graph.meta[_FILE_KEY] = file
     # Of the runtimes that read such files, the engine follows Arm NN.
-    return ir.Model(graph, ir_version=9, metadata_props={TARGET_KEY: "acl"} | file.network.metadata)
+    return ir.Model(graph, ir_version=10, metadata_props={TARGET_KEY: "acl"} | file.network.metadata)
+
+
+def cut_to_model(file: TfliteFile, names: Sequence[str]) -> ir.Model:
+    """A float file up to these tensors, which have their axes as the file has them. The rest need not be readable."""
+    network = file.network
+    operators = needed(_with_constants_folded(network), network.outputs.values())
+    computed = {tensor.name: tensor for each in operators for tensor in each.outputs} | network.outputs
+    check_names(names, computed, {*network.inputs, *(t.name for each in operators for t in each.inputs if t)})
+    outputs = {name: computed[name] for name in names}
+    ends = {name: End(name, tensor, tensor.shape) for name, tensor in outputs.items()}
+    model = to_model(replace(file, network=replace(network, outputs=outputs), outputs=ends))
+    detach(model)
+    return model
+
+
+def detach(model: ir.Model) -> None:
+    """Make a model that was read from a float file stand on its own, with a record of the ends that it must keep."""
+    file = model.graph.meta.pop(_FILE_KEY)
+    model.metadata_props.pop(TARGET_KEY)
+    for key in file.network.metadata:  # They state what that file needs of a runtime.
+        model.metadata_props.pop(key, None)
+    ends = {**file.inputs, **file.outputs}
+    model.metadata_props[_ENDS_KEY] = json.dumps({name: end.tensor.name for name, end in ends.items()})
+
+
+def kept_ends(model: ir.Model) -> dict[str, str] | None:
+    """For a model that stems from a .tflite file: the name of the tensor that each end had there."""
+    return json.loads(model.metadata_props[_ENDS_KEY]) if _ENDS_KEY in model.metadata_props else None
+
+
+def _with_constants_folded(network: Network) -> list[Operator]:
+    """Layers read float16, sparse and int8 weights through operators that make float32 of them."""
+    operators, folded = [], dict[Tensor | None, Tensor]()
+    for operator in network.operators:
+        inputs = [folded.get(tensor, tensor) for tensor in operator.inputs]
+        if operator.kind in ("DENSIFY", "DEQUANTIZE") and inputs[0] and inputs[0].data is not None:
+            folded[operator.outputs[0]] = replace(inputs[0], dtype=operator.outputs[0].dtype)
+        operators.append(replace(operator, inputs=inputs))
+    return operators
 
 
 def _graph(file: TfliteFile) -> ir.Graph:
-    operators, ends = needed(file.network.operators, file.network.outputs.values()), {*file.inputs, *file.outputs}
-    state, unnamed = Reading([*ends, *(t.name for each in operators for t in each.outputs)]), set(ends)
+    operators = needed(_with_constants_folded(file.network), file.network.outputs.values())
+    tensors = [tensor for each in operators for tensor in (*each.inputs, *each.outputs) if tensor]
+    opsets = {"": _INT16_OPSET if any(tensor.dtype == "int16" for tensor in tensors) else _OPSET}
+    ends = {*file.inputs, *file.outputs}
+    state, taken = Reading([*ends, *(tensor.name for tensor in tensors)], opsets), set(ends)
     inputs = [_input(state, name, end) for name, end in file.inputs.items()]
     for operator in operators:
-        if operator.kind not in RULES:
-            raise ModelError(f"{file.name} has the operator {operator.kind}, which quantkit cannot read.")
-        state.stem, first = operator.outputs[0].name, len(state.nodes)
-        results = RULES[operator.kind](state, operator)
-        for tensor, result in zip(operator.outputs, results if isinstance(results, list) else [results], strict=True):
-            result = state.clamped(result, operator.options.get("fusedActivationFunction", 0))
-            if tensor.name and tensor.name not in unnamed and result.producer() in state.nodes[first:]:
-                result.name = tensor.name
-                unnamed.add(tensor.name)
-            state.values[tensor], state.sources[tensor] = state.rounded(result, tensor), operator
+        try:
+            _read(state, operator, taken)
+        except Unreadable as reason:
+            found = f"{file.name} has the operator {operator.kind}, which quantkit cannot read"
+            raise ModelError(f"{': '.join([found, *reason.args])}.{_way_out(file.network, operators)}") from None
     outputs = [_output(state, name, end) for name, end in file.outputs.items()]
-    graph = ir.Graph(inputs, outputs, nodes=state.nodes, initializers=state.constants, opset_imports=_OPSETS)
-    try:
-        for node in graph:
-            infer_node(node, _OPSETS)
-    except ModelError as error:
-        raise ValueError("an operator has operands of the wrong type") from error
-    for tensor, value in state.values.items():
-        if value.shape is None or list(value.shape) != held_order(tensor.shape).tolist():
-            raise ValueError(f"{tensor.name} does not have the shape that its operator gives")
+    graph = ir.Graph(inputs, outputs, nodes=state.nodes, initializers=state.constants, opset_imports=opsets)
     remove_unused(graph)
     return graph
+
+
+def _read(state: Reading, operator: Operator, taken: set[str]) -> None:
+    """A result takes its tensor's name, unless that is `taken`."""
+    if operator.kind not in RULES:
+        raise Unreadable
+    state.stem, first = operator.outputs[0].name, len(state.nodes)
+    results = RULES[operator.kind](state, operator)
+    for tensor, result in zip(operator.outputs, results if isinstance(results, list) else [results], strict=True):
+        result = state.clamped(result, operator.options.get("fusedActivationFunction", 0))
+        if result.shape is None or not fits(result.shape, held_order(tensor.shape).tolist()):
+            raise ValueError(f"{tensor.name} does not have the shape that its operator gives")
+        if tensor.name and tensor.name not in taken and result.producer() in state.nodes[first:]:
+            result.name = tensor.name
+            taken.add(tensor.name)
+        state.values[tensor], state.sources[tensor] = state.rounded(result, tensor), operator
+
+
+def _way_out(network: Network, operators: list[Operator]) -> str:
+    """The outputs that need no unknown operator, if there are any."""
+    known = [
+        key
+        for key, tensor in network.outputs.items()
+        if all(each.kind in RULES for each in needed(operators, [tensor]))
+    ]
+    some = 0 < len(known) < len(network.outputs)
+    return f" `quantize --outputs {','.join(known)}` takes the outputs that do without it." if some else ""
 
 
 def _input(state: Reading, name: str, end: End) -> ir.Value:
@@ -124,8 +203,18 @@ def _input(state: Reading, name: str, end: End) -> ir.Value:
         x = state.op("Transpose", x, perm=(0, *range(2, len(end.shape)), 1))
     elif len(end.shape) == 4 and not end.moved:
         x = state.op("Transpose", x, perm=CHANNELS_FIRST)
+    if end.real and end.pixels:
+        x = _as_real(state, x, end.pixels, tensor.shape)
     state.values[tensor] = x if x is given and not end.real else state.rounded(x, tensor)
     return given
+
+
+def _as_real(state: Reading, x: ir.Value, pixels: Pixels, shape: tuple[int, ...]) -> ir.Value:
+    """`Pixels.as_real` as nodes."""
+    axis, rank = channel_axis(shape), len(shape)
+    for op_type, numbers in zip(("Mul", "Add"), pixels.to_real, strict=True):
+        x = state.op(op_type, x, numbers.reshape(-1, *(1,) * (rank - 1 - held_axis(axis, rank))))
+    return state.op("Gather", x, [2, 1, 0], axis=held_axis(axis, rank)) if pixels.bgr else x
 
 
 def _output(state: Reading, name: str, end: End) -> ir.Value:

@@ -68,8 +68,8 @@ def test_the_engine_is_within_a_step_of_litert(kind, tmp_path):
 
 
 def test_an_unknown_operator_is_named(tmp_path):
-    with pytest.raises(ModelError, match="has the operator L2_NORMALIZATION"):
-        quantkit.Engine(one_operator("L2_NORMALIZATION", [], {}, SHAPE, OTHER, tmp_path / "m.tflite"))
+    with pytest.raises(ModelError, match="has the operator L2_POOL_2D"):
+        quantkit.Engine(one_operator("L2_POOL_2D", [], {}, SHAPE, OTHER, tmp_path / "m.tflite"))
 
 
 def test_a_shape_that_the_operator_cannot_give_is_damage(tmp_path):

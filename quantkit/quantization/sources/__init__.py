@@ -1,0 +1,1 @@
+"""What `quantize` can start from."""
