@@ -1,5 +1,9 @@
-"""On the Arm side: runs each NAME.tflite on ACL alone, from NAME.in.npz to NAME.out.npz."""
+"""On the Arm side: runs each NAME.tflite on ACL alone, from NAME.in.npz to NAME.out.npz.
 
+A file that Arm NN refuses, or crashes on, gets NAME.log instead. Each runs in a fork, since starting Python is slow here.
+"""
+
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -7,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pyarmnn
 
-settings = pyarmnn.CreationOptions()
-settings.m_DynamicBackendsPath = os.environ["ARMNN_BACKENDS"]
-runtime = pyarmnn.IRuntime(settings)
-for path in map(Path, sys.argv[1:]):
+_WARNINGS = 3
+
+
+def run(runtime, path):
     parser, feed = pyarmnn.ITfLiteParser(), dict(np.load(path.with_suffix(".in.npz")))
     parsed = parser.CreateNetworkFromBinaryFile(str(path))
     on_acl = pyarmnn.Optimize(
@@ -23,3 +27,27 @@ for path in map(Path, sys.argv[1:]):
     np.savez(
         path.with_suffix(".out.npz"), **dict(zip(names, pyarmnn.workload_tensors_to_ndarray(outputs), strict=True))
     )
+
+
+def run_from(runtime, paths):
+    """Until one crashes."""
+    for path in paths:
+        with path.with_suffix(".log").open("w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+            try:
+                run(runtime, path)
+            except (RuntimeError, ValueError) as error:
+                print(error, file=log)
+
+
+# Only the log says why a layer is refused, and PyArmNN has no switch for it.
+ctypes.CDLL("libarmnn.so.33")._ZN5armnn16ConfigureLoggingEbbNS_11LogSeverityE(True, False, _WARNINGS)
+settings = pyarmnn.CreationOptions()
+settings.m_DynamicBackendsPath = os.environ["ARMNN_BACKENDS"]
+runtime = pyarmnn.IRuntime(settings)
+while pending := [path for path in map(Path, sys.argv[1:]) if not path.with_suffix(".log").exists()]:
+    if not os.fork():
+        run_from(runtime, pending)
+        os._exit(0)
+    os.wait()
