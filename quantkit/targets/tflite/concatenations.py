@@ -25,9 +25,10 @@ def with_safe_concatenations(state: Emitter, operators: list[Operator], outputs:
             parts, (result,) = [tensor for tensor in operator.inputs if tensor], operator.outputs
             axis, rank, state.stem = operator.options["axis"], len(result.shape), result.name
             in_place = math.prod(result.shape[:axis]) > 1 and all(readers[x] == 1 and x in kinds for x in parts)
-            # Arm NN looks at what made the parts only for the last two axes, and joins no more than four.
+            # Arm NN looks at what made the parts only for the last two axes.
+            in_place = in_place and (result.affine is not None or result.dtype == "float32")
             plain = rank in (3, 4) and axis >= rank - 2
-            if rank > 4 or (in_place and not (plain and any(kinds[x] in _NEVER_IN_PLACE for x in parts))):
+            if in_place and not (plain and any(kinds[x] in _NEVER_IN_PLACE for x in parts)):
                 operator = _with_a_copy(state, parts, result, axis, plain and result.affine is not None)
         state.operators.append(operator)
     return state.operators

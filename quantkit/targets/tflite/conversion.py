@@ -12,8 +12,13 @@ from quantkit.graph.names import Names
 from quantkit.graph.qdq import LEVEL_TYPES, affine_at, is_qdq, quantizer_of
 from quantkit.graph.tflite.network import CHANNELS_LAST, FUSED_BOUNDS, Quantization, Tensor
 from quantkit.numerics.affine import Affine, Array
-from quantkit.targets.tflite.emitter import Emitter, Held, NoForm, Shape, require
+from quantkit.options.quantization import IoType
+from quantkit.targets.tflite.emitter import Held, NoForm, Shape, require
+from quantkit.targets.tflite.few_axes import FewAxes
 from quantkit.targets.tflite.runtimes import DeviceRuntime
+
+# Between the inputs and the outputs. Few operators take 64 bits, and no index needs them.
+INNER_TYPES = {"int64": "int32", "float64": "float32"}
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -37,11 +42,12 @@ class Ending:
     bounds: tuple[float, float] = FUSED_BOUNDS[0]
 
 
-class Conversion(Emitter):
+class Conversion(FewAxes):
     """A quantized tensor, its levels and the real values that they stand for are all held as the same tensor."""
 
-    def __init__(self, graph: ir.Graph, runtimes: Collection[DeviceRuntime]) -> None:
+    def __init__(self, graph: ir.Graph, runtimes: Collection[DeviceRuntime], io_type: IoType) -> None:
         super().__init__(Names.of_tensors(graph), runtimes)
+        self.io_type = io_type
         self.held: dict[ir.Value, Held] = {}
         # For each matrix that a Flatten made: what it was before.
         self.flattened: dict[Tensor, Held] = {}
@@ -54,12 +60,12 @@ class Conversion(Emitter):
             affine = affine_at(dequantizer, 1, None, types=LEVEL_TYPES)
             require(affine, "its constant has several scales")
             return Held.plain(self.constant(known(dequantizer.inputs[0]), Quantization.of(affine) if affine else None))
-        return Held.plain(self.constant(known(value)))
+        array = known(value)
+        array = np.clip(array, -(2**31), 2**31 - 1) if array.dtype == np.int64 else array
+        return Held.plain(self.constant(array.astype(INNER_TYPES.get(array.dtype.name, array.dtype), copy=False)))
 
     def real(self, x: Held) -> Held:
         """In float, if it is quantized."""
-        if x.affine and x.tensor.data is not None:
-            return Held(self.constant(x.affine.dequantize(x.tensor.data)), x.order)
         return Held(self.converted(x.tensor, None), x.order)
 
     def ending(self, value: ir.Value, operands: Sequence[Held], fuses: bool = False) -> Ending:

@@ -15,6 +15,7 @@ from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.runtimes import DeviceRuntime
 
 Shape = tuple[int, ...]
+MOST_AXES = 4
 
 
 class NoForm(Exception):
@@ -122,20 +123,32 @@ class Emitter:
         """The tensor under this quantizer, or without one."""
         if x.affine == affine:
             return x
+        if x.data is not None:
+            return self.levels(x.affine.dequantize(x.data) if x.affine else x.data, affine)
         if (x, affine) not in self._copies:
             self._copies[x, affine] = self.emit(
                 "QUANTIZE" if affine else "DEQUANTIZE", [x], x.shape, affine or "float32"
             )
         return self._copies[x, affine]
 
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        """For a tensor that is not quantized."""
+        if x.dtype == dtype:
+            return x
+        return self.emit("CAST", [x], x.shape, dtype) if x.data is None else self.constant(x.data.astype(dtype))
+
+    def copy(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """A RESHAPE, even where nothing changes. An empty shape would not count as a constant, so it is left out."""
+        return self.move("RESHAPE", x, [self.integers(shape)] if len(shape) else [], shape, newShape=list(shape))
+
     def view(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """The same elements in the same order."""
-        x = x if x in self.named else self._before_reshape.get(x, x)
+        x = x if x in self.named and len(x.shape) <= MOST_AXES else self._before_reshape.get(x, x)
         if x.shape == tuple(shape):
             return x
         if x.data is not None:
             return self.constant(x.data.reshape(shape), x.quantization)
-        result = self.move("RESHAPE", x, [self.integers(shape)], shape, newShape=list(shape))
+        result = self.copy(x, shape)
         self._before_reshape[result] = x
         return result
 
@@ -151,12 +164,19 @@ class Emitter:
             return self.view(x, shape)
         if (x, permutation) not in self._copies:
             source, order = x, permutation
-            if len(shape) > 4:
+            if len(shape) > MOST_AXES:
                 source = self.view(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
                 order = tuple(sorted(runs).index(run) for run in runs)
-            moved = self.move("TRANSPOSE", source, [self.integers(order)], [source.shape[axis] for axis in order])
-            self._copies[x, permutation] = self.view(moved, shape)
+            self._copies[x, permutation] = self.view(self._transposed(source, order), shape)
         return self._copies[x, permutation]
+
+    def _transposed(self, x: Tensor, order: Order) -> Tensor:
+        if len(order) <= MOST_AXES:
+            return self.move("TRANSPOSE", x, [self.integers(order)], [x.shape[axis] for axis in order])
+        # Bringing one axis to its place takes four, and leaves fewer for the rest.
+        place = next(at for at, axis in enumerate(order) if at != axis)
+        step = (*order[: place + 1], *sorted(order[place + 1 :]))
+        return self.permuted(self.permuted(x, step), tuple(map(step.index, order)))
 
     def arranged(self, x: Held, order: Sequence[int]) -> Tensor:
         """The tensor with its ONNX axes in this order."""

@@ -1,6 +1,6 @@
 """Ops that only move values. They stay in int8 wherever their input is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -8,44 +8,99 @@ import onnx_ir as ir
 from quantkit.graph.edit import attribute, constant, optional_input
 from quantkit.graph.patterns import pad_amounts, permutation
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
+from quantkit.graph.traits import RESHAPING_OPS
+from quantkit.numerics.affine import Array
 from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
-from quantkit.targets.tflite.emitter import Held, NoForm, require
+from quantkit.targets.tflite.emitter import MOST_AXES, Held, NoForm, require
+from quantkit.targets.tflite.runtimes import ARM_NN
 
 Widths = Sequence[tuple[int, int]]
+# XNNPACK joins no more, and LiteRT Micro no more than ten.
+_MOST_PARTS = 5
 
 
 def sliced(state: Conversion, x: Tensor, axis: int, start: int, size: int) -> Tensor:
-    return padded(state, x, [(-start, start + size - n) if at == axis else (0, 0) for at, n in enumerate(x.shape)])
+    return padded(state, x, _on_axis(x, axis, (-start, start + size - x.shape[axis])))
+
+
+def _on_axis(x: Tensor, axis: int, width: tuple[int, int]) -> Widths:
+    return [width if at == axis else (0, 0) for at in range(len(x.shape))]
+
+
+def _widened(state: Conversion, x: Tensor, widths: Widths, widen: Callable[[Tensor, Array], Tensor]) -> Tensor:
+    """All axes at once, or one after another where there are too many."""
+    if not np.any(widths):
+        return x
+    if len(x.shape) <= MOST_AXES:
+        return widen(x, np.array(widths))
+    axis = int(np.any(widths, axis=1).argmax())
+    x = state.along(x, axis, lambda narrow, at: widen(narrow, np.array(_on_axis(narrow, at, widths[axis]))))
+    return _widened(state, x, [*widths[:axis], (0, 0), *widths[axis + 1 :]], widen)
 
 
 def padded(state: Conversion, x: Tensor, widths: Widths, fill: float = 0.0) -> Tensor:
     """A negative width cuts."""
-    cuts, pads = np.minimum(widths, 0), np.maximum(widths, 0)
-    if cuts.any():
+
+    def cut(x: Tensor, cuts: Array) -> Tensor:
         shape = x.shape + cuts.sum(axis=1)
-        x = state.move("SLICE", x, [state.integers(-cuts[:, 0]), state.integers(shape)], shape)
-    if pads.any():
+        return state.move("SLICE", x, [state.integers(-cuts[:, 0]), state.integers(shape)], shape)
+
+    def pad(x: Tensor, pads: Array) -> Tensor:
         # Arm NN fills an int8 PADV2 with the wrong level.
-        x, fills = (state.converted(x, None), [state.constant(np.array([fill], np.float32))]) if fill else (x, [])
-        x = state.move("PADV2" if fill else "PAD", x, [state.integers(pads), *fills], x.shape + pads.sum(axis=1))
-    return x
+        x = state.converted(x, None) if fill and state.serves(ARM_NN) else x
+        level = state.levels(np.array([fill]), x.affine) if x.affine else state.constant(np.array([fill], x.dtype))
+        operands = [state.integers(pads), level] if fill else [state.integers(pads)]
+        return state.move("PADV2" if fill else "PAD", x, operands, x.shape + pads.sum(axis=1))
+
+    return _widened(state, _widened(state, x, np.minimum(widths, 0).tolist(), cut), np.maximum(widths, 0).tolist(), pad)
 
 
 def joined(state: Conversion, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Many parts are joined in groups."""
     shape = [sum(x.shape[at] for x in parts) if at == axis else size for at, size in enumerate(parts[0].shape)]
-    return state.move("CONCATENATION", parts[0], parts[1:], shape, axis=axis) if len(parts) > 1 else parts[0]
+    if len(parts) == 1:
+        return parts[0]
+    if len(shape) > MOST_AXES:
+        narrow = [state.around(x, axis) for x in parts]
+        return state.view(joined(state, [x for x, _ in narrow], narrow[0][1]), shape)
+    if len(parts) > _MOST_PARTS:
+        # Each group leaves one part in place of its own, and as few values as possible are copied twice.
+        size = min(len(parts) - _MOST_PARTS + 1, _MOST_PARTS)
+        lengths = [x.shape[axis] for x in parts]
+        start = min(range(len(parts) - size + 1), key=lambda at: sum(lengths[at : at + size]))
+        group = joined(state, parts[start : start + size], axis)
+        return joined(state, [*parts[:start], group, *parts[start + size :]], axis)
+    return state.move("CONCATENATION", parts[0], parts[1:], shape, axis=axis)
+
+
+def repeated(state: Conversion, x: Tensor, axis: int, times: int) -> Tensor:
+    """By concatenations, since neither XNNPACK nor LiteRT Micro has TILE."""
+    if times <= _MOST_PARTS:
+        return joined(state, [x] * times, axis)
+    groups, rest = divmod(times, _MOST_PARTS)
+    return joined(state, [repeated(state, repeated(state, x, axis, _MOST_PARTS), axis, groups), *[x] * rest], axis)
 
 
 def edge_padded(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
     """With copies of the first and the last position of each axis."""
     for axis, (before, after) in enumerate(widths):
         first, last = (sliced(state, x, axis, at, 1) for at in (0, x.shape[axis] - 1))
-        x = joined(state, [*[first] * before, x, *[last] * after], axis)
+        copies = (first, before), (x, 1), (last, after)
+        x = joined(state, [repeated(state, part, axis, times) for part, times in copies if times], axis)
+    return x
+
+
+def _wrapped(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
+    """With each axis continued by its other end."""
+    for axis, (before, after) in enumerate(widths):
+        size = x.shape[axis]
+        require(max(before, after) <= size, "it wraps around more than once")
+        spans = (size - before, before), (0, size), (0, after)
+        x = joined(state, [sliced(state, x, axis, start, length) for start, length in spans if length], axis)
     return x
 
 
 def identity(state: Conversion, node: ir.Node) -> None:
-    require(len(node.inputs) == 1, "it has several operands")
     state.held[node.outputs[0]] = state.operand(node.inputs[0])
 
 
@@ -86,11 +141,17 @@ def pad(state: Conversion, node: ir.Node) -> None:
     if amounts is None or fill is None:
         raise NoForm("its amounts or its value are computed at run time")
     widths = amounts.T[list(x.order)]
-    require(mode == "constant" or (mode in ("edge", "reflect") and widths.min() >= 0), f"it pads in mode {mode!r}")
+    require(mode == "constant" or widths.min() >= 0, f"it cuts in mode {mode!r}")
+
+    def mirror(x: Tensor, pads: Array) -> Tensor:
+        return state.move("MIRROR_PAD", x, [state.integers(pads)], x.shape + pads.sum(axis=1))
+
     if mode == "reflect":
-        result = state.move("MIRROR_PAD", x.tensor, [state.integers(widths)], x.tensor.shape + widths.sum(axis=1))
+        result = _widened(state, x.tensor, widths.tolist(), mirror)
     elif mode == "edge":
         result = edge_padded(state, x.tensor, widths.tolist())
+    elif mode == "wrap":
+        result = _wrapped(state, x.tensor, widths.tolist())
     else:
         result = padded(state, x.tensor, widths.tolist(), float(fill.sum()))
     state.define(node.outputs[0], Held(result, x.order))
@@ -100,9 +161,10 @@ def tile(state: Conversion, node: ir.Node) -> None:
     """Tile, or Expand."""
     x, shape = state.operand(node.inputs[0]), shape_of(node.outputs[0])
     x = state.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    sizes = np.array(shape)[list(x.order)]
-    result = state.move("TILE", x.tensor, [state.integers(sizes // x.tensor.shape)], sizes.tolist())
-    state.define(node.outputs[0], x if x.shape == shape else Held(result, x.order))
+    result = x.tensor
+    for place, axis in reversed(list(enumerate(x.order))):
+        result = repeated(state, result, place, shape[axis] // x.shape[axis])
+    state.define(node.outputs[0], Held(result, x.order))
 
 
 def depth_to_space(state: Conversion, node: ir.Node) -> None:
@@ -125,11 +187,11 @@ def space_to_depth(state: Conversion, node: ir.Node) -> None:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Identity", "Sum"), identity),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), reshape),
+    **dict.fromkeys(RESHAPING_OPS, reshape),
     **dict.fromkeys(("Expand", "Tile"), tile),
     "Concat": concat,
     "DepthToSpace": depth_to_space,
+    "Identity": identity,
     "Pad": pad,
     "SpaceToDepth": space_to_depth,
     "Split": split,

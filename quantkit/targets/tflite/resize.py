@@ -13,6 +13,8 @@ from quantkit.targets.tflite.conversion import Conversion, Rule, known, shape_of
 from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
 from quantkit.targets.tflite.movement import edge_padded
+from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U
+from quantkit.targets.tflite.support import SUPPORT
 
 _OPSET = 19
 
@@ -47,19 +49,29 @@ def _image(state: Conversion, x: Tensor, matrices: list[Array]) -> Tensor | None
     def fits(positions: Callable[..., Array]) -> bool:
         return all(_samples(matrix, positions(np.arange(len(matrix)), *matrix.shape)) for matrix in matrices)
 
-    def resized(kind: str, **options: bool) -> Tensor:
-        return state.move(kind, x, [state.integers(sizes)], (x.shape[0], *sizes, x.shape[3]), **options)
+    def resized(kind: str, image: Tensor = x, **options: bool) -> Tensor | None:
+        size = sizes[0] * image.shape[1] // x.shape[1], sizes[1]
+        result = state.move(kind, image, [state.integers(size)], (image.shape[0], *size, x.shape[3]), **options)
+        # In a file for an NPU alone, convolutions are faster than whatever it leaves to the CPU.
+        for_npu = state.serves(ETHOS_U) and not state.serves(ARM_NN) and x.affine
+        if for_npu and SUPPORT["Ethos-U55"].obstacle(state.operators[-1]):
+            return None
+        return state.view(result, (x.shape[0], *sizes, x.shape[3]))
+
+    def repeated() -> Tensor | None:
+        """Vela fails on a batch, whose images can as well lie below each other."""
+        return resized("RESIZE_NEAREST_NEIGHBOR", state.view(x, (1, x.shape[0] * x.shape[1], *x.shape[2:])))
 
     whole = all(count % size == 0 for count, size in (matrix.shape for matrix in matrices))
     if whole and fits(lambda at, count, size: at * size // count):
-        return resized("RESIZE_NEAREST_NEIGHBOR")
+        return repeated()
     if fits(lambda at, count, size: at * size / count):
         return resized("RESIZE_BILINEAR")
     if fits(lambda at, count, size: at * (size - 1) / max(count - 1, 1)):
         return resized("RESIZE_BILINEAR", alignCorners=True)
-    if sizes == [2 * size for size in x.shape[1:3]] and fits(lambda at, *_: at / 2 - 0.25):
+    if sizes == [2 * size for size in x.shape[1:3]] and fits(lambda at, *_: at / 2 - 0.25) and (doubled := repeated()):
         # Doubling from the centres of pixels is repeating them, and then a blur.
-        x = edge_padded(state, resized("RESIZE_NEAREST_NEIGHBOR"), [(0, 0), (1, 1), (1, 1), (0, 0)])
+        x = edge_padded(state, doubled, [(0, 0), (1, 1), (1, 1), (0, 0)])
         blur = np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1])[..., None] / 16, (x.shape[3], 3, 3, 1))
         return convolve(state, x, Kernel.fixed(blur, x, len(blur)), x.affine)
     return None

@@ -118,12 +118,22 @@ def conversions():
         return Tensor("", _SHAPE, dtype)
 
     def levels(dtype):
-        return Tensor("", _SHAPE, dtype, tensor("int8", zero_point=128).quantization) if dtype == "uint8" else tensor(dtype)
+        return (
+            Tensor("", _SHAPE, dtype, tensor("int8", zero_point=128).quantization)
+            if dtype == "uint8"
+            else tensor(dtype)
+        )
 
     widths, numbers = ("int8", "uint8", "int16"), ("float32", "int32", "int64", "uint8", "int8", "bool")
-    found = {f"QUANTIZE {a} to {b}": network("QUANTIZE", [levels(a)], levels(b)) for a in ("float32", *widths) for b in widths}
+    found = {
+        f"QUANTIZE {a} to {b}": network("QUANTIZE", [levels(a)], levels(b))
+        for a in ("float32", *widths)
+        for b in widths
+    }
     found |= {f"DEQUANTIZE {a}": network("DEQUANTIZE", [levels(a)], plain("float32")) for a in widths}
-    return found | {f"CAST {a} to {b}": network("CAST", [plain(a)], plain(b)) for a in numbers for b in numbers if a != b}
+    return found | {
+        f"CAST {a} to {b}": network("CAST", [plain(a)], plain(b)) for a in numbers for b in numbers if a != b
+    }
 
 
 def feed_for(network):

@@ -1,0 +1,59 @@
+"""A file's inputs and outputs: their names, orders of axes and types."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantkit.graph.edit import name_of
+from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Tensor
+from quantkit.options.quantization import IoType
+from quantkit.targets.tflite.conversion import INNER_TYPES, Conversion, shape_of
+from quantkit.targets.tflite.emitter import Held
+
+
+def add_input(state: Conversion, value: ir.Value, moved: bool) -> Tensor:
+    """With `moved`, the channels go last."""
+    state.stem, shape, dtype = name_of(value), shape_of(value), _type_of(value)
+    order = CHANNELS_LAST if moved else tuple(range(len(shape)))
+    tensor = Tensor(name_of(value), tuple(shape[axis] for axis in order), dtype)
+    state.held[value] = Held(state.cast(tensor, INNER_TYPES.get(dtype, dtype)), order)
+    state.named.add(tensor)
+    return tensor
+
+
+def add_output(state: Conversion, value: ir.Value, moved: bool, ends: Container[str]) -> Tensor:
+    """`ends` are the names of all inputs and outputs."""
+    x, state.stem = state.operand(value), name_of(value)
+    tensor = state.arranged(x, CHANNELS_LAST if moved else range(len(x.order)))
+    if state.io_type == "float32":
+        tensor = state.cast(state.converted(tensor, None), _type_of(value))
+    elif state.io_type == "uint8" and (affine := tensor.affine) and affine.dtype == "int8":
+        tensor = state.converted(tensor, replace(affine, zero_point=affine.zero_point + 128, dtype="uint8"))
+    # An input, a constant or another output cannot take the name.
+    if tensor.data is not None or (tensor.name != value.name and tensor.name in ends):
+        tensor = state.copy(tensor, tensor.shape)
+    tensor.name = name_of(value)
+    state.named.add(tensor)
+    return tensor
+
+
+def _type_of(value: ir.Value) -> str:
+    return value.dtype.numpy().name if value.dtype else "float32"
+
+
+def take_levels(network: Network, name: str, io_type: IoType) -> None:
+    """Let the caller do what the input's QUANTIZE does, if nothing else reads the input."""
+    if io_type == "float32":
+        return
+    tensor = network.inputs[name]
+    readers = [operator for operator in network.operators if tensor in operator.inputs]
+    if [operator.kind for operator in readers] != ["QUANTIZE"] or readers[0].outputs[0] in network.outputs.values():
+        return
+    (levels,) = readers[0].outputs
+    if io_type == "int8" or levels.dtype == "int16":
+        network.operators.remove(readers[0])
+        network.inputs[name], levels.name = levels, name
+    elif levels.quantization:
+        tensor.dtype = io_type
+        tensor.quantization = replace(levels.quantization, zero_point=levels.quantization.zero_point + 128)
