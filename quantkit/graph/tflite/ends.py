@@ -9,6 +9,7 @@ import onnx_ir as ir
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of
 from quantkit.graph.fixing import fits, with_fixed_shapes
+from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.tflite.layouts import recorded_layouts
 from quantkit.graph.tflite.read import End, TfliteFile
 
@@ -16,8 +17,10 @@ _WAY_OUT = "Compare it with the float model that it was made from."
 
 
 def with_ends_of(file: TfliteFile, reference: ir.Model) -> TfliteFile:
-    """Ends go by name or else by order. Where the file does not say, those of another shape have their channels last."""
+    """Ends go by name or else by order. Unless the file says, those of another shape have their channels last."""
     inputs = _matched(file, file.inputs, reference.graph.inputs)
+    for name in recorded_pixels(reference.metadata_props):  # This model takes the camera's bytes too.
+        inputs[name] = replace(inputs[name], pixels=None)
     fixed = with_fixed_shapes(reference, {name: end.shape for name, end in inputs.items()})
     return replace(file, inputs=inputs, outputs=_matched(file, file.outputs, fixed.graph.outputs))
 

@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.errors import ModelError, OptionError, QuantkitError
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.tflite.network import Network, Operator, Quantization, Tensor
+from quantkit.graph.tflite.sparse import densified
 from quantkit.graph.tflite.versions import version_of
 
 MAGIC = b"TFL3"
@@ -201,6 +202,8 @@ def _vector(table: Any, field: str) -> Any:
 
 
 def _options(operator: Any) -> dict[str, Any]:
+    if not operator.CustomOptionsIsNone():
+        return {"custom": operator.CustomOptionsAsNumpy().tobytes()}
     table = operator.BuiltinOptions()
     options = _schema().BuiltinOptionsCreator(operator.BuiltinOptionsType(), table) if table else None
     return dict(vars(options)) if options else {}
@@ -209,8 +212,9 @@ def _options(operator: Any) -> dict[str, Any]:
 def _tensor(table: Any, buffers: list[Any]) -> Tensor:
     name, shape = (table.Name() or b"").decode(), tuple(_vector(table, "Shape").tolist())
     dtype = next((each for each in _TYPES if getattr(_schema().TensorType, each.upper()) == table.Type()), None)
-    if dtype is None or table.Sparsity():
-        raise ModelError(f"Tensor {name!r} is sparse, or of a type that quantkit cannot read. Give an int8 file.")
+    if dtype is None:
+        kind = {code: kind for kind, code in vars(_schema().TensorType).items() if kind.isupper()}[table.Type()]
+        raise ModelError(f"Tensor {name!r} is {kind.lower()}, and quantkit reads only {', '.join(_TYPES)}.")
     if min(shape, default=0) < 0:
         raise ValueError(shape)
     check_tensor_size(name, shape)
@@ -221,5 +225,8 @@ def _tensor(table: Any, buffers: list[Any]) -> Tensor:
         if not (np.isfinite(scale) & (scale >= 0)).all() or (len(scale) > 1 and len(scale) != shape[axis]):
             raise ValueError(scale)
         quantization = Quantization(scale, zero_point, axis)
-    data = np.frombuffer(stored, dtype).reshape(shape) if len(stored) or not math.prod(shape) else None
+    data = np.frombuffer(stored, dtype) if len(stored) or table.Sparsity() or not math.prod(shape) else None
+    if data is not None and table.Sparsity():
+        data = densified(data, shape, _schema().SparsityParametersT.InitFromObj(table.Sparsity()))
+    data = None if data is None else data.reshape(shape)
     return Tensor(name, shape, dtype, quantization, data)

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from threading import local
 from typing import Any
 
-import numpy as np
-
 from quantkit.errors import ModelError
 from quantkit.graph.tflite.flatbuffer import litert
 from quantkit.graph.tflite.network import Operator
@@ -25,18 +23,11 @@ class Interpreter:
         try:
             interpreter, inputs, outputs = self._started()
             for name, end in file.inputs.items():
-                x = np.moveaxis(feed[name], 1, -1) if end.moved else feed[name]
-                x = end.tensor.affine.quantize(x) if end.real and end.tensor.affine else x
-                interpreter.set_tensor(inputs[end.key], np.asarray(x, order="C"))
+                interpreter.set_tensor(inputs[end.key], end.to_file(feed[name]))
             interpreter.invoke()
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"LiteRT cannot run {file.name}: {error} Try --runtime engine.") from error
-        results = {}
-        for name, end in file.outputs.items():
-            y = interpreter.get_tensor(outputs[end.key])
-            y = end.tensor.affine.dequantize(y) if end.real and end.tensor.affine else y
-            results[name] = (np.moveaxis(y, -1, 1) if end.moved else y).reshape(end.shape)
-        return results
+        return {name: end.from_file(interpreter.get_tensor(outputs[end.key])) for name, end in file.outputs.items()}
 
     def _started(self) -> tuple[Any, dict[str, int], dict[str, int]]:
         if not hasattr(self._own, "started"):

@@ -94,9 +94,14 @@ class Conversion(FewAxes):
         fits = (affine.quantize(np.array(FUSED_BOUNDS)) == affine.quantize(np.array(bounds))).all(axis=1)
         if fits.any():
             return emit(affine, int(fits.argmax()))
+        if affine.bits > 8:  # Without a zero point, a quantizer cannot clamp.
+            x = emit(affine, 0)
+            for kind, bound in zip(("MAXIMUM", "MINIMUM"), bounds, strict=True):
+                limit = self.levels(np.full((1,) * len(x.shape), bound), affine)
+                x = self.move(kind, x, [limit], x.shape) if np.isfinite(bound) else x
+            return x
         low, high = np.clip(affine.bounds, bounds[0], bounds[1])
-        require(affine.bits == 8 or low == -high, "int16 levels have no zero point by which to clamp")
-        return self.converted(emit(Affine.covering(low, high, affine.dtype, symmetric=affine.bits > 8), 0), affine)
+        return self.converted(emit(Affine.covering(low, high, affine.dtype), 0), affine)
 
     def define(self, value: ir.Value, x: Held) -> None:
         """A tensor takes the value's name if a reader would find the value in it: images have their channels last."""

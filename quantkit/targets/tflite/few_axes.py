@@ -69,9 +69,7 @@ def _runs(kind: str, operands: list[Tensor], shape: Sequence[int]) -> list[list[
         keys = [tuple(own[axis] > 1 for own in sizes) if shape[axis] > 1 else None for axis in range(rank)]
     elif kind in _REDUCING:
         keys = [shape[axis] > 1 if sizes[0][axis] > 1 else None for axis in range(rank)]
-    elif kind == "BATCH_MATMUL" and sizes[0][:-2] == sizes[1][:-2]:
-        keys = [max(axis, rank - 3) for axis in range(rank)]
-    elif kind != "RESHAPE" and len(operands) == 1:
+    elif (kind == "BATCH_MATMUL" and sizes[0][:-2] == sizes[1][:-2]) or (kind != "RESHAPE" and len(operands) == 1):
         keys = [max(axis, rank - 3) for axis in range(rank)]
     else:
         return None
