@@ -1,6 +1,6 @@
 """On the Arm side: runs each NAME.tflite on ACL alone, from NAME.in.npz to NAME.out.npz.
 
-A file that Arm NN refuses, or crashes on, gets NAME.log instead. Each runs in a fork, since starting Python is slow here.
+A file that Arm NN refuses, or crashes on, has only NAME.log. A crash ends a fork, since Python starts slowly here.
 """
 
 import ctypes

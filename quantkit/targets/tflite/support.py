@@ -1,4 +1,4 @@
-"""What each runtime cannot compute, as found with Arm NN 23.08 on ACL, the Python build of LiteRT Micro and Vela 5.2."""
+"""What each runtime cannot compute, as found with Arm NN 23.08 on ACL, LiteRT Micro's Python build and Vela 5.2."""
 
 import math
 from collections.abc import Callable
@@ -46,7 +46,8 @@ _MICRO = _table(
         "float32 int8 int32 int64": _COMPARISONS,
         "float32 int8 int16 int32": "ADD MUL PAD PADV2 SLICE STRIDED_SLICE SUB",
         "float32 int8 int16 int32 int64": "CONCATENATION MAXIMUM MINIMUM RESHAPE REVERSE_V2",
-        "bool": "CONCATENATION EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL RESHAPE REVERSE_V2 SLICE STRIDED_SLICE",
+        "bool": """CONCATENATION EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL RESHAPE REVERSE_V2 SLICE
+            STRIDED_SLICE""",
         "uint8": "RESHAPE",
         "int8 uint8 int16": "DEQUANTIZE",
         "float32>int8 float32>int16 int8>int8 int8>uint8 int8>int16 uint8>int8 int16>int8 int16>int16": "QUANTIZE",
