@@ -11,9 +11,8 @@ from quantkit.engine.ops.operator import Shape, require
 from quantkit.graph.edit import attribute, bodies, constant, is_op, name_of, optional_input, values_read
 from quantkit.graph.qdq import dequantize, is_qdq
 from quantkit.graph.session import Session
+from quantkit.graph.traits import is_random
 from quantkit.numerics.affine import Array
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +43,7 @@ def scales_fit(scale: Array, shape: Shape, axis: int, block: int) -> bool:
 def is_foldable(node: ir.Node) -> bool:
     """Whether equal inputs give equal outputs, and those are tensors."""
     tensors = all(value.type is None or isinstance(value.type, ir.TensorType) for value in node.outputs)
-    return tensors and not node.op_type.startswith(_RANDOM) and not any(True for _ in bodies(node))
+    return tensors and not is_random(node) and not any(True for _ in bodies(node))
 
 
 def reshape_target(shape: Shape, wanted: Array, allow_zero: bool) -> Shape:

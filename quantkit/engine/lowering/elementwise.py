@@ -54,7 +54,7 @@ def elementwise(state: Lowering, node: ir.Node) -> None:
     elif (look_up := _extended_look_up(state, node)) is not None:
         if add_acl_table(state, node, look_up):
             return
-        add_float_node(state, node, "Its result is needed in float.", (look_up.source.shape, "float32"))
+        add_float_node(state, node, "Its result is needed in float.", [(look_up.source.shape, "float32")])
         state.look_ups[state.tensors[node.outputs[0]]] = look_up
     else:
         supported(is_op(node, "Add", "Mul"), "Its inputs are not one quantized tensor and per-channel constants.")

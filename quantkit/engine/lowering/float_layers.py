@@ -1,26 +1,25 @@
-"""Float layers, products, Concat and Pad on the engine's float32 operators."""
+"""Float layers and products on the engine's float32 operators."""
 
-from functools import partial
 from math import prod
 
 import numpy as np
 
-from quantkit.engine.lowering.float_node import FloatNode, Operand
+from quantkit.engine.lowering.changes import Change, Reshaped, Taken, Transposed
+from quantkit.engine.lowering.float_node import FloatNode
+from quantkit.engine.lowering.joining import joining_step
 from quantkit.engine.lowering.products import stacked
 from quantkit.engine.lowering.rearrangement import Views
-from quantkit.engine.lowering.views import View
 from quantkit.engine.lowering.windows import window_of
-from quantkit.engine.ops.floats import FloatConcat, FloatConvolution
+from quantkit.engine.ops.conv_transpose import output_first
+from quantkit.engine.ops.floats import FloatConvolution
 from quantkit.engine.ops.operator import Operator, Shape, supported
 from quantkit.engine.ops.products import FloatMatMul
 from quantkit.engine.ops.window import Window
 from quantkit.engine.plan import (
     NEEDS_NHWC,
     NEEDS_ORIGINAL,
-    TAKES_EITHER,
     Choices,
     Kernel,
-    Layouts,
     Operation,
     Step,
     Tensor,
@@ -42,88 +41,66 @@ def convolution(site: FloatNode) -> list[Step]:
 
 
 def transposed_convolution(site: FloatNode) -> list[Step]:
-    """Where each pixel makes a block of its own, that is a 1x1 convolution and a DepthToSpace."""
-    x, y, (_, channels, *kernel) = site.tensor(), site.output, _weight_shape(site)
-    window = window_of(site.node, tuple(kernel), x.shape)
-    in_blocks = window == Window(window.kernel, window.kernel) and attribute(site.node, "group", 1) == 1
-    supported(
-        in_blocks and len(kernel) == 2 and prod(y.shape[2:]) == prod((*x.shape[2:], *kernel)), "Its taps overlap."
-    )
+    """A convolution with a set of channels for each phase of the stride, then a DepthToSpace and a crop."""
+    x, y, (_, per_group, *kernel) = site.tensor(), site.output, _weight_shape(site)
+    supported(x.dtype == "float32", "It is not in float32.")
+    window, groups = window_of(site.node, tuple(kernel), x.shape), attribute(site.node, "group", 1)
+    image, sizes = ((1, *own.shape[2:])[-2:] for own in (x, y))
+    taps = [-(-window.span(axis) // window.strides[axis]) for axis in (0, 1)]
+    blocks = [max(-(-(window.pads[axis] + sizes[axis]) // window.strides[axis]), image[axis]) for axis in (0, 1)]
+    by_phase = Window(tuple(taps), pads=(taps[0] - 1, taps[1] - 1, blocks[0] - image[0], blocks[1] - image[1]))
 
     def build() -> FloatConvolution:
-        weights = np.asarray(site.constant(1)).transpose(2, 3, 1, 0).reshape(channels * prod(kernel), -1, 1, 1)
-        return FloatConvolution(weights, np.tile(_bias(site, channels), prod(kernel)), Window((1, 1)))
+        weights = output_first(np.reshape(np.asarray(site.constant(1)), (-1, per_group, *window.kernel)), groups)
+        dilated = np.zeros((*weights.shape[:2], *np.multiply(taps, window.strides)), np.float32)
+        dilated[..., : window.span(0) : window.dilations[0], : window.span(1) : window.dilations[1]] = weights
+        phases = dilated.reshape(groups, per_group, -1, taps[0], window.strides[0], taps[1], window.strides[1])
+        weights = phases.transpose(0, 4, 6, 1, 2, 3, 5)[..., ::-1, ::-1].reshape(-1, weights.shape[1], *taps)
+        bias = np.tile(_bias(site, groups * per_group).reshape(groups, -1), prod(window.strides))
+        return FloatConvolution(weights, bias.ravel(), by_phase, groups)
 
-    supported(x.dtype == "float32", "It is not in float32.")
-    layer, (batch, _, *image) = site.source.remember((site.node, window), build), x.shape
-    blocks = Tensor(site.step.name, (batch, channels * prod(kernel), *image), "float32")
-    steps = [Step(site.step.name, Operation.of(layer), (x,), (blocks,))]
-    split, joined = (partial(View.reshaped, shape=shape) for shape in ((batch, *kernel, channels, *image), y.shape))
-    Views(steps).rearranged(
-        site.step.name, blocks, [split, partial(View.transposed, order=(0, 3, 4, 1, 5, 2)), joined], y
-    )
+    layer, (batch, channels, *_) = site.source.remember((site.node, window, by_phase), build), y.shape
+    result = Tensor(site.step.name, (batch, len(layer.weights), *blocks[2 - len(kernel) :]), "float32")
+    steps = [Step(site.step.name, Operation.of(layer), (x,), (result,))]
+    changes: list[Change] = [
+        Reshaped((batch, groups, *window.strides, per_group, *blocks)),
+        Transposed((0, 1, 4, 5, 2, 6, 3)),
+        Reshaped((batch, channels, blocks[0] * window.strides[0], blocks[1] * window.strides[1])),
+        *(Taken(2 + axis, range(window.pads[axis], window.pads[axis] + sizes[axis])) for axis in (0, 1)),
+        Reshaped(y.shape),
+    ]
+    Views(steps).rearranged(site.step.name, result, changes, y)
     return steps
 
 
 def matrix_product(site: FloatNode) -> list[Step]:
-    """A Gemm or MatMul with weights is a 1x1 convolution."""
-    x, y, node = site.tensor(), site.output, site.node
-    if is_op(node, "MatMul") and node.inputs[1] not in site.source.constants:
-        return _product(site, x, site.tensor(1))
-    plain = attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1 and not attribute(node, "transA")
-    supported(plain and len(_weight_shape(site)) == 2 and len(x.shape) > 1, "It is no plain layer.")
+    """A Gemm or MatMul with a matrix of weights is a 1x1 convolution."""
+    y, node, constants = site.output, site.node, site.source.constants
+    if is_op(node, "MatMul") and (node.inputs[1] not in constants or len(_weight_shape(site)) != 2):
+        return _product(site)
+    x, (alpha, beta) = site.tensor(), (np.float32(attribute(node, name, 1.0)) for name in ("alpha", "beta"))
+    supported(len(_weight_shape(site)) == 2 and not attribute(node, "transA"), "Its input is transposed.")
 
     def build() -> FloatConvolution:
-        weights = np.asarray(site.constant(1))
+        weights = np.asarray(site.constant(1)) * alpha
         weights = weights if attribute(node, "transB") else weights.T
-        return FloatConvolution(weights[..., None, None], _bias(site, len(weights)), Window((1, 1)))
+        return FloatConvolution(weights[..., None, None], _bias(site, len(weights)) * beta, Window((1, 1)))
 
     shapes = tuple((prod(own.shape[:-1]), 1, 1, own.shape[-1]) for own in (x, y))
     return _step(site, site.source.remember((node, FloatConvolution), build), NEEDS_ORIGINAL, [x], shapes)
 
 
-def _product(site: FloatNode, left: Tensor, right: Tensor) -> list[Step]:
-    operator, shapes = FloatMatMul(), stacked(left.shape, right.shape)
-    return _step(site, operator, NEEDS_ORIGINAL, [left, right], (*shapes, operator.output_shape(*shapes)))
-
-
-def concat(site: FloatNode) -> list[Step]:
-    return [_joining(site, site.operands, attribute(site.node, "axis"), site.output)]
-
-
-def pad(site: FloatNode) -> list[Step]:
-    """A constant Pad is a Concat for each axis."""
-    x, steps, rank = site.tensor(), [], len(site.tensor().shape)
-    given, fill, axes = map(site.constant, (1, 2, 3))
-    widths = np.reshape(attribute(site.node, "pads") if given is None else given, (2, -1))
-    supported(attribute(site.node, "mode", "constant") == "constant" and widths.min() >= 0 < widths.max(), "It crops.")
-    value = attribute(site.node, "value", 0.0) if fill is None else fill.item()
-    for axis, own in zip(range(rank) if axes is None else axes % rank, widths.T.tolist(), strict=True):
-        if any(own):
-            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in (*own, x.shape[axis] + sum(own))]
-            y = site.output if shapes[2] == site.output.shape else Tensor(site.step.name, shapes[2], x.dtype)
-            before, after = (np.full(shape, value, np.float32) for shape in shapes[:2])
-            steps.append(_joining(site, [before, x, after], axis, y))
-            x = y
-    return steps
-
-
-def _joining(site: FloatNode, operands: list[Operand], axis: int, y: Tensor) -> Step:
-    parts, rank = [part for part in operands if prod(part.shape)], len(y.shape)
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    supported(y.dtype == "float32", "It is not in float32.")
-
-    def build(layouts: Layouts) -> Kernel:
-        order = layouts[0].order(rank)
-        rows = prod(y.shape[own] for own in order[: order.index(axis % rank)])
-        given = (None if isinstance(part, Tensor) else part.transpose(order).reshape(rows, -1) for part in parts)
-        return Kernel(FloatConcat(tuple(given)), tuple(_pixel((rows, prod(x.shape) // rows)) for x in (*tensors, y)))
-
-    return Step(site.step.name, Operation(TAKES_EITHER, build), tuple(tensors), (y,))
-
-
-def _pixel(shape: Shape) -> Shape:
-    return shape[0], 1, 1, shape[1]
+def _product(site: FloatNode) -> list[Step]:
+    """A constant operand is copied into a tensor first, and a vector is a matrix of one row or column."""
+    steps, tensors = [], []
+    for x in site.operands:
+        supported(x.dtype == "float32", "It is not in float32.")
+        if not isinstance(x, Tensor):
+            steps.append(joining_step(site.step.name, [x], 0, Tensor(site.step.name, x.shape, "float32")))
+        tensors.append(x if isinstance(x, Tensor) else steps[-1].outputs[0])
+    left, right = (x.shape for x in tensors)
+    operator, shapes = FloatMatMul(), stacked((1, *left)[len(left) > 1 :], right if len(right) > 1 else (*right, 1))
+    return steps + _step(site, operator, NEEDS_ORIGINAL, tensors, (*shapes, operator.output_shape(*shapes)))
 
 
 def _weight_shape(site: FloatNode) -> Shape:

@@ -2,17 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.changes import Transposed
+from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.floats import MAP_TYPES, FloatMap
 from quantkit.engine.ops.formula import Formula
 from quantkit.engine.ops.operator import Shape, UnsupportedError, supported
-from quantkit.engine.plan import Choices, FloatNodes, Kernel, Layout, Layouts, Operation, Step, Tensor, four_axes
+from quantkit.engine.plan import (
+    NEEDS_ORIGINAL,
+    Choices,
+    FloatNodes,
+    Kernel,
+    Layout,
+    Layouts,
+    Operation,
+    Step,
+    Tensor,
+    four_axes,
+)
 from quantkit.graph.edit import name_of, optional_input
 from quantkit.numerics.affine import Array
 
@@ -70,41 +84,84 @@ class FloatNode:
         layouts: Sequence[Layout] | None = None,
         output: Tensor | None = None,
     ) -> Step:
-        """A step for a formula of operands that broadcast as in ONNX. One that reduces names the `layouts` it needs."""
-        y = output or self.output
-        tensors = list(dict.fromkeys(x for x in operands if isinstance(x, Tensor)))
-        types = tuple(str(x.dtype) for x in (*tensors, y))
-        supported(tensors and set(types) <= set(MAP_TYPES), "The engine has no formulas of its types.")
-        rank = max(len(x.shape) for x in (*operands, y))
-        full = np.broadcast_shapes(*(x.shape for x in operands))
-        padded = [(1,) * (rank - len(shape)) + shape for shape in (*(x.shape for x in operands), full)]
+        """`formula_step`, for this node."""
+        return formula_step(self.step.name, build, operands, output or self.output, layouts)
 
-        def kernel(chosen: Layouts) -> Kernel:
-            layout, leaves, shapes = chosen[0], [], {}
-            grouping = usable[layout]
-            for x, shape in zip(operands, padded, strict=False):
-                axes = grouping(layout.shape(shape))
-                if isinstance(x, Tensor):
-                    leaves.append(Formula.input(tensors.index(x)))
-                    shapes[x] = axes
-                else:
-                    leaves.append(Formula.constant(x.reshape(shape).transpose(layout.order(rank)).reshape(axes)))
-            operator = FloatMap(build(*leaves), types)
-            return Kernel(operator, (*shapes.values(), operator.output_shape(*shapes.values())))
+    def along(self, axes: Sequence[int], build: Callable[[Formula, int], Formula]) -> list[Step]:
+        """Steps for a formula of rows and their length, where the rows are any axes of the first input."""
+        x, y, name = self.tensor(), self.output, self.step.name
+        supported(x.dtype == y.dtype == "float32", "It is not in float32.")
+        order = (*(axis for axis in range(len(x.shape)) if axis not in axes), *axes)
+        count, steps = prod(x.shape[axis] for axis in axes), list[Step]()
+        views, shape = Views(steps), (1, 1, prod(x.shape) // count, count)
+        rows = views.rearranged(name, x, [Transposed(order)])
+        operator = FloatMap(build(Formula.input(0), count), ("float32", "float32"))
+        kernel = Kernel(operator, (shape, operator.output_shape(shape)))
+        result = Tensor(name, rows.shape, "float32") if y.shape == x.shape else y
+        steps.append(Step(name, Operation(NEEDS_ORIGINAL, lambda _: kernel), (rows,), (result,)))
+        if result is not y:
+            views.rearranged(name, result, [Transposed(tuple(map(order.index, range(len(order)))))], y)
+        return steps
 
-        lower_rank = any(len(x.shape) < rank and sum(size > 1 for size in x.shape) > 1 for x in tensors)
-        groupings = (four_axes,) if layouts is not None else (_last_axes_merged, four_axes)
-        usable = {
-            layout: grouping
-            for layout, grouping in product(Layout if layouts is None else layouts, groupings)
-            if _still_broadcast([grouping(layout.shape(shape)) for shape in padded])
-            and not (lower_rank and layout is Layout.NHWC)
-        }
-        broadcast = sum(prod(shape) > 1 for shape in set(padded)) > 1
-        choices: Choices = {(own, own): int(broadcast and own.shape(padded[-1])[-1] < _SHORT_ROW) for own in usable}
-        tables = sum(isinstance(x, Tensor) or x.size > 1 for x in operands)
-        supported(choices and tables <= FloatMap.MOST_TENSORS, "It has too many operands or axes.")
-        return Step(self.step.name, Operation(choices, kernel), tuple(tensors), (y,))
+
+def formula_step(
+    name: str,
+    build: Callable[..., Formula],
+    operands: Sequence[Operand],
+    y: Tensor,
+    layouts: Sequence[Layout] | None = None,
+) -> Step:
+    """A step for a formula of operands that broadcast as in ONNX. One that reduces names the `layouts` it needs."""
+    tensors = list(dict.fromkeys(x for x in operands if isinstance(x, Tensor)))
+    types = tuple(str(x.dtype) for x in (*tensors, y))
+    supported(tensors and set(types) <= set(MAP_TYPES), "The engine has no formulas of its types.")
+    rank = max(len(x.shape) for x in (*operands, y))
+    usable = tuple(own for own in layouts_for(tensors, rank) if layouts is None or own in layouts)
+    choices, grouped = _geometry(tuple(x.shape for x in operands), rank, usable, layouts is None)
+    # A constant that differs only along the rows needs no room.
+    tables = (
+        isinstance(x, Tensor) or any(prod(own[i][:3]) > 1 for own in grouped.values()) for i, x in enumerate(operands)
+    )
+    supported(
+        choices and (len(operands) <= FloatMap.MOST_TENSORS or sum(tables) <= FloatMap.MOST_TENSORS),
+        "It has too many operands or axes.",
+    )
+
+    def kernel(chosen: Layouts) -> Kernel:
+        layout, leaves, shapes = chosen[0], [], {}
+        for x, axes in zip(operands, grouped[layout], strict=False):
+            if isinstance(x, Tensor):
+                leaves.append(Formula.input(tensors.index(x)))
+                shapes[x] = axes
+            else:
+                padded = x.reshape((1,) * (rank - x.ndim) + x.shape)
+                leaves.append(Formula.constant(padded.transpose(layout.order(rank)).reshape(axes)))
+        full = grouped[layout][-1]
+        result = *full[:3], prod(y.shape) // prod(full[:3])
+        return Kernel(FloatMap(build(*leaves), types), (*shapes.values(), result))
+
+    return Step(name, Operation(choices, kernel), tuple(tensors), (y,))
+
+
+def layouts_for(tensors: Sequence[Tensor], rank: int) -> tuple[Layout, ...]:
+    """The layouts in which these tensors can be broadcast to this rank."""
+    lower_rank = any(len(x.shape) < rank and sum(size > 1 for size in x.shape) > 1 for x in tensors)
+    return (Layout.ORIGINAL,) if lower_rank else tuple(Layout)
+
+
+@lru_cache(1024)
+def _geometry(
+    shapes: tuple[Shape, ...], rank: int, layouts: tuple[Layout, ...], may_merge_rows: bool
+) -> tuple[Choices, dict[Layout, list[Shape]]]:
+    """The layouts that suit, and in each the four axes of every operand and then of what they broadcast to."""
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (*shapes, np.broadcast_shapes(*shapes))]
+    grouped = {
+        layout: own
+        for layout, grouping in product(layouts, (_last_axes_merged, four_axes) if may_merge_rows else (four_axes,))
+        if _still_broadcast(own := [grouping(layout.shape(shape)) for shape in padded])
+    }
+    broadcast = sum(prod(shape) > 1 for shape in set(padded)) > 1
+    return {(own, own): int(broadcast and own.shape(padded[-1])[-1] < _SHORT_ROW) for own in grouped}, grouped
 
 
 def _last_axes_merged(shape: Shape) -> Shape:

@@ -1,6 +1,7 @@
-"""Float reductions, average pools and InstanceNormalization on the engine's float32 operators."""
+"""Float reductions, pools and InstanceNormalization on the engine's float32 operators."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -11,8 +12,9 @@ from quantkit.engine.ops import functions
 from quantkit.engine.ops.floats import FloatConvolution, FloatMap, FloatMean
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.operator import Shape, supported
-from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Layout, Operation, Step, Tensor
-from quantkit.graph.edit import attribute, is_op
+from quantkit.engine.ops.pooling import FloatMaxPool
+from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Layout, Operation, Step, Tensor, four_axes
+from quantkit.graph.edit import attribute, is_op, is_used
 
 _FLOATS = "float32", "float32"
 
@@ -20,27 +22,30 @@ _FLOATS = "float32", "float32"
 ALONG_ROWS: dict[str, Callable[[Formula, int], Formula]] = {
     "GlobalAveragePool": functions.mean,
     "GlobalMaxPool": lambda x, _: apply("largest", x),
+    "ReduceL1": lambda x, _: apply("sum", apply("abs", x)),
     "ReduceL2": lambda x, _: apply("sqrt", apply("sum", x * x)),
     "ReduceMax": lambda x, _: apply("largest", x),
     "ReduceMean": functions.mean,
     "ReduceMin": lambda x, _: apply("least", x),
     "ReduceSum": lambda x, _: apply("sum", x),
+    "ReduceSumSquare": lambda x, _: apply("sum", x * x),
 }
 
 
 def reduction(site: FloatNode) -> list[Step]:
-    """Of axes that are neighbours in a layout: along rows if they come last, and otherwise by way of a mean."""
+    """Along rows where a layout puts the axes last, by a mean where it makes them neighbours, or else after a copy."""
     x, y, axes = _input(site), site.output, _axes(site)
     count = prod(x.shape[axis] for axis in axes)
     inner = {layout: size for layout in Layout if (size := _behind(layout, x.shape, axes))}
     along_rows = {(layout, Layout.ORIGINAL): 0 for layout, size in inner.items() if size == 1}
-    sums = not is_op(site.node, "GlobalMaxPool", "ReduceMax", "ReduceMin")
+    sums = is_op(site.node, "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum")
     # A convolution leaves an image with its channels last, where a mean takes it as it is.
     if along_rows and not (sums and inner.get(Layout.NHWC, 1) > 1 and len(axes) > 1):
         operator = FloatMap(ALONG_ROWS[site.node.op_type](Formula.input(0), count), _FLOATS)
         kernel = Kernel(operator, ((1, 1, prod(y.shape), count), (1, 1, prod(y.shape), 1)))
         return [Step(site.step.name, Operation(along_rows, lambda _: kernel), (x,), (y,))]
-    supported(inner and sums, "No layout suits its axes.")
+    if not (inner and sums):
+        return site.along(axes, ALONG_ROWS[site.node.op_type])
     layout = max(inner, key=inner.__getitem__)
     rows = x.shape[min(axes, key=layout.order(len(x.shape)).index)] if len(axes) > 1 else 1
     outer, size = prod(y.shape) // inner[layout], inner[layout]
@@ -62,17 +67,30 @@ def average_pool(site: FloatNode) -> list[Step]:
     """A depthwise convolution with ones, over the number of values in each window."""
     x, y = _input(site), site.output
     window, channels = pool_window(site.node, x.shape), x.shape[1]
-    supported(not window.ceil_mode, "It rounds its size up.")
+    # A last window that `ceil_mode` adds reads more padding.
+    image, sizes = (1, *x.shape[2:])[-2:], (1, *y.shape[2:])[-2:]
+    reach = ((sizes[axis] - 1) * window.strides[axis] + window.span(axis) - window.pads[axis] for axis in (0, 1))
+    after = (max(end - size, pad) for end, size, pad in zip(reach, image, window.pads[2:], strict=True))
+    whole = replace(window, pads=(*window.pads[:2], *after), ceil_mode=False)
+    supported(whole.output_size(*image) == sizes, "Its last window lies in the padding.")
     layer = site.source.remember(
-        (site.node, window, channels),
-        lambda: FloatConvolution(np.ones((channels, 1, *window.kernel)), np.zeros(channels), window, channels),
+        (site.node, whole, channels),
+        lambda: FloatConvolution(np.ones((channels, 1, *window.kernel)), np.zeros(channels), whole, channels),
     )
     with_padding = bool(attribute(site.node, "count_include_pad"))
-    rows, columns = (window.inside(axis, size, with_padding)[1] for axis, size in enumerate((1, *x.shape[2:])[-2:]))
+    rows, columns = (window.inside(axis, size, with_padding)[1] for axis, size in enumerate(image))
     counts = np.outer(rows, columns).reshape(y.shape[2:]).astype(np.float32)
     sums = Tensor(y.name, y.shape, y.dtype)
     dividing = site.mapped(Formula.__truediv__, [sums, counts if np.ptp(counts) else np.array(counts.flat[0])])
     return [Step(site.step.name, Operation.of(layer), (x,), (sums,)), dividing]
+
+
+def max_pool(site: FloatNode) -> list[Step]:
+    supported(not any(map(is_used, site.node.outputs[1:])), "Its indices are used.")
+    x, y = _input(site), site.step.outputs[0]
+    pool = FloatMaxPool(pool_window(site.node, x.shape))
+    pool.output_shape(four_axes(Layout.NHWC.shape(x.shape)))
+    return [Step(site.step.name, Operation.of(pool), (x,), (y,))]
 
 
 def instance_normalization(site: FloatNode) -> list[Step]:

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.engine.lowering.changes import Change
 from quantkit.engine.lowering.constants import is_foldable
-from quantkit.engine.lowering.rearrangement import Change
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape, UnsupportedError
@@ -39,11 +39,11 @@ def fold_from_shapes(state: Lowering, node: ir.Node) -> bool:
 
 
 def add_float_node(
-    state: Lowering, node: ir.Node, reason: str, like: _Type | None = None, changes: Sequence[Sequence[Change]] = ()
+    state: Lowering, node: ir.Node, reason: str, types: Sequence[_Type] = (), changes: Sequence[Sequence[Change]] = ()
 ) -> None:
-    """Leave the node to ONNX Runtime. `like` is the shape and type of its one output, where the caller knows them."""
+    """Leave the node to ONNX Runtime. `types` has the shape and type of each output, where the caller knows them."""
     read = values_read(node)
-    types = [like] if like else infer_outputs(state, node)
+    types = types or infer_outputs(state, node)
     outputs = {value: Tensor(value.name, *kind) for value, kind in zip(node.outputs, types, strict=True) if value.name}
     names = {name_of(value): state.tensors[value] for value in read if value in state.tensors}
     elementwise = _takes_any_layout(state, node, types[0][0])

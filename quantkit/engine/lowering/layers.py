@@ -15,11 +15,12 @@ from quantkit.engine.lowering.look_ups import LookUp, varying_axes
 from quantkit.engine.lowering.output_quantizers import clamp_of
 from quantkit.engine.lowering.padding import add_padding
 from quantkit.engine.lowering.quantizers import add_table, operand
+from quantkit.engine.lowering.row_scaled import MIDDLE, ScaledRows
 from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.lowering.windows import window_of
 from quantkit.engine.ops.activation import NO_CLAMP, Clamp
 from quantkit.engine.ops.conv_transpose import ConvTranspose
-from quantkit.engine.ops.convolution import Convolution, Kind, Output
+from quantkit.engine.ops.convolution import Convolution, Output
 from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.operator import Shape, UnsupportedError, require, supported
@@ -29,6 +30,7 @@ from quantkit.graph.edit import attribute, is_op, name_of, optional_input, requi
 from quantkit.numerics.affine import Affine, Array
 
 _POINT = Window((1, 1))
+_fully_connected = partial(Convolution, kind="fully connected")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _ending(state: Lowering, node: ir.Node, channels: int, axis: int, rank: int)
         reader = sole_consumer(value)
         if reader is None or not is_op(reader, "Cast") or attribute(reader, "to") != ir.DataType.FLOAT:
             raise UnsupportedError("Its zero point is computed at run time, and its sums are needed as integers.")
-        return _Ending(reader.outputs[0], (reader,), (), "float32")
+        return _Ending(reader.outputs[0], (reader,), (), "int32")
     if node.op_type.endswith("Integer"):
         return _Ending(value, (), (), "int32")
     nodes: tuple[ir.Node, ...] = ()
@@ -131,7 +133,7 @@ def _recentred(state: Lowering, node: ir.Node, sums: Tensor) -> Tensor:
     layer, zero_point = cast(Convolution, state.operators[node]), state.tensors[required_input(node, 2)]
     shift = Formula.input(1) - layer.input.zero_point
     formula = apply("fma", shift, Formula.constant(-layer.weight_totals), Formula.input(0))
-    operator = FloatMap(formula, ("float32", layer.input.dtype, "float32"))
+    operator = FloatMap(formula, ("int32", layer.input.dtype, "float32"))
     action = Operation.of(operator, NEEDS_NHWC if is_op(node, "ConvInteger") else NEEDS_ORIGINAL)
     return state.add(name_of(node), action, [sums, zero_point], sums.shape, "float32")
 
@@ -139,6 +141,9 @@ def _recentred(state: Lowering, node: ir.Node, sums: Tensor) -> Tensor:
 def conv(state: Lowering, node: ir.Node) -> None:
     shape, (channels, *sizes) = state.shape(node.inputs[0]), _weight_shape(state, node)
     window = window_of(node, tuple(sizes[1:]), shape)
+    if node in state.source.row_scaled:
+        _scaled_at_run_time(state, node, window)
+        return
     ending = _ending(state, node, channels, 1, len(shape))
     padded_at_run_time = any(window.pads) and _has_computed_zero_point(state, node)
     supported(not padded_at_run_time, "Its padding holds a zero point that is computed at run time.")
@@ -196,12 +201,37 @@ def fully_connected(state: Lowering, node: ir.Node) -> None:
     supported(not scaled and not attribute(node, "transA", 0), "It has alpha, beta or a transposed input.")
     sizes = _weight_shape(state, node)
     supported(len(sizes) == 2, "Its weights are no matrix.")
+    if node in state.source.row_scaled:
+        _scaled_at_run_time(state, node, _POINT)
+        return
     held, channels = _input(state, node), sizes[1 - attribute(node, "transB", 0)]
-    *leading, depth = held.levels.shape
-    ending = _ending(state, node, channels, len(leading), len(leading) + 1)
-    kind: Kind = "fully connected"
-    layer = _configure(state, node, held.affine, _POINT, ending, partial(Convolution, kind=kind))
+    rank = len(held.levels.shape)
+    ending = _ending(state, node, channels, rank - 1, rank)
+    layer = _configure(state, node, held.affine, _POINT, ending, _fully_connected)
+    _define(state, node, ending, _add_on_rows(state, node, layer, held.levels))
+
+
+def _add_on_rows(state: Lowering, node: ir.Node, layer: Convolution, x: Tensor) -> Tensor:
+    *leading, depth = x.shape
     rows = prod(leading), 1, 1, depth
     kernel = Kernel(layer, (rows, layer.output_shape(rows)))
     action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
-    _define(state, node, ending, state.add(name_of(node), action, [held.levels], (*leading, channels), layer.types[-1]))
+    return state.add(name_of(node), action, [x], (*leading, layer.output_channels), layer.types[-1])
+
+
+def _scaled_at_run_time(state: Lowering, node: ir.Node, window: Window) -> None:
+    """A layer behind `round_rows`. The zero point is not known yet, so the floats are padded and not the levels."""
+    value, is_conv = state.source.row_scaled[node], is_op(node, "Conv")
+    rank, (y,), bias = len(state.shape(value)), node.outputs, state.constants.array(optional_input(node, 2))
+    supported(bias is not None or optional_input(node, 2) is None, "Its bias is computed at run time.")
+    ending, make = _Ending(y, (), (), "int32"), Convolution if is_conv else _fully_connected
+    layer = _configure(state, node, MIDDLE, replace(window, pads=_POINT.pads), ending, make)
+    bias = np.zeros(1) if bias is None else bias
+    supported(bias.size == prod(bias.shape[-1:]) in (1, layer.output_channels), "Its bias is not one value a channel.")
+    if is_conv:
+        rows = ScaledRows.of(state, state.tensors[value], True, np.reshape(window.pads, (2, 2)).T)
+        sums = state.add_image_operator(node, layer, rows.levels)
+    else:
+        rows = ScaledRows.of(state, state.tensors[value], False)
+        sums = _add_on_rows(state, node, layer, rows.levels)
+    state.tensors[y] = rows.real(state, sums, layer, bias, 1 if is_conv else rank - 1)

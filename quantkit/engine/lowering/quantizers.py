@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.channel_scales import ChannelAffine, channel_affine_of
 from quantkit.engine.lowering.floats import add_float_node
-from quantkit.engine.lowering.last_quantizers import convert_with_numpy
 from quantkit.engine.lowering.look_ups import LookUp, channel_choices
 from quantkit.engine.lowering.preparation import quantize_floats
 from quantkit.engine.lowering.state import Lowering, Quantized
@@ -23,8 +22,6 @@ BETWEEN_FLOATS = "It stands between float nodes."
 
 
 def quantize_linear(state: Lowering, node: ir.Node) -> None:
-    if convert_with_numpy(state, node):
-        return
     value = required_input(node)
     affine = state.source.affine(node)
     if affine is not None:
@@ -44,8 +41,6 @@ def _levels_by_channel(state: Lowering, node: ir.Node, affine: ChannelAffine) ->
 
 
 def dequantize_linear(state: Lowering, node: ir.Node) -> None:
-    if convert_with_numpy(state, node):
-        return
     shape, held = state.shape(node.inputs[0]), state.quantized.get(required_input(node))
     if held is None or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
         raise UnsupportedError("It does not turn 8-bit levels into float32.")
@@ -53,7 +48,7 @@ def dequantize_linear(state: Lowering, node: ir.Node) -> None:
         _define(state, node, Quantized(held.levels, affine))
         return
     by_channel, look_up = channel_affine_of(node, state.constants, shape), state.look_up(node.inputs[0])
-    add_float_node(state, node, "It has a scale for each channel.", (shape, "float32"))
+    add_float_node(state, node, "It has a scale for each channel.", [(shape, "float32")])
     state.by_channel[node.outputs[0]] = held.levels, by_channel
     if look_up is not None and look_up.axis in (None, 1):
         function = partial(by_channel.dequantize, image_axes=len(shape) - 2)
@@ -71,7 +66,7 @@ def cast(state: Lowering, node: ir.Node) -> None:
 def _define(state: Lowering, node: ir.Node, held: Quantized) -> None:
     if held.levels in state.floating:
         dtype = held.levels.dtype if held.is_integer else "float32"
-        add_float_node(state, node, BETWEEN_FLOATS, (held.levels.shape, dtype))
+        add_float_node(state, node, BETWEEN_FLOATS, [(held.levels.shape, dtype)])
         state.quantized[node.outputs[0]] = held
     else:
         state.define(node.outputs[0], held)

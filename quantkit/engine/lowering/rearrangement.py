@@ -1,25 +1,38 @@
 """The cheapest work that turns a view into a tensor of its own, in each pair of layouts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import product
 from math import prod
 from typing import cast
 
 import numpy as np
 
-from quantkit.engine.lowering.views import View, outer_sum
+from quantkit.engine.lowering.changes import Change, Reshaped, shape_after
+from quantkit.engine.lowering.views import View, longest_merge, outer_sum
 from quantkit.engine.ops.movement import Gather, GatherChannels, Transpose
 from quantkit.engine.ops.operator import supported
-from quantkit.engine.plan import CONVERSION_COST, Alias, Choices, Kernel, Layout, Layouts, Step, Tensor, Work
+from quantkit.engine.plan import (
+    CONVERSION_COST,
+    NEEDS_ORIGINAL,
+    Alias,
+    Choices,
+    Kernel,
+    Layout,
+    Layouts,
+    Operation,
+    Step,
+    Tensor,
+    Work,
+)
 from quantkit.numerics.affine import Array, LevelType
 
 # A gather holds an index for each element of a row.
 _SHORT_ROW, _LONGEST_ROW = 2**12, 2**20
 _SHORT_RUN = 16
-
-Change = Callable[[View], View | None]
+# A view holds coordinates for each index of an axis. With 33 million, planning took 7 s and 1 GB.
+_LONGEST_VIEW = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +41,22 @@ class Rearrangement:
 
     view: View
     dtype: str
+    _works: dict[Layouts, Work] = field(default_factory=dict)
+
+    @property
+    def _of_levels(self) -> bool:
+        return self.dtype in ("uint8", "int8")
 
     @cached_property
     def choices(self) -> Choices:
         return {(source, result): self._cost((source, result)) for source, result in product(Layout, Layout)}
 
     def configure(self, layouts: Layouts) -> Work:
+        if layouts not in self._works:
+            self._works[layouts] = self._work(layouts)
+        return self._works[layouts]
+
+    def _work(self, layouts: Layouts) -> Work:
         offsets = self.view.offsets(layouts)
         if (work := self._in_place_or_transposed(offsets)) is not None:
             return work
@@ -50,15 +73,15 @@ class Rearrangement:
         if (work := self._in_place_or_transposed(offsets)) is not None:
             return 0 if isinstance(work, Alias) else CONVERSION_COST
         row = prod(map(len, offsets[self._untouched_axes(offsets) :]))
-        if _run(offsets) >= _SHORT_RUN or (self.dtype != "float32" and row <= _SHORT_ROW):
+        if _run(offsets) >= _SHORT_RUN or (self._of_levels and row <= _SHORT_ROW):
             return 1
-        return CONVERSION_COST if self.dtype == "float32" else 2 * CONVERSION_COST
+        return 2 * CONVERSION_COST if self._of_levels else CONVERSION_COST
 
     def _gathers_channels(self, offsets: list[Array]) -> bool:
         """Whether short rows of levels each give one row, or longer ones do so without runs to copy or transpose."""
         row = prod(map(len, offsets[self._untouched_axes(offsets) :]))
         in_blocks = _run(offsets) >= _SHORT_RUN or (len(offsets[-1]) >= _SHORT_RUN <= _run(offsets[:-1] or offsets))
-        return self.dtype != "float32" and row <= (_SHORT_ROW if in_blocks else _LONGEST_ROW)
+        return self._of_levels and row <= (_SHORT_ROW if in_blocks else _LONGEST_ROW)
 
     def _gather(self, offsets: list[Array]) -> Kernel:
         """The columns are the innermost axes for as far as their stride stays the same."""
@@ -77,7 +100,7 @@ class Rearrangement:
             return Alias()
         *outer, (rows, row_stride), (columns, column_stride) = [(1, size)] * (3 - len(runs)) + runs
         count = size // (rows * columns)
-        if self.dtype != "float32" and outer == [(count, rows * columns)] and (row_stride, column_stride) == (1, rows):
+        if self._of_levels and outer == [(count, rows * columns)] and (row_stride, column_stride) == (1, rows):
             return Kernel(
                 Transpose(cast(LevelType, self.dtype), True), ((count, columns, rows, 1), (count, rows, 1, columns))
             )
@@ -133,29 +156,38 @@ def _run(offsets: list[Array]) -> int:
 
 
 class Views:
-    """Adds the steps for changes to tensors, each as one view of the tensor that the first change began with."""
+    """Adds the steps for changes to tensors, each as one view of the tensor that the first change began with.
+
+    The blocks of a network repeat the same changes, so each view and its action are made once.
+    """
 
     def __init__(self, steps: list[Step]) -> None:
         self._steps = steps
         self._known: dict[Tensor, tuple[Tensor, View]] = {}
+        self._whole, self._action = cache(View.of), cache(Rearrangement)
+        self._changed = cache(lambda view, change: change.view_of(view))
 
     def rearranged(self, name: str, x: Tensor, changes: Sequence[Change], output: Tensor | None = None) -> Tensor:
-        source, view = self._known.get(x) or (x, View.of(x.shape))
+        output = output or Tensor(name, shape_after(x.shape, changes), x.dtype)
+        supported(all(output.shape), "Its output is empty.")
+        if (
+            len(changes) == 1
+            and isinstance(changes[0], Reshaped)
+            and longest_merge(x.shape, output.shape) > _LONGEST_VIEW
+        ):
+            self._steps.append(Step(name, Operation(NEEDS_ORIGINAL, lambda _: Alias()), (x,), (output,)))
+            return output
+        source, view = self._known.get(x) or (x, self._whole(x.shape or (1,)))
         for change in changes:
-            changed = change(view)
-            if changed is None:
+            if self._changed(view, change) is None:
                 # Every shape can be cut out of one flat axis, so such a copy is the way to any of them.
-                source = self._added(name, source, view.reshaped((prod(view.shape),)), None)
-                changed = change(View.of(source.shape))
-            assert changed is not None
-            view = changed
-        result = self._added(name, source, view, output)
-        self._known[result] = source, view
-        return result
-
-    def _added(self, name: str, source: Tensor, view: View | None, output: Tensor | None) -> Tensor:
-        assert view is not None
-        supported(all(view.shape), "Its output is empty.")
-        output = output or Tensor(name, view.shape, source.dtype)
-        self._steps.append(Step(name, Rearrangement(view, str(source.dtype)), (source,), (output,)))
+                flat = Tensor(name, (prod(view.shape),), x.dtype)
+                self._add(name, source, self._changed(view, Reshaped(flat.shape)), flat)
+                source, view = flat, self._whole(flat.shape)
+            view = self._changed(view, change)
+        self._add(name, source, view, output)
+        self._known[output] = source, view
         return output
+
+    def _add(self, name: str, source: Tensor, view: View, output: Tensor) -> None:
+        self._steps.append(Step(name, self._action(view, str(source.dtype)), (source,), (output,)))

@@ -31,7 +31,7 @@ def resize(state: Lowering, node: ir.Node) -> None:
         _resize_levels(state, node, *_geometry(node, shape, opset, sizes, scales))
     except UnsupportedError as refusal:
         # ONNX infers a size from a scale in float64, and ONNX Runtime computes it in float32.
-        add_float_node(state, node, str(refusal), (tuple(sizes), state.tensors[x].dtype))
+        add_float_node(state, node, str(refusal), [(tuple(sizes), state.tensors[x].dtype)])
 
 
 def _resize_levels(state: Lowering, node: ir.Node, operator: Resize, first_axis: int) -> None:

@@ -33,6 +33,7 @@ RULES: dict[str, Rule] = {
     "ConvTranspose": layers.conv_transpose,
     "DepthToSpace": movement.depth_to_space,
     "DequantizeLinear": quantizers.dequantize_linear,
+    "Expand": movement.expand,
     "Flatten": movement.flatten,
     "Gather": movement.gather,
     "Gemm": layers.fully_connected,
@@ -51,6 +52,7 @@ RULES: dict[str, Rule] = {
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,
     "Squeeze": movement.squeeze,
+    "Tile": movement.tile,
     "Transpose": movement.transpose,
     "Unsqueeze": movement.unsqueeze,
 }

@@ -10,6 +10,7 @@ from quantkit.engine.lowering.output_quantizers import affine_of, find_output_qu
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.record import recorded_target
+from quantkit.graph.row_scales import IMAGE_AXES, TOKEN_AXES, before_row_rounding
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Affine, Array
 from quantkit.numerics.rounding import Rounding
@@ -39,7 +40,10 @@ class Source:
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]
         self.output_quantizers = find_output_quantizers(self.nodes, outputs, self.constants)
-        self.has_integer_work = any(is_qdq(node) or is_op(node, *_INTEGER_LAYERS) for node in self.nodes)
+        self.row_scaled = {node: x for node in self.nodes if (x := _before_rounding(node)) is not None}
+        self.has_integer_work = any(
+            is_qdq(node) or is_op(node, *_INTEGER_LAYERS) or node in self.row_scaled for node in self.nodes
+        )
         # Quantized tensors that plans also return, and whether they return nothing else. Neither changes any value.
         self.taps: Sequence[ir.Value] = ()
         self.taps_only = False
@@ -80,6 +84,13 @@ class Source:
         """One node's outputs by name, from ONNX Runtime."""
         names = [name_of(value) for value in node.outputs if value.name]
         return self.session([node], names).run({**self.constants.feed, **feed})
+
+
+def _before_rounding(node: ir.Node) -> ir.Value | None:
+    """The float input of a layer that reads it with a scale for each token or image."""
+    if not is_op(node, "Conv", "Gemm", "MatMul"):
+        return None
+    return before_row_rounding(node.inputs[0], IMAGE_AXES if is_op(node, "Conv") else TOKEN_AXES)
 
 
 def _misleads_optimizer(nodes: Sequence[ir.Node]) -> bool:

@@ -17,7 +17,7 @@ from quantkit.numerics.affine import Array
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Where each element of a rearranged tensor comes from. Neither side is empty or a scalar."""
+    """Where each element of a rearranged tensor comes from. Neither side is empty, and a scalar has one axis."""
 
     source_shape: Shape
     axes: tuple[Array, ...]
@@ -43,7 +43,7 @@ class View:
     def transposed(self, order: Sequence[int]) -> "View":
         return replace(self, axes=tuple(self.axes[axis] for axis in order))
 
-    def taken(self, axis: int, indices: Array | slice) -> "View":
+    def taken(self, axis: int, indices: Array) -> "View":
         """numpy's `take` along one axis."""
         return replace(self, axes=(*self.axes[:axis], self.axes[axis][indices], *self.axes[axis + 1 :]))
 
@@ -73,7 +73,7 @@ def outer_sum(axes: Sequence[Array]) -> Array:
 
 def longest_merge(old: Shape, new: Shape) -> int:
     """The longest axis that a view spells out, coordinate by coordinate, on its way from one shape to the other."""
-    return max(prod(old[axes]) for axes, _ in _matching_runs(old, new))
+    return max((prod(old[axes]) for axes, _ in _matching_runs(old, new)), default=1)
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:

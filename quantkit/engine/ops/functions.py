@@ -1,7 +1,7 @@
 """Activations, norms and quantizers as formulas. A NaN stays a NaN, except where it is quantized."""
 
 from collections.abc import Sequence
-from math import e, log2, pi, sqrt
+from math import e, factorial, log2, pi, sqrt
 
 import numpy as np
 
@@ -22,6 +22,37 @@ def clamp(x: Formula, low: Term | None, high: Term | None) -> Formula:
 
 def exp(x: Formula) -> Formula:
     return _exp2(clamp(x * log2(e), -126, 129))
+
+
+def log(x: Formula) -> Formula:
+    """x is a power of two times a factor near 1. A first power brings it within the range of the second."""
+    shift = apply("if negative", x - 1, 32, -32)
+    scaled = x * apply("half power of two", shift + 1)
+    exponent = clamp(apply("round", apply("fma", apply("bits", scaled), 2**-23, -127)), -120, 120)
+    factor = scaled * apply("half power of two", exponent * -1 + 1)
+    finite = apply("fma", exponent - shift, 1 / log2(e), _log_of_ratio((factor - 1) / (factor + 1)))
+    positive = apply("if negative", x * 0.5 - 2e38, finite, x)
+    return apply("if negative", x * -1, positive, apply("divide", -1, apply("sqrt", x) + 0))
+
+
+def softplus(x: Formula) -> Formula:
+    power = exp(apply("abs", x) * -1)
+    return clamp(x, 0, None) + _log_of_ratio(power / (power + 2))
+
+
+def elu(x: Formula, alpha: Term, width: Term = 1) -> Formula:
+    return apply("if negative", x, (exp(x / width) - 1) * alpha, x)
+
+
+def sine(x: Formula, quarter_turns: int = 0) -> Formula:
+    """One quarter turn gives the cosine."""
+    half_turns = nearest(apply("fma", x, 1 / pi, quarter_turns / 2))
+    rest, coarse_pi, multiple = x, float(np.float32(pi)), half_turns - quarter_turns / 2
+    for part in (coarse_pi, pi - coarse_pi):
+        rest = apply("fma", multiple, -part, rest)
+    rest, odd = clamp(rest, -2, 2), apply("abs", half_turns - nearest(half_turns * 0.5) * 2)
+    series = _polynomial(rest * rest, [(-1) ** n / factorial(2 * n + 1) for n in range(6, -1, -1)])
+    return rest * series * apply("fma", odd, -2, 1)
 
 
 def sigmoid(x: Formula) -> Formula:
@@ -54,13 +85,18 @@ def softmax(x: Formula) -> Formula:
     return powers * apply("divide", 1, apply("sum", powers))
 
 
+def log_softmax(x: Formula) -> Formula:
+    shifted = x - apply("largest", x)
+    return shifted - log(apply("sum", exp(shifted)))
+
+
 def mean(x: Formula, count: int) -> Formula:
     return apply("sum", x) / Formula.constant(count)
 
 
-def standardized(x: Formula, count: int, epsilon: float) -> Formula:
+def standardized(x: Formula, count: int, epsilon: float, centres: bool = True) -> Formula:
     """LayerNorm before its gain and bias."""
-    centred = x - mean(x, count)
+    centred = x - mean(x, count) if centres else x
     return centred * apply("divide", 1, apply("sqrt", mean(centred * centred, count) + Formula.constant(epsilon)))
 
 
@@ -68,6 +104,11 @@ def nearest(x: Formula) -> Formula:
     """The nearest integer, halves to even. From 2^23 on, every float32 is one."""
     coarse = apply("round", x * 2**-12) * 2**12
     return apply("if negative", apply("abs", x) - 2**23, coarse + apply("round", x - coarse), x)
+
+
+def floor(x: Formula) -> Formula:
+    whole = nearest(x)
+    return apply("if negative", x - whole, whole - 1, whole)
 
 
 def quantized(x: Formula, affine: Affine, divides: bool) -> Formula:
@@ -84,6 +125,11 @@ def dequantized(levels: Formula, affine: Affine) -> Formula:
 def _exp2(x: Formula) -> Formula:
     """For x from -126, which gives 0, to 129, which gives infinity."""
     return _polynomial(x - apply("round", x), [2 * own for own in _EXP2]) * apply("half power of two", x)
+
+
+def _log_of_ratio(x: Formula) -> Formula:
+    """log((1 + x) / (1 - x)), for x up to 1/3 in size."""
+    return x * _polynomial(x * x, [2 / power for power in range(13, 0, -2)])
 
 
 def _tail(distance: Formula) -> Formula:

@@ -16,6 +16,7 @@ import numpy as np
 from quantkit.engine.lowering.rearrangement import Rearrangement
 from quantkit.engine.lowering.views import View
 from quantkit.engine.ops.movement import Transpose
+from quantkit.engine.ops.typed_map import TYPES
 from quantkit.engine.plan import (
     CONVERSION_COST,
     ExecutionPlan,
@@ -108,8 +109,8 @@ def _conversion(tensor: Tensor, target: Layout) -> Task:
         shapes = {Layout.ORIGINAL: (batch, channels, prod(image), 1), Layout.NHWC: (batch, prod(image), 1, channels)}
         operator = Transpose(cast(LevelType, tensor.dtype), to_channels_last=target is Layout.NHWC)
         work = Kernel(operator, (shapes[_OTHER[target]], shapes[target]))
-    elif tensor.dtype == "float32":
-        work = Rearrangement(View.of(tensor.shape), "float32").configure((_OTHER[target], target))
+    elif tensor.dtype in TYPES:
+        work = Rearrangement(View.of(tensor.shape), tensor.dtype).configure((_OTHER[target], target))
     else:
         order = Layout.NHWC.order(len(tensor.shape))
         work = HostCall(partial(_transposed, order if target is Layout.NHWC else tuple(np.argsort(order))), "layout")
