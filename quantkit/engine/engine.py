@@ -18,6 +18,7 @@ from quantkit.engine.lowering.weights_only import pack_nibbles
 from quantkit.engine.runtime import plan_cache
 from quantkit.engine.runtime.executable import Executable
 from quantkit.engine.runtime.feeds import FeedChecker, TensorInfo
+from quantkit.engine.runtime.index_limits import check_indices, index_limits
 from quantkit.engine.runtime.planning import can_stack, make_runner, plan_for
 from quantkit.engine.runtime.runners import Runner, Workers
 from quantkit.engine.runtime.watching import side_model
@@ -66,20 +67,21 @@ class Engine:
         if self.options.memory == "low":
             pack_nibbles(model.graph)
         self._checker, self._parameters = FeedChecker(model.graph.inputs), find_parameters(model.graph)
-        self._source = Source(model, list(model.graph.outputs), self.options, {})
-        if self.adapter and not self._source.has_integer_work:
+        self._source = self.source = Source(model, list(model.graph.outputs), self.options, {})
+        self._index_limits = index_limits(self.source)
+        if self.adapter and not self.source.has_integer_work:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
         self.threads = self.options.threads or available_cores()
         self._workers = Workers(self.threads)
         self._plans = plan_cache.PlanCache()
         self._watcher = None
         if copy is not None:
-            side = side_model(copy, self._source, inner)
+            side = side_model(copy, self.source, inner)
             device = "cpu" if self.adapter else self.options.device
             self._watcher = Engine(side, threads, rounding, device, memory, cpu=cpu)
             values = values_by_name(model.graph)
-            self._source.taps = [values[name_of(v)] for v in side.graph.inputs if values[name_of(v)].producer()]
-            self._source.taps_only = all(info.name in inner for info in self._outputs)
+            self.source.taps = [values[name_of(v)] for v in side.graph.inputs if values[name_of(v)].producer()]
+            self.source.taps_only = all(info.name in inner for info in self._outputs)
 
     def get_inputs(self) -> list[TensorInfo]:
         """What `run` must be fed."""
@@ -95,6 +97,8 @@ class Engine:
         """The named outputs, or all of them, as new arrays. `run_options` is there for onnxruntime's signature."""
         names = self._names if output_names is None else self._checked_names(output_names)
         feed, key = self._checker.arrays(input_feed)
+        if self._index_limits:
+            check_indices(feed, self._index_limits)
         if self._parameters:
             key += self._digest(feed)
         results = (self._plans.get(key) or self._new_runner(key, feed)).run(feed)
@@ -110,7 +114,7 @@ class Engine:
         free = all(info.shape and not isinstance(info.shape[0], int) for info in self.get_inputs())
         if not free or self._parameters or self._watcher is not None:
             return False
-        return exclusively(lambda: can_stack(self._source, self._checker.shapes(feed), count))
+        return exclusively(lambda: can_stack(self.source, self._checker.shapes(feed), count))
 
     def inspect(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Inspection:
         """How each layer runs on inputs of these shapes. A free batch is taken as 1, and other free sizes as 224."""
@@ -130,7 +134,7 @@ class Engine:
         feed, _ = self._checker.arrays(input_feed)
         parameters = self._parameters_in(feed)
         plan = exclusively(lambda: plan_for(self._source_with(parameters), self._checker.shapes(feed)))
-        return integer_share(plan, self._source, feed)
+        return integer_share(plan, self.source, feed)
 
     def _by_name(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         results = self.run(None, {info.name: tensors[info.name] for info in self.get_inputs()})
@@ -168,9 +172,9 @@ class Engine:
 
     def _source_with(self, given: Mapping[ir.Value, Any]) -> Source:
         if not given:
-            return self._source
-        source = Source(self._model, self._source.outputs, self.options, given)
-        source.taps, source.taps_only = self._source.taps, self._source.taps_only
+            return self.source
+        source = Source(self._model, self.source.outputs, self.options, given)
+        source.taps, source.taps_only = self.source.taps, self.source.taps_only
         return source
 
 

@@ -99,6 +99,8 @@ def _taking(
 ) -> Step:
     """All plans share the operator of a table that the model holds. `part` tells those of one node apart."""
     supported(str(y.dtype) in TYPES, f"The engine has no {y.dtype}.")
+    if not isinstance(indices := operands[1], Tensor):
+        supported(((indices + sizes >= 0) & (indices < sizes)).all(), "An index lies outside its axis.")
     tensors = tuple(x for x in operands if isinstance(x, Tensor))
     constants = tuple(
         None if isinstance(x, Tensor) else x.reshape(own) for x, own in zip(operands, shapes, strict=True)

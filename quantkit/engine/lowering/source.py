@@ -9,7 +9,7 @@ from quantkit.engine.lowering.constants import Constants
 from quantkit.engine.lowering.output_quantizers import affine_of, find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
 from quantkit.graph.qdq import is_qdq
-from quantkit.graph.record import recorded_target
+from quantkit.graph.record import recorded_rounding
 from quantkit.graph.row_scales import IMAGE_AXES, TOKEN_AXES, before_row_rounding
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Affine, Array
@@ -33,9 +33,7 @@ class Source:
         self.model, self.outputs, self.options = model, outputs, options
         self.rounding: Rounding = options.rounding or "acl"
         # ACL's Mul and rescaling pool are biased. Only the scales of a file that was made for ACL make up for that.
-        self.rounding_where_biased: Rounding = options.rounding or (
-            "acl" if recorded_target(model) == "acl" else "onnx"
-        )
+        self.rounding_where_biased: Rounding = options.rounding or recorded_rounding(model)
         needed = nodes_needed(model.graph, outputs)
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]

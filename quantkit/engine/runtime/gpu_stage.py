@@ -37,7 +37,7 @@ def _on_device(tasks: Sequence[Task]) -> set[Task]:
     """Other float work stays on the device only where it would otherwise part one trip from the next."""
     behind: set[Tensor] = set()
     for task in tasks:
-        if runs_on_gpu(task) or not behind.isdisjoint(task.inputs):
+        if runs_on_gpu(task) or not task.inputs or not behind.isdisjoint(task.inputs):
             behind.update(task.outputs)
     needed: set[Tensor] = set()
     chosen = set()
@@ -84,10 +84,10 @@ class GpuStage:
         slots = {tensor: Slot(tensor.nbytes) for tensor in owner.values()}
         computed = {task.outputs[0] for task in others}
         sent = [tensor for tensor in slots if tensor not in computed]
-        levels, self._floats = [x for x in sent if is_levels(x)], [x for x in sent if not is_levels(x)]
-        self._sent = [slots[tensor] for tensor in (*levels, *self._floats)]
+        self._levels, self._floats = [x for x in sent if is_levels(x)], [x for x in sent if not is_levels(x)]
+        self._sent = [slots[tensor] for tensor in (*self._levels, *self._floats)]
         self._fetched = {tensor: slots[owner[tensor]] for tensor in outputs}
-        self._host = KernelStage(quantizing, inputs, levels, threads, cpu)
+        self._host = KernelStage(quantizing, inputs, self._levels, threads, cpu)
         self.arena_size, self.nbytes = self._host.arena_size, self._host.nbytes
         steps = {}
         for task in others:
@@ -108,14 +108,21 @@ class GpuStage:
         return GpuProgram(open_device(), self._dispatches, self._sent, list(self._fetched.values()))
 
     def run(self, values: Values, arena: Array) -> None:
-        sent = [*self._host.run_into_arena(values, arena), *(values[tensor] for tensor in self._floats)]
+        quantized = dict(values)
+        self._host.run(quantized, arena)
+        sent = [*(_flipped(quantized[x].reshape(-1), x) for x in self._levels), *(values[x] for x in self._floats)]
         for (tensor, slot), data in zip(self._fetched.items(), self._program.run(sent), strict=True):
             if is_levels(tensor):
-                values[tensor] = (data ^ np.uint8(128 * (tensor.dtype == "int8"))).view(tensor.dtype)
+                values[tensor] = _flipped(data, tensor).view(tensor.dtype)
             elif (layer := self._sums.get(slot)) is not None:
                 values[tensor] = layer.output_stage.apply(data.view(np.int32).reshape(-1, layer.output_channels))
             else:
                 values[tensor] = data.view(str(tensor.dtype)).copy()
+
+
+def _flipped(data: Array, tensor: Tensor) -> Array:
+    """Shaders hold an int8 level plus 128."""
+    return np.asarray(data.view(np.uint8) ^ np.uint8(128 * (tensor.dtype == "int8")))
 
 
 def _label(dispatches: Sequence[Dispatch]) -> str:

@@ -62,13 +62,13 @@ FLOAT_BLOCK = """
 """
 
 
-@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Sigmoid", 0), ("Sin", 1)])
+@pytest.mark.parametrize(("last", "in_sessions"), [("Relu", 0), ("Sigmoid", 0), ("Atan", 1)])
 def test_float_layers_stay_in_the_engine(last, in_sessions):
     constants = {"k": (4, 1, 1), "depthwise": (4, 1, 3, 3), "pointwise": (4, 4, 1, 1), "bias": (4,)}
     model = with_tail(FLOAT_BLOCK.format(last=last), image_axes=integers(2, -1), high=np.float32(2), **constants)
     found = check(model, H=5)
     assert sessions(found) == in_sessions and steps(found)["conv"] == 3 and not steps(found)["layout"]
-    assert [node.op_type for node in found.float_nodes if node.session] == ["Sin"] * in_sessions
+    assert [node.op_type for node in found.float_nodes if node.session] == ["Atan"] * in_sessions
 
 
 def test_nodes_that_only_copy_do_not_leave_the_engine():

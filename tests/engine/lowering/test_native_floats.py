@@ -28,6 +28,12 @@ CONSTANTS = {
     "windows": integers(2, 3, 2, 5, 20),
     "mask": dyadic(1, 3, 1, 5, 20),
     "token": dyadic(2, 6, 1, 20),
+    "minus_three": np.float32(-3),
+    "apart": integers(0, 2),
+    "cropping": integers(0, -1, 0, 2, 0, 0, -2, -1),
+    "up": dyadic(6, 2, 3, 4),
+    "left": dyadic(3, 5),
+    "tall": dyadic(18, 3) / 64,
     "two": np.float32(2),
     "last": integers(-1),
     "channels": integers(1),
@@ -64,6 +70,17 @@ FLOAT_NODES = [
     "c = AveragePool<kernel_shape=[3, 2], pads=[1, 0, 1, 1]>(b)  y = GlobalAveragePool(c)",
     "c = Abs(b)  d = InstanceNormalization(c, positive, positive)  y = Pad(d, widths, two)",
     "c = Reshape(b, windows)  d = Add(c, mask)  y = Softmax(d)",
+    "c = Elu(b)  d = Selu(c)  e = Celu<alpha=2.0>(d)  f = Softsign(e)  y = Mish(f)",
+    "c = Floor(b)  d = Ceil(b)  e = Sign(b)  f = Sin(b)  g = Cos(b)  y = Mean(c, d, e, f, g)",
+    "c = Softplus(b)  d = Pow(c, step)  e = Pow(two, d)  f = Pow(e, minus_three)  y = Log(f)",
+    "c = LogSoftmax<axis=2>(b)  d = LpNormalization<axis=1>(c)  y = LayerNormalization<axis=2>(d, row)",
+    "c = ReduceMax(b, middle)  d = ReduceL1<keepdims=0>(c, apart)  y = Tile(d, image)",
+    "y = MaxPool<kernel_shape=[3, 2], strides=[2, 3], pads=[1, 0, 1, 1], ceil_mode=1>(b)",
+    "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1>(b)",
+    "y = Pad(b, cropping, two)",
+    "y = ConvTranspose<strides=[2, 3], pads=[1, 0, 2, 1], output_padding=[1, 0], dilations=[3, 1], group=3>(b, up)",
+    "c = MatMul(left, b)  d = MatMul(c, row)  e = Flatten(d)  y = Gemm<alpha=0.5, beta=2.0>(e, tall, two)",
+    "c = ReduceMax<keepdims=0>(b)  d = Unsqueeze(c, last)  y = Expand(d, image)",
     "y = MatMul(b, matrix)",
     BY_TOKEN,
     'y = Resize<mode="linear">(b, "", scales)',
@@ -94,7 +111,7 @@ def test_a_chain_of_formulas_and_its_quantizer_are_one_kernel():
 
 
 def test_only_what_lies_between_two_nodes_of_a_session_joins_it():
-    found = check(behind_a_layer("c = Abs(b)  d = Sin(c)  e = Neg(d)  f = Cos(e)  y = Abs(f)"), tolerance=1e-6)
+    found = check(behind_a_layer("c = Abs(b)  d = Atan(c)  e = Neg(d)  f = Atan(e)  y = Abs(f)"), tolerance=1e-6)
     assert [node.session for node in found.float_nodes] == [None, 1, 1, 1, None]
 
 

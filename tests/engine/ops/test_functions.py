@@ -18,6 +18,10 @@ _erf = np.vectorize(erf)
         (functions.erf, _erf, 0, 1.2e-6),
         (functions.gelu, lambda x: x * (1 + _erf(x / 2**0.5)) / 2, 1e-7, 1.2e-6),
         (functions.nearest, np.rint, 0, 0),
+        (functions.floor, np.floor, 0, 0),
+        (functions.softplus, lambda x: np.logaddexp(x, 0), 6e-6, 0),
+        (functions.sine, np.sin, 0, 3e-7),
+        (lambda x: functions.sine(x, 1), np.cos, 0, 3e-7),
     ],
 )
 def test_accuracy(function, exact, relative, absolute):
@@ -32,3 +36,9 @@ def test_infinities():
     assert functions.exp(x).evaluate(ends).tolist() == [0, np.inf]
     assert functions.sigmoid(x).evaluate(ends).tolist() == [0, 1]
     assert functions.softmax(x).evaluate([np.float32([-np.inf, 3])]).tolist() == [0, 1]
+
+
+def test_the_logarithm_of_every_kind_of_float():
+    x = np.concatenate([np.geomspace(1e-45, 3.4e38, 9999), np.linspace(0.5, 2, 999), [0, -0.0, -1, np.inf]], dtype="f")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(functions.log(Formula.input(0)).evaluate([x]), np.log(x.astype(float)), 3e-7)

@@ -6,9 +6,10 @@ from math import prod
 import numpy as np
 
 from quantkit.engine.kernels.gpu.dispatch import Dispatch, Image, Shader, ceil_div, strides_of, window_parameters
-from quantkit.engine.kernels.gpu.values import each_value, read, reduction
+from quantkit.engine.kernels.gpu.values import LARGEST, each_value, read, reduction
 from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMean
 from quantkit.engine.ops.movement import Gather
+from quantkit.engine.ops.pooling import FloatMaxPool
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 
 _NO_TABLES = np.zeros(0, np.int32)
@@ -52,6 +53,22 @@ def mean(operator: FloatMean, inputs: Sequence[Image], y: Image) -> list[Dispatc
     _, height, width, channels = inputs[0].shape
     body, count = f"return {read(0, 'float32', 'index')};", height * width
     return [reduction("sum", body, inputs, y, _NO_TABLES, count, channels, divisor=count)]
+
+
+def max_pool(operator: FloatMaxPool, inputs: Sequence[Image], y: Image) -> list[Dispatch]:
+    seen = read(0, "float32", "((image.x * p.height + at.x) * p.width + at.y) * p.channels + pixel.y")
+    body = f"""let pixel = divide(index, p.channels);
+        let row = divide(pixel.x, p.output_width);
+        let image = divide(row.x, p.output_height);
+        let corner = vec2(image.y * p.stride_down - p.top, row.y * p.stride_across - p.left);
+        var largest = -{LARGEST};
+        for (var tap = 0; tap < p.taps; tap++) {{
+            let at = corner + divide(tap, p.kernel_width) * vec2(p.dilation_down, p.dilation_across);
+            if all(at >= vec2(0)) && all(at < vec2(p.height, p.width)) {{ largest = max(largest, {seen}); }}
+        }}
+        return largest;"""
+    sizes = window_parameters(operator.window, inputs[0], y)
+    return [each_value("maximum", body, inputs, y, "float32", _NO_TABLES, channels=y.shape[3], **sizes)]
 
 
 def blend(operator: FloatBlend, inputs: Sequence[Image], y: Image) -> list[Dispatch]:

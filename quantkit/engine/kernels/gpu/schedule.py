@@ -19,7 +19,7 @@ from quantkit.engine.ops.functions import clamp
 from quantkit.engine.ops.movement import Concat, Gather, GatherChannels, Pad, Transpose
 from quantkit.engine.ops.operator import Operator
 from quantkit.engine.ops.output_stage import ToFloat
-from quantkit.engine.ops.pooling import AveragePool, MaxPool
+from quantkit.engine.ops.pooling import AveragePool, FloatMaxPool, MaxPool
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 from quantkit.engine.ops.resize import Resize
 from quantkit.engine.ops.table import Table
@@ -33,6 +33,7 @@ _PLANNERS: dict[type, Callable[[Any, Sequence[Image], Image], list[Dispatch]]] =
     FloatConvolution: floats.float_convolution,
     FloatMap: formula,
     FloatMatMul: floats.product,
+    FloatMaxPool: floats.max_pool,
     FloatMean: floats.mean,
     Gather: floats.gather,
     GatherChannels: bytewise.gather_channels,

@@ -8,8 +8,8 @@ import numpy as np
 from quantkit.engine.kernels.gpu.dispatch import INPUT_BUFFERS, Dispatch, Image, Shader, ceil_div, storage_offset
 from quantkit.numerics.affine import Array
 
-_LARGEST = "3.4028234e38f"
-_REDUCTIONS = {"sum": ("0.0", "a + b"), "largest": (f"-{_LARGEST}", "max(a, b)"), "least": (_LARGEST, "min(a, b)")}
+LARGEST = "3.4028234e38f"
+_REDUCTIONS = {"sum": ("0.0", "a + b"), "largest": (f"-{LARGEST}", "max(a, b)"), "least": (LARGEST, "min(a, b)")}
 
 
 def read(input: int, dtype: str, index: str) -> str:
