@@ -125,6 +125,7 @@ POOL_OPS = ops_where(lambda traits: traits.gradient is Gradient.POOL)
 # These change the shape alone.
 RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 REDUCING_OPS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+RECURRENT_OPS = ("GRU", "LSTM", "RNN")
 # These choose rows by their values, so that rounding may change which rows come out, or how many.
 SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 # These give positions, and not values.
