@@ -82,13 +82,12 @@ class GpuProgram:
         rows = ceil_div(dispatch.workgroups, self._device.widest_dispatch)
         in_row = ceil_div(dispatch.workgroups, rows)
         parameters = dispatch.parameters | {"groups_in_row": in_row, "workgroups": dispatch.workgroups}
+        constants, tables = map(self._filled, (dispatch.constants, dispatch.tables))
         buffers = (
             self._filled(np.array(list(parameters.values()), np.int32), "UNIFORM"),
-            *(
-                self._buffers[slot]
-                for slot in islice(chain(dispatch.inputs, repeat(dispatch.inputs[-1])), len(INPUT_BUFFERS))
-            ),
-            *map(self._filled, (dispatch.constants, dispatch.tables)),
+            *islice(chain(map(self._buffers.get, dispatch.inputs), repeat(tables)), len(INPUT_BUFFERS)),
+            constants,
+            tables,
             self._buffers[dispatch.output],
         )
         entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]
