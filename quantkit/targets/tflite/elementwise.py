@@ -1,4 +1,4 @@
-"""Arithmetic and activations: in int8 where all three runtimes have that, and else in float."""
+"""Arithmetic and activations: in integers between quantizers, and else in float."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,34 +11,46 @@ from quantkit.graph.patterns import clip_bounds, per_channel
 from quantkit.graph.tflite.network import FUSED_BOUNDS
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import pinned_affine
+from quantkit.targets.qdq.widths import widened
 from quantkit.targets.tflite.conversion import Conversion, Ending, Rule
 from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.layers import Kernel, clamp, convolve
 from quantkit.targets.tflite.movement import joined
+from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U, MICRO
 
 BINARY = {"Add": "ADD", "Sub": "SUB", "Mul": "MUL", "Div": "DIV", "Max": "MAXIMUM", "Min": "MINIMUM", "Pow": "POW"}
-FLOAT_UNARY = ("Abs", "Ceil", "Cos", "Exp", "Floor", "Log", "Neg", "Round", "Sin", "Sqrt")
+FLOAT_UNARY = ("Ceil", "Cos", "Exp", "Floor", "Log", "Neg", "Round", "Sin", "Sqrt")
 
 
-def combined(state: Conversion, kind: str, a: Held, b: Held | float, ending: Ending | None = None) -> Held:
+def combined(state: Conversion, kind: str, a: Held, b: Held | float, ending: Ending | Affine | None = None) -> Held:
     """A binary operator. The smaller operand takes the rank and the order of the larger."""
-    b = b if isinstance(b, Held) else Held.plain(state.constant(np.array(b, a.tensor.dtype)))
+    b = b if isinstance(b, Held) else Held.plain(state.constant(np.array(b, "float32" if a.affine else a.tensor.dtype)))
+    affine = ending.affine if isinstance(ending, Ending) else ending
     shape = np.broadcast_shapes(a.shape, b.shape)
     a, b = (
         x if len(x.shape) == len(shape) else state.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-        for x in (a, b)
+        for x in (_of_width(state, a, affine), _of_width(state, b, affine))
     )
     order = max(a, b, key=lambda x: (x.tensor.data is None, np.prod(x.shape))).order
     inputs, sizes = [state.arranged(x, order) for x in (a, b)], [shape[axis] for axis in order]
-    require(ending is None or ending.affine or a.tensor.dtype == b.tensor.dtype, "its operands differ in type")
-    if ending is None or a.tensor.dtype not in ("float32", "int8"):
+    require(ending is None or a.tensor.dtype == b.tensor.dtype, "its operands differ in type")
+    if ending is None or not (affine or a.tensor.dtype == "float32"):
         return Held(state.emit(kind, inputs, sizes, a.tensor.dtype), order)
+    options = {"potScaleInt16": False} if kind != "MUL" and a.tensor.dtype == "int16" else {}
     result = state.clamped(
-        lambda result, fused: state.emit(kind, inputs, sizes, result, fusedActivationFunction=fused),
-        ending.affine,
-        ending.bounds,
+        lambda result, fused: state.emit(kind, inputs, sizes, result, fusedActivationFunction=fused, **options),
+        affine,
+        ending.bounds if isinstance(ending, Ending) else FUSED_BOUNDS[0],
     )
     return Held(result, order)
+
+
+def _of_width(state: Conversion, x: Held, result: Affine | None) -> Held:
+    """A constant gets the type of the operator's result."""
+    real = state.real(x).tensor.data if x.tensor.data is not None else None
+    if real is None or result is None or x.tensor.dtype == result.dtype:
+        return x
+    return Held(state.levels(real, Affine.covering(real.min(), real.max(), result.dtype, result.bits > 8)), x.order)
 
 
 def applied(state: Conversion, kind: str, x: Held, result: Affine | str = "float32", **options: Any) -> Held:
@@ -54,14 +66,18 @@ def binary(state: Conversion, node: ir.Node) -> None:
 
 
 def squash(state: Conversion, node: ir.Node) -> None:
-    """Sigmoid, Tanh or Softmax, whose int8 results have a fixed scale."""
+    """Sigmoid, Tanh or Softmax, whose integer results have a fixed scale."""
     x, ending = state.begin(node)
-    result = (ending.affine and pinned_affine(node, ending.affine.dtype)) or "float32"
-    if is_op(node, "Softmax"):
-        x = applied(state, "SOFTMAX", with_axis_last(state, x, attribute(node, "axis", -1)), result, beta=1.0)
-    else:
-        x = applied(state, "TANH" if is_op(node, "Tanh") else "LOGISTIC", x, result)
-    state.define(ending.value, x)
+    result = ending.affine and pinned_affine(node, ending.affine.dtype)
+    if not is_op(node, "Softmax"):
+        kind = "TANH" if is_op(node, "Tanh") else "LOGISTIC"
+        return state.define(ending.value, applied(state, kind, x, result or "float32"))
+    x = with_axis_last(state, x, attribute(node, "axis", -1))
+    # Steps that are finer than the fixed ones take 16 bits on the way.
+    is_finer = result and ending.affine and ending.affine.scale < result.scale
+    if x.affine and x.affine.bits == 8 and is_finer and not state.serves(ARM_NN):
+        x, result = Held(state.converted(x.tensor, widened(x.affine)), x.order), pinned_affine(node, "int16")
+    state.define(ending.value, applied(state, "SOFTMAX", x, result or "float32", beta=1.0))
 
 
 def with_axis_last(state: Conversion, x: Held, axis: int) -> Held:
@@ -73,6 +89,24 @@ def leaky_relu(state: Conversion, node: ir.Node) -> None:
     x, ending = state.begin(node)
     alpha = attribute(node, "alpha", 0.01)
     state.define(ending.value, applied(state, "LEAKY_RELU", x, ending.affine or "float32", alpha=alpha))
+
+
+def absolute(state: Conversion, node: ir.Node) -> None:
+    x, ending = state.begin(node, integer=not state.serves(ARM_NN) and state.serves(MICRO, ETHOS_U))
+    state.define(ending.value, applied(state, "ABS", x, ending.affine or "float32"))
+
+
+def elu(state: Conversion, node: ir.Node) -> None:
+    """ELU has no alpha, and no form for 16 bits."""
+    alpha = attribute(node, "alpha", 1.0)
+    x, ending = state.begin(node, integer=alpha == 1 and not state.serves(ARM_NN))
+    if alpha == 1 and x.tensor.dtype != "int16":
+        return state.define(ending.value, applied(state, "ELU", x, ending.affine or "float32"))
+    x = state.real(x)
+    falling = combined(state, "SUB", applied(state, "EXP", _clipped(state, x, (-np.inf, 0))), 1.0)
+    state.define(
+        ending.value, combined(state, "ADD", applied(state, "RELU", x), combined(state, "MUL", falling, alpha))
+    )
 
 
 def clip(state: Conversion, node: ir.Node) -> None:
@@ -101,16 +135,21 @@ def _clipped(state: Conversion, x: Held, bounds: tuple[float, float]) -> Held:
 
 
 def prelu(state: Conversion, node: ir.Node) -> None:
-    """slope * x + (1 - slope) * Relu(x), as two taps of a depthwise filter.
-
-    XNNPACK has no int8 PRELU, and Arm NN's cannot change the scale.
+    """XNNPACK's PRELU is fastest in float, even between quantizers. LiteRT Micro has none for 16 bits, and Arm NN's
+    cannot change the scale, so there it is slope * x + (1 - slope) * Relu(x), as two taps of a depthwise filter.
     """
-    x, array = state.operand(node.inputs[0]), state.real(state.operand(node.inputs[1])).tensor.data
+    x, slopes = state.operand(node.inputs[0]), state.real(state.operand(node.inputs[1]))
+    array = slopes.tensor.data
     slope = per_channel(array, len(x.shape), x.shape[1]) if array is not None and len(x.shape) in (2, 3, 4) else None
-    x, ending = state.begin(node, integer=slope is not None)
-    if ending.affine is None or slope is None:
-        falling = combined(state, "MUL", _clipped(state, x, (-np.inf, 0)), state.real(state.operand(node.inputs[1])))
+    x, ending = state.begin(node, integer=slope is not None and state.serves(ARM_NN, MICRO, ETHOS_U))
+    if slope is None:
+        falling = combined(state, "MUL", _clipped(state, x, (-np.inf, 0)), slopes)
         return state.define(ending.value, combined(state, "ADD", applied(state, "RELU", x), falling))
+    if ending.affine is None or (ending.affine.bits == 8 and not state.serves(ARM_NN)):
+        image, levels = state.image(x), ending.affine and Affine.covering(slope.min(), slope.max(), "int8")
+        inputs = [image, state.levels(slope.reshape(1, 1, -1), levels)]
+        result = state.emit("PRELU", inputs, image.shape, ending.affine or "float32")
+        return state.define(ending.value, state.from_image(result, len(x.shape)))
     image = state.image(x)
     row = state.view(image, (image.shape[0], 1, image.shape[1] * image.shape[2], len(slope)))
     both = joined(state, [row, clamp(state, row, (0, np.inf))], 1)
@@ -130,13 +169,6 @@ def _hard_sigmoid(state: Conversion, node: ir.Node, x: Held) -> Held:
     return _clipped(state, combined(state, "ADD", x, attribute(node, "beta", 0.5)), (0, 1))
 
 
-def _elu(state: Conversion, node: ir.Node, x: Held) -> Held:
-    falling = combined(state, "SUB", applied(state, "EXP", _clipped(state, x, (-np.inf, 0))), 1.0)
-    return combined(
-        state, "ADD", applied(state, "RELU", x), combined(state, "MUL", falling, attribute(node, "alpha", 1.0))
-    )
-
-
 def _cast(state: Conversion, node: ir.Node, x: Held) -> Held:
     dtype = ir.DataType(attribute(node, "to")).numpy().name
     require(dtype in ("float32", "float16", "int32", "int64", "uint8", "int8", "bool"), f"it casts to {dtype}")
@@ -146,7 +178,6 @@ def _cast(state: Conversion, node: ir.Node, x: Held) -> Held:
 FLOAT_FORMS: dict[str, Callable[[Conversion, ir.Node, Held], Held]] = {
     **dict.fromkeys(FLOAT_UNARY, lambda state, node, x: applied(state, node.op_type.upper(), x)),
     "Cast": _cast,
-    "Elu": _elu,
     "Gelu": lambda state, node, x: applied(state, "GELU", x, approximate=attribute(node, "approximate") == "tanh"),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda state, _, x: applied(state, "HARD_SWISH", x),
@@ -169,6 +200,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(FLOAT_FORMS, in_float),
     **dict.fromkeys(("Sigmoid", "Softmax", "Tanh"), squash),
     **dict.fromkeys(("Clip", "Relu"), clip),
+    "Abs": absolute,
+    "Elu": elu,
     "LeakyRelu": leaky_relu,
     "PRelu": prelu,
 }

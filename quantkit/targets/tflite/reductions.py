@@ -1,11 +1,12 @@
-"""Reductions, and the normalizations that are made of them."""
+"""Means, sums and extremes along axes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, is_op, is_used, optional_input
+from quantkit.graph.edit import attribute, is_op
 from quantkit.graph.patterns import integers
 from quantkit.graph.tflite.network import Tensor
 from quantkit.numerics.affine import Affine
@@ -13,26 +14,49 @@ from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.elementwise import applied, combined
 from quantkit.targets.tflite.emitter import Held, NoForm, require
 from quantkit.targets.tflite.layers import Kernel, mix_last_axis
+from quantkit.targets.tflite.movement import padded
+from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U
 
 REDUCTIONS = {"ReduceMean": "MEAN", "ReduceSum": "SUM", "ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN"}
 # The longest axis that an Ethos-U55 averages over.
 _LONGEST_MEAN = 4095
 
 
-def global_average_pool(state: Conversion, node: ir.Node) -> None:
-    x, ending = state.begin(node)
-    image = state.image(x)
-    batch, height, width, channels = image.shape
-    if ending.affine is None:
-        result = _reduced(state, "MEAN", image, [1, 2], None)
+def mean(state: Conversion, x: Held, axes: Sequence[int], affine: Affine | None = None) -> Held:
+    """The axes stay, with a size of 1. In integers they are taken as one, since Arm NN would round after each."""
+    if affine is None or not state.serves(ARM_NN, ETHOS_U):
+        return _along(state, "MEAN", x, axes, affine)
+    places = sorted(map(x.axis, axes))
+    reduced = [x.order[place] for place in places]
+    before, after = x.order[: places[0]], [axis for axis in x.order[places[0] :] if axis not in reduced]
+    rows, count, channels = (math.prod(x.shape[axis] for axis in run) for run in (before, reduced, after))
+    order = (*before, *reduced, *after)
+    tensor, shape = state.arranged(x, order), [1 if axis in reduced else x.shape[axis] for axis in order]
+    if channels == 1 and count <= _LONGEST_MEAN:
+        # Vela leaves a MEAN over the channels to the CPU.
+        tensor = tensor if tensor.shape[-1] == count else state.view(tensor, (1, 1, rows, count))
+        result = mix_last_axis(state, tensor, Kernel.fixed(np.full((1, 1, 1, count), 1 / count), tensor), affine)
     else:
-        # Over two axes, Arm NN would round the means of the columns in between.
-        count = height * width
-        parts = next(parts for parts in range(1, count + 1) if count % parts == 0 and count // parts <= _LONGEST_MEAN)
-        image = state.view(image, (batch, count // parts, parts, channels))
-        result = _reduced(state, "MEAN", image, [1], ending.affine)
-        result = _reduced(state, "MEAN", result, [2], ending.affine) if parts > 1 else result
-    state.define(node.outputs[0], state.from_image(result, len(x.shape)))
+        result = _long_mean(state, state.view(tensor, (1, rows, count, channels)), affine)
+    return Held(state.view(result, shape), order)
+
+
+def _long_mean(state: Conversion, x: Tensor, affine: Affine) -> Tensor:
+    """Along the width of an image. If that is too long, a few neighbours are averaged first, on the input's levels.
+
+    That cannot saturate, and its rounding evens out in the long mean. An odd number of them never meets a tie.
+    """
+    _, rows, count, channels = x.shape
+    if count > _LONGEST_MEAN:
+        least = -(-count // _LONGEST_MEAN) | 1
+        few = min(range(least, 2 * least, 2), key=lambda number: count % number > 0)
+        # The zeros that fill the last run are fewer than one in two thousand.
+        x = padded(state, x, [(0, 0), (0, 0), (0, -count % few), (0, 0)])
+        count = x.shape[2] // few
+        x = _reduced(state, "MEAN", state.view(x, (1, rows * count, few, channels)), [2], x.affine)
+    if rows == 1:
+        return _reduced(state, "MEAN", state.view(x, (1, count, 1, channels)), [1], affine)
+    return _reduced(state, "MEAN", state.view(x, (1, rows, count, channels)), [2], affine)
 
 
 def _reduced(state: Conversion, kind: str, x: Tensor, axes: Sequence[int], affine: Affine | None) -> Tensor:
@@ -44,20 +68,25 @@ def _along(state: Conversion, kind: str, x: Held, axes: Sequence[int], affine: A
     return Held(_reduced(state, kind, x.tensor, sorted(map(x.axis, axes)), affine), x.order)
 
 
+def global_average_pool(state: Conversion, node: ir.Node) -> None:
+    x, ending = state.begin(node)
+    x = state.from_image(state.image(x), len(x.shape)) if len(x.shape) <= 4 else x
+    state.define(node.outputs[0], mean(state, x, range(2, len(x.shape)), ending.affine))
+
+
 def reduce(state: Conversion, node: ir.Node) -> None:
-    x, ending = state.begin(node, integer=not is_op(node, "ReduceSum", "ReduceL2"))
+    sums_in_float = is_op(node, "ReduceL2") or (is_op(node, "ReduceSum") and state.serves(ARM_NN))
+    x, ending = state.begin(node, integer=not sums_in_float)
     if (axes := integers(node, 1, "axes")) is None:
         raise NoForm("its axes are computed at run time")
     require(axes or not attribute(node, "noop_with_empty_axes"), "it has no axes")
     axes = axes or tuple(range(len(x.shape)))
     if is_op(node, "ReduceL2"):
         x = applied(state, "SQRT", _along(state, "SUM", combined(state, "MUL", x, x), axes))
-    elif is_op(node, "ReduceMean") and ending.affine and [x.axis(axis) for axis in axes] == [len(x.order) - 1]:
-        # Vela leaves a MEAN over the channels to the CPU.
-        weights = np.full((1, 1, 1, x.tensor.shape[-1]), 1 / x.tensor.shape[-1])
-        x = Held(mix_last_axis(state, x.tensor, Kernel.fixed(weights, x.tensor), ending.affine), x.order)
+    elif is_op(node, "ReduceMean"):
+        x = mean(state, x, axes, ending.affine)
     else:
-        x = _along(state, REDUCTIONS[node.op_type], x, axes, ending.affine if is_op(node, "ReduceMean") else x.affine)
+        x = _along(state, REDUCTIONS[node.op_type], x, axes, ending.affine if is_op(node, "ReduceSum") else x.affine)
     state.define(node.outputs[0], x if attribute(node, "keepdims", 1) else state.reshaped(x, shape_of(node.outputs[0])))
 
 
@@ -71,26 +100,12 @@ def arg_max(state: Conversion, node: ir.Node) -> None:
     state.define(node.outputs[0], state.reshaped(Held(result, order), shape_of(node.outputs[0])))
 
 
-def normalization(state: Conversion, node: ir.Node) -> None:
-    """LayerNormalization or InstanceNormalization, in float."""
-    require(not any(map(is_used, node.outputs[1:])), "its statistics are used")
-    x, by_channel = state.real(state.operand(node.inputs[0])), is_op(node, "InstanceNormalization")
-    axes = range(2 if by_channel else attribute(node, "axis", -1) % len(x.shape), len(x.shape))
-    x = combined(state, "SUB", x, _along(state, "MEAN", x, axes))
-    variance = _along(state, "MEAN", combined(state, "MUL", x, x), axes)
-    x = combined(
-        state, "MUL", x, applied(state, "RSQRT", combined(state, "ADD", variance, attribute(node, "epsilon", 1e-5)))
-    )
-    for kind, value in (("MUL", node.inputs[1]), ("ADD", optional_input(node, 2))):
-        if value is not None:
-            term = state.real(state.operand(value))
-            x = combined(state, kind, x, state.reshaped(term, term.shape + (1,) * len(axes)) if by_channel else term)
-    state.define(node.outputs[0], x)
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*REDUCTIONS, "ReduceL2"), reduce),
-    **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), normalization),
     "ArgMax": arg_max,
     "GlobalAveragePool": global_average_pool,
 }
+for _op, _module in (("MatMul", "products"), ("LayerNormalization", "norms"), ("InstanceNormalization", "norms")):
+    RULES[_op] = lambda state, node, name=_module: __import__(  # type: ignore[misc]
+        f"quantkit.targets.tflite.{name}", fromlist=["RULES"]
+    ).RULES[node.op_type](state, node)
