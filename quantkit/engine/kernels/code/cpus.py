@@ -41,9 +41,24 @@ class Cpu:
     def has_lookup(self) -> bool:
         return self.family != "any"
 
+    @property
+    def float_dot(self) -> Dot:
+        return {"x86": dots.FMA, "arm": dots.FMLA, "any": dots.FMA_IN_DOUBLE}[self.family]
+
+    @property
+    def single_dots(self) -> tuple[Dot, ...]:
+        """The instructions that can take one step of one row at a time."""
+        return tuple(dot for dot in self.dots if dot.rows == 1)
+
+    @property
+    def depthwise_dots(self) -> tuple[Dot, ...]:
+        """The instructions for lanes that each have their own input."""
+        return tuple(dots.INT16_PAIRS if dot is dots.SMLAL else dot for dot in self.single_dots)
+
 
 _AVX2 = ("avx2", "fma", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_DOT = ("neon", "dotprod")
 _VNNI = (dots.VPDPBUSD, dots.VPDPWSSD)
 
 # Fastest first.
@@ -52,7 +67,9 @@ CPUS = (
     Cpu("avx512-vnni", "x86", "x86-64-v4", _AVX512, 64, _VNNI, (8, 8, 7, 6)),
     Cpu("avx-vnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni"), 32, _VNNI, (8, 6)),
     Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), (8, 6)),
-    Cpu("neon-dot", "arm", "generic", ("neon", "dotprod"), 16, (dots.SDOT, dots.INT16_PAIRS), (8, 8, 7, 6)),
+    Cpu("neon-i8mm", "arm", "generic", (*_DOT, "i8mm"), 16, (dots.USMMLA, dots.USDOT, dots.SMLAL), (8, 8, 7, 5)),
+    Cpu("neon-dot", "arm", "generic", _DOT, 16, (dots.SDOT, dots.SMLAL), (8, 8, 7, 5)),
+    Cpu("neon", "arm", "generic", ("neon",), 16, (dots.SMULL, dots.SMLAL), (8, 8, 5, 4)),
     Cpu("portable", "any", "generic", (), 16, (dots.INT16_PAIRS,), (4, 4)),
 )
 

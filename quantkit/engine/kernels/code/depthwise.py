@@ -75,7 +75,7 @@ def slide_depthwise(
                     if turn:
                         leave_unless(done < length)
                     finished, *sums = window.advanced(sums, start + done * strip.stride, step, end)
-                    sums = [[total.pinned() for total in totals] for totals in sums]
+                    sums = [[total.pinned() if cpu.family == "x86" else total for total in totals] for totals in sums]
                     levels = finisher.interleaved(finished, parameters)
                     for row, address in enumerate(targets):
                         b.store(address + done, levels.part(row * strip.channels, strip.channels))
@@ -92,7 +92,7 @@ class _Window:
         self.bias, self.weights, self.blank_row = bias, weights, blank_row
         self.starts: list[list[Value]] = []  # Of the input rows, by the kernel's row and the strip's.
         # The weights of a 3x3 kernel fit in AVX-512's registers beside its sums.
-        held = strip.kernel[1] if cpu.width == 64 and max(strip.kernel) <= 3 else 0
+        held = strip.kernel[1] if cpu.width != 32 and max(strip.kernel) <= 3 else 0
         self.held = [self._vectors(weights + step * 4 * cpu.width) for step in range(held)]
 
     def warmed_up(self, start: Value, step: Value, end: Value) -> list[list[Value]]:
@@ -125,7 +125,7 @@ class _Window:
             with outside:
                 for row in rows:
                     row.value = b.load(self.blank_row, I8, self.cpu.width)
-        loaded = [row.value for row in rows]
+        loaded = [self.strip.dot.signed(row.value) for row in rows]
         return [in_fours(loaded[first : first + 4]) for first in range(0, len(loaded), 4)]
 
     def _vectors(self, address: Value) -> list[Value]:

@@ -122,6 +122,12 @@ class Value:
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         return Value(self.b, self.b.ir.asm(signature, "", "=v,0", [self.raw], side_effect=True))
 
+    def in_register(self) -> "Value":
+        """Up to 16 bytes at the start of an Arm register. LLVM would merge their load with a broadcast that follows."""
+        floats = self.view(F32)
+        whole = floats.pick([min(at, floats.lanes) for at in range(4)], Value(self.b, floats.raw.type(ir.Undefined)))
+        return self.b.call("llvm.arithmetic.fence.v4f32", whole.raw.type, whole)
+
     def _binary(self, for_integers: str, for_floats: str, other: "Operand") -> "Value":
         operation = getattr(self.b.ir, for_floats if self.kind in (F32, F64) else for_integers)
         return Value(self.b, operation(self.raw, self.like(other).raw))
@@ -155,6 +161,12 @@ class Variable:
         self._b.ir.store(new.raw, self._slot)
 
 
+class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
 class Emitter:
     """Writes the body of one function: void name(i64 address)."""
 
@@ -178,6 +190,12 @@ class Emitter:
 
     def load(self, address: Value, kind: Type, lanes: int | None = None) -> Value:
         return Value(self, self.ir.load(self.pointer(address, _shaped(kind, lanes)), align=1))
+
+    def load_again(self, address: Value, kind: Type, lanes: int) -> Value:
+        """A load that LLVM does not replace by the copy of a register, which would take a vector unit's turn."""
+        loaded = self.load(address, kind, lanes)
+        loaded.raw.__class__ = _VolatileLoad
+        return loaded
 
     def offset(self, table: Value, index: Operand) -> Value:
         """An entry of an int32 table, ready to add to an address."""
@@ -203,6 +221,12 @@ class Emitter:
         signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return Value(self, self.ir.call(function, [argument.raw for argument in arguments]))
+
+    def in_order(self, *values: Value) -> None:
+        """Have these values computed by now, and nothing moved across. LLVM's own order spills Arm's larger tiles."""
+        signature, name = ir.FunctionType(VOID, [], var_arg=True), "llvm.fake.use"
+        for value in values:
+            self.ir.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), [value.raw])
 
     def call_address(self, function: Value, argument: Value) -> None:
         """Call another kernel."""

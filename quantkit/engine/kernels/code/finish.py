@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Literal
+from typing import Literal, get_args
 
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import neon
 from quantkit.engine.kernels.code.emitter import F32, I8, I32, I64, Emitter, Value
 from quantkit.engine.kernels.code.vectors import (
     ROUNDER_BITS,
@@ -17,7 +18,8 @@ from quantkit.engine.kernels.code.vectors import (
 from quantkit.numerics.rounding import ROUNDER
 
 _AsDefined = Literal["int32", "float32", "float", "quotient", "line", "line by fma", "single", "double"]
-Form = Literal[_AsDefined, "single by fma", "single in int16", "double by fma", "double in int16"]
+_Fitted = Literal["one fma", "one fma, clamped", "two fmas", "two fmas, clamped"]
+Form = Literal[_AsDefined, _Fitted, "single by fma", "single in int16", "double by fma", "double in int16"]
 PARAMETER_COUNTS: dict[Form, int] = {
     "int32": 0,
     "float32": 2,
@@ -31,7 +33,12 @@ PARAMETER_COUNTS: dict[Form, int] = {
     "single in int16": 1,
     "double by fma": 2,
     "double in int16": 2,
+    "one fma": 2,
+    "one fma, clamped": 2,
+    "two fmas": 4,
+    "two fmas, clamped": 4,
 }
+_FITTED = get_args(_Fitted)
 
 
 def output_size(form: Form) -> int:
@@ -51,12 +58,16 @@ class Finisher:
         )
 
     def parameters(self, address: Value, vectors: int) -> list[list[Value]]:
-        """Load per-channel parameters that lie as [parameter][channel], and return them as [vector][parameter]."""
-        width, count = self.cpu.width, PARAMETER_COUNTS[self.form]
-        return [
-            [self.b.load(address + (index * vectors + v) * width, I32, self.cpu.lanes) for index in range(count)]
-            for v in range(vectors)
-        ]
+        """Load per-channel parameters that lie as [parameter][channel], and return them as [vector][parameter].
+
+        Arm's multiply-add overwrites its addend, so a fitted form has only the address of that.
+        """
+
+        def parameter(index: int, v: int) -> Value:
+            own = address + (index * vectors + v) * self.cpu.width
+            return own if self.form in _FITTED and index % 2 else self.b.load(own, I32, self.cpu.lanes)
+
+        return [[parameter(index, v) for index in range(PARAMETER_COUNTS[self.form])] for v in range(vectors)]
 
     def store(
         self,
@@ -67,7 +78,11 @@ class Finisher:
     ) -> None:
         """Finish sums[row][vector] and store the first `channels` values of each row at its target, in order."""
         cpu, vectors = self.cpu, len(parameters)
-        rows = [[self._scaled(total, own) for total, own in zip(row, parameters, strict=True)] for row in sums]
+        rows = []
+        for row in sums:
+            rows.append([self._scaled(total, own) for total, own in zip(row, parameters, strict=True)])
+            if cpu.family == "arm":
+                self.b.in_order(*rows[-1])
         if output_size(self.form) == 4:
             done = (vectors - 1) * cpu.width
             for row, target in zip(rows, targets, strict=True):
@@ -86,13 +101,19 @@ class Finisher:
         return self._levels(list(map(self._scaled, sums, parameters)), in_order=False)
 
     def _levels(self, scaled: Sequence[Value], in_order: bool = True) -> Value:
-        if self.form.endswith("in int16"):
-            return narrowed(self.cpu, scaled, in_order, low_halves=True)
-        return narrowed(self.cpu, scaled, in_order).unsigned("max", self.low).unsigned("min", self.high)
+        low_halves = self.form.endswith("in int16") or self.form in _FITTED
+        levels = narrowed(self.cpu, scaled, in_order, low_halves)
+        if low_halves and not self.form.endswith("clamped"):
+            return levels
+        return levels.unsigned("max", self.low).unsigned("min", self.high)
 
     def _scaled(self, total: Value, parameters: Sequence[Value]) -> Value:
         if self.form == "int32":
             return total
+        if self.form in _FITTED:
+            for factor, addend in zip(parameters[::2], parameters[1::2], strict=True):
+                total = fma(self.cpu, total.view(F32), factor.view(F32), self.b.load_again(addend, F32, total.lanes))
+            return total.view(I32)
         if self.form in ("single", "double"):
             return self._fixed_point(total, *parameters).at_most(2**16) + self.zero_point
         real, factors = total.to(F32), [parameter.view(F32) for parameter in parameters]
@@ -113,6 +134,8 @@ class Finisher:
         return fma(self.cpu, real, factors[-1], ROUNDER).view(I32) + (self.zero_point - ROUNDER_BITS)
 
     def _fixed_point(self, total: Value, multiplier: Value, left: Value, right: Value, half: Value) -> Value:
+        if self.cpu.family == "arm":
+            return self._by_arm_instructions(total << left, multiplier, right.like(0) - right)
         product = (total << left).to(I64) * multiplier.to(I64)
         if self.form == "single":
             high = (product >> 31).to(I32)
@@ -121,3 +144,10 @@ class Finisher:
             high = (half > 0).where(high + (high >> 31), high)
         # Adding half before the shift could overflow; its bit says the same.
         return (high >> right) + (high & half).at_most(1)
+
+    def _by_arm_instructions(self, total: Value, multiplier: Value, shift: Value) -> Value:
+        """The instructions that define ACL's rules. A negative shift goes right."""
+        if self.form == "single":
+            return neon("srshl.v4i32", total, neon("sqdmulh.v4i32", total, total, multiplier), shift)
+        high = neon("sqrdmulh.v4i32", total, total, multiplier)
+        return neon("srshl.v4i32", total, high + ((high & shift) >> 31), shift)

@@ -45,7 +45,7 @@ def multiply_sparse(
                     offset = b.offset(step_offsets, b.offset(block_steps, begin + block))
                     weights = b.load(blocks + (begin + block) * cpu.width, I32, cpu.lanes)
                     for total, address in zip(totals, inputs, strict=True):
-                        x = b.load(address + offset, I32).splat(cpu.lanes)
+                        (x,) = tile.dot.operands(address + offset, cpu.lanes)
                         total.value = tile.dot.apply(total.value, x, weights)
                 columns.append([total.value for total in totals])
             targets = [target + b.offset(header, 1) + b.offset(target_rows, row) for row in own]

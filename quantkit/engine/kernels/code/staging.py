@@ -13,6 +13,7 @@ def stage_lines(
     slots: int,
     item_size: int,
     floats: bool,
+    flips: bool,
     *,
     source: Value,
     row_offsets: Value,
@@ -28,10 +29,11 @@ def stage_lines(
 
     A negative row offset stands for `blank_row`, which holds the zero point. Up to four vectors are written past
     each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
+    `flips` makes the bytes signed.
     """
     spread = slots * item_size
-    blank = b.load(blank_row, I8).splat(cpu.width // item_size)
-    chunk = cpu.width // item_size
+    chunk, top_bit = cpu.width // item_size, -128 * flips
+    blank = b.load(blank_row, I8).splat(chunk) ^ top_bit
     with b.loop(lines) as line:
         offsets = [b.offset(row_offsets, line * slots + slot) for slot in range(slots)]
         rows = [(offset < 0).where(blank_row, source + offset) for offset in offsets]
@@ -42,7 +44,7 @@ def stage_lines(
             if floats:
                 parts = [load_floats(cpu, rows[0] + done, count - done)]
             else:
-                parts = _interleaved([b.load(row + done, I8, chunk) for row in rows])
+                parts = _interleaved([b.load(row + done, I8, chunk) ^ top_bit for row in rows])
             for index, part in enumerate(parts):
                 b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
         _fill(body + count * spread, right * spread, _sized(blank, item_size))

@@ -1,10 +1,11 @@
 """The one multiply kernel: a tile of accumulators that stays in registers, with the instruction as a parameter."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot, add_pairs, pair_sums
-from quantkit.engine.kernels.code.emitter import I16, I32, Emitter, Value, Variable
+from quantkit.engine.kernels.code.emitter import I8, I16, I32, I64, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
 
 PANEL_HEADER = 64
@@ -55,13 +56,12 @@ def multiply(
         bias, ahead = header + PANEL_HEADER, Variable(header + panel_size)
         with b.loop(rows, tile.rows) as start:
             # The last tile overlaps the one before, so there must be rows for one whole tile.
-            first = start.at_most(rows - tile.rows)
-            own = [first + row for row in range(tile.rows)]
-            sums = _Sums(cpu, tile, bias, [origin + b.offset(source_rows, row) for row in own], ahead, prefetch_step)
+            first, own = start.at_most(rows - tile.rows) * 4, range(tile.rows)
+            inputs = [origin + b.offset(source_rows + first, row) for row in own]
+            sums = _Sums(cpu, tile, bias, inputs, ahead, prefetch_step)
             sums.add_steps(step_offsets, steps, bias + (1 + PARAMETER_COUNTS[tile.form]) * row_size)
-            targets = [destination + b.offset(target_rows, row) for row in own]
-            totals = [[total.value for total in row] for row in sums.totals]
-            finisher.store(totals, finisher.parameters(bias + row_size, tile.vectors), targets, channels)
+            targets = [destination + b.offset(target_rows + first, row) for row in own]
+            finisher.store(sums.by_row(), finisher.parameters(bias + row_size, tile.vectors), targets, channels)
 
 
 class _Sums:
@@ -70,14 +70,75 @@ class _Sums:
     def __init__(self, cpu: Cpu, tile: Tile, bias: Value, inputs: list[Value], ahead: Variable, stride: Value) -> None:
         self.b, self.cpu, self.tile, self.inputs = bias.b, cpu, tile, inputs
         self.ahead, self.stride, self.row_size = ahead, stride, tile.vectors * cpu.width
-        self.totals = [[Variable(start) for start in self._vectors(bias)] for _ in inputs]
+        if tile.dot.rows == 2:
+            # A row without a partner is its own.
+            self.inputs = inputs + inputs[: len(inputs) % 2]
+            halves = [range(at, self.row_size, cpu.width) for at in (0, 8)] * (len(self.inputs) // 2)
+            starts = [[self.b.load(bias + at, I64).splat(2).view(I32) for at in own] for own in halves]
+        elif cpu.family == "arm":
+            places = range(0, self.row_size, cpu.width)
+            starts = [[self.b.load_again(bias + at, I32, cpu.lanes) for at in places] for _ in inputs]
+        else:
+            starts = [self._vectors(bias) for _ in inputs]
+        self.totals = [[Variable(start) for start in row] for row in starts]
+
+    def by_row(self) -> list[list[Value]]:
+        """The sums as [row][vector]. A matrix instruction leaves two channels of two rows in each accumulator."""
+        totals = [[total.value for total in row] for row in self.totals]
+        if self.tile.dot.rows == 1:
+            return totals
+        pairs = [list(zip(*totals[at : at + 2], strict=True)) for at in range(0, len(totals), 2)]
+        rows = [[low.pick((at, at + 1, at + 4, at + 5), high) for low, high in own] for own in pairs for at in (0, 2)]
+        return rows[: self.tile.rows]
 
     def add_steps(self, offsets: Value, steps: Value, weights: Value) -> None:
         """All steps of a panel. An instruction that sums in int16 takes as many as it can in chains."""
-        b = self.b
-        if not self.tile.dot.sums_in_int16:
+        if self.tile.dot.sums_in_int16:
+            self._add_chains(offsets, steps, weights)
+        elif self.tile.depthwise and self.tile.dot.sums_two_in_int16:
+            self._add_taps(offsets, steps, weights)
+        elif self.tile.depthwise or self.tile.dot.layout is None:
             self._add_singly(offsets, steps, weights)
-            return
+        else:
+            self._add_bursts(offsets, steps, weights)
+
+    def _add_bursts(self, offsets: Value, bursts: Value, weights: Value) -> None:
+        b, dot = self.b, self.tile.dot
+        with b.loop(bursts) as burst:
+            offset, own = b.offset(offsets, burst), weights + burst * (dot.burst * self.row_size)
+            self._prefetch(1)
+            for step, operands in enumerate(self._operands(offset)):
+                rows = self.totals[step % dot.rows :: dot.rows]
+                for v, w in enumerate(self._vectors(own + step * self.row_size)):
+                    for row, x in zip(rows, operands, strict=True):
+                        row[v].value = dot.apply(row[v].value, x, w)
+                    b.in_order(*(row[v].value for row in rows))
+
+    def _operands(self, offset: Value) -> Iterable[Sequence[Value]]:
+        """A burst's inputs as [step][row]. A matrix instruction takes two rows, for half of the channels a step."""
+        if self.tile.dot.rows == 1:
+            return zip(*(self.tile.dot.operands(at + offset, self.cpu.lanes) for at in self.inputs), strict=True)
+        loaded = [self.b.load(address + offset, I8, 8) for address in self.inputs]
+        return [[self.b.join(loaded[at : at + 2]) for at in range(0, len(loaded), 2)]] * 2
+
+    def _add_taps(self, offsets: Value, taps: Value, weights: Value) -> None:
+        """An odd number of taps, each with a byte of weights a channel. All but the first go in pairs."""
+        b, size = self.b, self.tile.vectors * self.cpu.lanes
+
+        def add(own: list[Value]) -> None:
+            loaded = [(b.offset(offsets, tap), b.load(weights + tap * size, I8, 16).to(I16)) for tap in own]
+            for row, address in zip(self.totals, self.inputs, strict=True):
+                first, *rest = (b.load(address + offset, I8, 16).to(I16) * w for offset, w in loaded)
+                products = sum(rest, first)
+                for v, total in enumerate(row):
+                    total.value += products.part(4 * v, 4).to(I32)
+
+        add([b.constant(0)])
+        with b.loop(taps - 1, 2) as tap:
+            add([tap + 1, tap + 2])
+
+    def _add_chains(self, offsets: Value, steps: Value, weights: Value) -> None:
+        b = self.b
         chains, record_size = steps / CHAIN, (1 + CHAIN) * self.row_size
         self._move_totals(self.tile.totals_in_memory)
         with b.when(chains > 0), b.loop(chains) as chain:
@@ -127,7 +188,7 @@ class _Sums:
     def _values(self, address: Value) -> list[Value]:
         if self.tile.depthwise:
             return self._vectors(address)
-        return [self.b.load(address, I32).splat(self.cpu.lanes)] * self.tile.vectors
+        return [*self.tile.dot.operands(address, self.cpu.lanes)] * self.tile.vectors
 
     def _vectors(self, address: Value) -> list[Value]:
         return [self.b.load(address + v * self.cpu.width, I32, self.cpu.lanes) for v in range(self.tile.vectors)]

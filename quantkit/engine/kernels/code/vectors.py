@@ -21,13 +21,13 @@ def widened(b: Emitter, cpu: Cpu, address: Value, vectors: int = 4) -> list[Valu
 def narrowed(cpu: Cpu, vectors: Sequence[Value], in_order: bool = True, low_halves: bool = False) -> Value:
     """Up to four int32 vectors as one vector of bytes, saturated to [0, 255].
 
-    On x86, each 16 bytes hold four lanes of each vector in turn unless `in_order`, and with `low_halves` a lane's
-    value is the int16 in its low half.
+    Each 16 bytes hold four lanes of each vector in turn unless `in_order`, and with `low_halves` a lane's value is the
+    int16 in its low half.
     """
     b = vectors[0].b
     four = [vectors[index % len(vectors)] for index in range(4)]
     if cpu.family != "x86":
-        words = b.join(four).at_least(-(2**15)).at_most(2**15 - 1).to(I16)
+        words = (b.join(four) if low_halves else b.join(four).at_least(-(2**15)).at_most(2**15 - 1)).to(I16)
         return words.at_least(0).at_most(255).to(I8)
 
     def pack(operation: str, low: Value, high: Value, kind: object) -> Value:

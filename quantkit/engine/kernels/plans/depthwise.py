@@ -40,12 +40,12 @@ def pack_strips(layer: Convolution, cpu: Cpu) -> list[Strips]:
     window, channels = layer.window, layer.output_channels
     (stride, _), (dilation, _) = window.strides, window.dilations
     square = len({*window.strides}) == len({*window.dilations}) == 1 and 1 in (stride, dilation)
-    largest, fewest = _GAINS_WITHIN.get(cpu.width, (0, 0))
+    largest, fewest = _GAINS_WITHIN.get(cpu.width, (3, 16) if "dotprod" in cpu.features else (0, 0))
     gains = stride <= window.kernel[1] and max(window.kernel) <= largest and channels >= fewest
     if not (square and gains and isinstance(layer.output, Affine)):
         return []
     weights = layer.weights.centred()[:, 0].swapaxes(1, 2)
-    dot = fastest_dot(cpu, weights)
+    dot = fastest_dot(cpu.depthwise_dots, weights)
     return list(_packed(layer, cpu, dot, in_steps(weights, dot).reshape(channels, -1))) if dot.depth == 4 else []
 
 
@@ -58,7 +58,7 @@ def _packed(layer: Convolution, cpu: Cpu, dot: Dot, weights: Array) -> Iterator[
         chosen = np.argmax([exact[members].all(1) for _, exact in forms], 0)
         for form in np.unique(chosen):
             own, finish = members[chosen == form], forms[form][0]
-            parts = [values.view(np.int32)[own][:, None] for values in (bias, *finish.parameters)]
+            parts = [values[own][:, None] for values in finish.columns(bias)]
             data = laid_out(own[:, :1], [*parts, weights[own].swapaxes(1, 2)])
             strip = Strip(dot, finish.form, layer.window.kernel, layer.window.strides[0], size)
             yield Strips(strip, adopted(data), len(own), finish.bounds)

@@ -53,10 +53,11 @@ def pointwise_tasks(
     placed = _Placed(product, evenly(source_pitch, longest), steps, evenly(target_pitch, longest))
     for band, channels in itertools.product(bands, shares):
         source, task = readable(x).at(band.start * depth), []
-        if scheme.dot.item_size > 1:
+        if scheme.dot.item_size > 1 or scheme.dot.flipped_in_staging:
             one_row = Tensor((1, 1, len(band), depth), x.dtype, source.offset, x.memory)
-            widening, source = Lines(machine.cpu, one_row, item_size=scheme.dot.item_size).stage(0, range(1))
-            task.append(widening)
+            lines = Lines(machine.cpu, one_row, item_size=scheme.dot.item_size, flips=scheme.dot.flipped_in_staging)
+            staging, source = lines.stage(0, range(1))
+            task.append(staging)
         task += placed.calls(source, writable(y).at(band.start * target_pitch), len(band), channels)
         yield task + epilogue_calls(epilogue, band, channels)
 
@@ -94,7 +95,8 @@ class _Sweep:
         item_size = scheme.dot.item_size
         last = max(self._last_column(product, x.pixel_size * item_size * scheme.slots) for product in self.products)
         left, right = max(0, -int(columns.min())), max(0, last + 1 - x.shape[2])
-        self.lines = Lines(machine.cpu, x, blank, left, right, item_size, scheme.slots, scheme.top, scheme.spacing)
+        layout = item_size, scheme.slots, scheme.top, scheme.spacing, scheme.dot.flipped_in_staging
+        self.lines = Lines(machine.cpu, x, blank, left, right, *layout)
 
     def columns(self, product: Product) -> int:
         """How many outputs of a row the product computes."""
@@ -132,7 +134,7 @@ def _divided(scheme: Scheme, y: Tensor, machine: Machine, bands: int) -> tuple[i
     panels, pixels, channels = scheme.products[0].panels, prod(y.shape[:3]), y.shape[3]
     # With very few pixels, the time goes to fetching the weights.
     vectors = max(pixels, 4) * channels / machine.cpu.lanes
-    threads = machine.threads_for(cycles=vectors * (panels[0].steps * scheme.dot.cycles + 3))
+    threads = machine.threads_for(cycles=vectors * (panels[0].steps * scheme.dot.burst * scheme.dot.cycles + 3))
     if threads > 1 and bands == 1 and channels > CHANNELS_A_PIXEL * pixels:
         starts = [int(first) for own in panels for first in own.first_channels]
         return bands, channel_shares(starts, channels, threads)

@@ -98,9 +98,8 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
 def _direct(layer: Convolution, cpu: Cpu) -> tuple[Dot, float]:
     """The direct product's instruction, and the share of its time that blocks of zeros leave."""
     weights = layer.weights.centred()
-    dot = fastest_dot(cpu, weights.reshape(-1, 1))
-    _, cost = sparsity(cpu, dot, weights.transpose(0, 2, 3, 1)[None])
-    return dot, min(cost, 1)
+    *_, cost = sparsity(cpu, weights.transpose(0, 2, 3, 1)[None])
+    return fastest_dot(cpu.dots, weights.reshape(-1, 1)), min(cost, 1)
 
 
 def _overlapped(computing: float, weight_bytes: int) -> float:

@@ -26,6 +26,7 @@ class Lines:
     slots: int = 1
     top: int = 0
     spacing: int = 1
+    flips: bool = False
 
     @property
     def pixel_size(self) -> int:
@@ -52,6 +53,7 @@ class Lines:
             self.slots,
             self.item_size,
             floats,
+            self.flips,
             source=readable(self.source)
             .at(image * height * count)
             .holding(height * count + (0 if floats else self.cpu.width)),

@@ -6,6 +6,8 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.finish import Form
+from quantkit.engine.kernels.plans.fitted_output import fits
+from quantkit.engine.kernels.plans.sharing import once
 from quantkit.engine.kernels.plans.spans import Span, terms
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.output_stage import OutputStage, Requantize, ToFloat
@@ -17,11 +19,17 @@ _MOST_CHANNELS_TO_TRY = 32
 
 @dataclass(frozen=True, eq=False)
 class Finish:
-    """`parameters` are the int32 or float32 arrays, by channel, that the form reads."""
+    """`parameters` are the int32 or float32 arrays, by channel, that the form reads. It wants `offset` in the bias."""
 
     form: Form
     parameters: tuple[Array, ...]
     bounds: Span
+    offset: Array | int = 0
+
+    def columns(self, bias: Array) -> list[Array]:
+        """The bias, then the parameters, as int32. They repeat if the bias has several pixels' channels."""
+        parameters = (np.resize(values.view(np.int32), len(bias)) for values in self.parameters)
+        return [bias.view(np.int32) + np.resize(self.offset, len(bias)).astype(np.int32), *parameters]
 
 
 UNFINISHED = Finish("int32", (), terms(0, 0, 0))
@@ -59,6 +67,8 @@ def finishes(layer: Convolution, cpu: Cpu) -> list[tuple[Finish, Array]]:
     always = plain, np.ones(layer.output_channels, bool)
     if not isinstance(stage, Requantize) or stage.rule == "float" or not cpu.has_fma:
         return [always]
+    if cpu.family == "arm":
+        return [*once(_fitted, layer), always]
     if stage.rule == "single":
         shortcut = Finish("single by fma", (stage.scale,), plain.bounds)
     else:
@@ -77,6 +87,16 @@ def finishes(layer: Convolution, cpu: Cpu) -> list[tuple[Finish, Array]]:
         form: Form = "single in int16" if stage.rule == "single" else "double in int16"
         forms.insert(0, (replace(shortcut, form=form), agreeing & fits & rounds_alike))
     return forms
+
+
+def _fitted(layer: Convolution) -> list[tuple[Finish, Array]]:
+    stage = layer.output_stage
+    assert isinstance(stage, Requantize)
+    forms: tuple[Form, Form] = "one fma", "two fmas"
+    if stage.high - stage.low < 255:
+        forms = "one fma, clamped", "two fmas, clamped"
+    found, bounds = fits(stage, stored(stage.zero_point, stage.dtype), *layer.accumulator_range), finish_of(stage).bounds
+    return [(Finish(form, fit.parameters, bounds, fit.offset), fit.exact) for form, fit in zip(forms, found, strict=False)]
 
 
 def _odd_part(stage: Requantize) -> Array:

@@ -51,7 +51,7 @@ class Panels:
         rows: int,
     ) -> Call:
         """A call that applies the chosen panels to the first `rows` rows."""
-        last, height = chosen[-1], tile_rows(self.tile.rows, rows)
+        last, height = chosen[-1], tile_rows(self.tile.rows, rows, self.tile.dot.rows)
         source.holding(source_rows.reach(rows) + step_offsets.reach(self.steps) + int(self.source_reach[last]))
         return call(
             multiply if self.blocks is None else multiply_sparse,
@@ -79,9 +79,9 @@ def _with_rows(tile: Tile, rows: int) -> Tile:
 
 
 @lru_cache(maxsize=4096)
-def tile_rows(most: int, rows: int) -> int:
+def tile_rows(most: int, rows: int, multiple: int = 1) -> int:
     """The tile height. Each is a kernel to compile, so there are few: a lower one only where it saves real work."""
-    heights = [height for height in range(most, max(most - 3, 3), -1) if height <= rows]
+    heights = [height for height in range(most, max(most - 3, 3), -multiple) if height <= rows]
     return min(heights, key=lambda height: round_up(rows, height) * 1.03 ** (most - height), default=1)
 
 
@@ -91,10 +91,28 @@ def panel_vectors(cpu: Cpu, channels: int) -> int:
     return min(needed, widest - 1 if widest > 2 and needed % widest and not needed % (widest - 1) else widest)
 
 
+def in_bursts(dot: Dot, run: int, padded: bool = True) -> Dot:
+    """The instruction with the burst that suits runs of this many items: a long one, unless it needs much padding."""
+    steps, load = ceil_div(run, dot.depth), 0.25 if dot.input_offset and not dot.flipped_in_staging else 0.06
+    bursts = [burst for burst in dot.bursts if padded or steps % burst == 0]
+    return replace(dot, burst=min(bursts, key=lambda burst: ceil_div(steps, burst) * (burst + load)))
+
+
+def arranged(weights: Array, dot: Dot) -> Array:
+    """Weights [panel, step, channel] of a dense tile in the order of the instruction's layout."""
+    if dot.layout is None:
+        return weights
+    (panels, _, width), (channels, inputs) = weights.shape, dot.places()
+    items = np.ascontiguousarray(weights).view(f"i{dot.item_size}").reshape(panels, -1, dot.burst * width * dot.depth)
+    steps, within = np.divmod(inputs[:, None], dot.depth)
+    order = (steps * width + np.arange(0, width, 4)[:, None] + channels[:, None]) * dot.depth + within
+    return items.take(order.ravel(), 2).view(np.int32).reshape(weights.shape)
+
+
 def in_steps(weights: Array, dot: Dot) -> Array:
     """Weights [..., run] as int32 [..., step], each holding what one lane of the instruction takes."""
     *others, run = weights.shape
-    padded = np.zeros((*others, round_up(run, dot.depth)), f"i{dot.item_size}")
+    padded = np.zeros((*others, round_up(run, dot.depth * dot.burst)), f"i{dot.item_size}")
     padded[..., :run] = weights
     return padded.view(np.int32)
 
@@ -108,6 +126,7 @@ def pack(
     origins: Array,
     depthwise: bool = False,
     sparse: bool = False,
+    taps: int = 0,
 ) -> list[Panels]:
     """Weights [group, channel, step] as panels, sorted by their width and by the fastest finish that suits them.
 
@@ -124,9 +143,13 @@ def pack(
             own, finish = members[forms == form], finishes[form][0]
             first = own[:, 0]
             header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
-            parts = [values.view(np.int32).take(own, mode="wrap")[:, None] for values in (bias, *finish.parameters)]
+            parts = [values[own][:, None] for values in finish.columns(bias)]
             by_step, blocks, vectors = weights.reshape(-1, steps)[own].swapaxes(1, 2), None, width // cpu.lanes
-            tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, finish.form, depthwise)
+            tile = Tile(dot, round_up(cpu.tile_rows[vectors - 1], dot.rows), vectors, finish.form, depthwise)
+            if not depthwise:
+                by_step = arranged(by_step, dot)
+            elif dot.sums_two_in_int16:
+                by_step = _by_tap(by_step)
             if sparse:
                 blocks, edges = without_zeros(cpu, by_step)
                 header, tile = np.concatenate([header, edges], 1), replace(tile, rows=SPARSE_ROWS)
@@ -134,7 +157,7 @@ def pack(
                 parts[0], by_step = chained(parts[0], by_step)
                 tile = replace(tile, totals_in_memory=steps >= 6 * CHAIN)
             data = laid_out(header, parts if sparse else [*parts, by_step])
-            packed.append(replace(described(cpu, tile, steps, data, first, finish.bounds), blocks=blocks))
+            packed.append(replace(described(cpu, tile, taps or steps // dot.burst, data, first, finish.bounds), blocks=blocks))
     return packed
 
 
@@ -142,7 +165,7 @@ def laid_out(header: Array, parts: Sequence[Array]) -> Array:
     """Rows of int32, one a panel: its header, then its share of each part [panel, row, channel]."""
     edges = np.cumsum([PANEL_HEADER // 4, *(part[0].size for part in parts)])
     data = allocate(4 * len(header) * edges[-1]).view(np.int32).reshape(len(header), -1)
-    data[:, : header.shape[1]] = header
+    data[:, : edges[0]] = np.pad(header, ((0, 0), (0, edges[0] - header.shape[1])))
     for part, start, stop in zip(parts, edges, edges[1:], strict=False):
         data[:, start:stop].reshape(part.shape)[...] = part
     return data
@@ -151,9 +174,15 @@ def laid_out(header: Array, parts: Sequence[Array]) -> Array:
 def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Array, bounds: Span) -> Panels:
     """Panels whose reach is read from the very headers that the kernel will follow."""
     source, target, channels = data[:, :3].T.astype(np.int64)
-    source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else 4))
+    source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else 16 if tile.dot.burst > 1 else 4))
     target_reach = np.maximum.accumulate(target + channels * output_size(tile.form))
     return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
+
+
+def _by_tap(weights: Array) -> Array:
+    """Weights [panel, step, channel] with each of a step's four bytes in a row of its own."""
+    by_byte = np.ascontiguousarray(weights).view(np.int8).reshape(*weights.shape, 4)
+    return np.ascontiguousarray(by_byte.swapaxes(2, 3)).view(np.int32).reshape(weights.shape)
 
 
 def _panel_starts(cpu: Cpu, channels: int) -> list[tuple[Array, int]]:

@@ -1,20 +1,23 @@
 """What the weights prove about sums in int16, and so which instruction is exact for them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.tile import CHAIN, UNCHAINED
 from quantkit.numerics.affine import Array
 
 
-def fastest_dot(cpu: Cpu, weights: Array) -> Dot:
+def fastest_dot(dots: Sequence[Dot], weights: Array) -> Dot:
     """The first instruction that is exact for centred weights [..., run], whose runs it takes from their start."""
     low, high = int(weights.min()), int(weights.max())
-    for dot in cpu.dots[:-1]:
-        if low >= -128 and high <= 127 and (not dot.sums_in_int16 or max(-low, high) <= 64 or _pairs_fit(weights)):
+    for dot in dots[:-1]:
+        saturates = dot.sums_in_int16 and max(-low, high) > 64 and not _pairs_fit(weights)
+        wraps = dot.sums_two_in_int16 and low == -128 and _least_twice(weights)
+        if low >= -128 and high <= 127 and not saturates and not wraps:
             return dot
-    return cpu.dots[-1]
+    return dots[-1]
 
 
 def chained(bias: Array, weights: Array) -> tuple[Array, Array]:
@@ -45,3 +48,9 @@ def _pairs_fit(weights: Array) -> bool:
     """Whether 255 times two neighbours always fits int16. A single int8 weight does, and so do opposite signs."""
     paired = weights.shape[-1] // 2 * 2
     return bool(np.abs(weights[..., 0:paired:2] + weights[..., 1:paired:2]).max(initial=0) <= 128)
+
+
+def _least_twice(weights: Array) -> bool:
+    """Whether -128 may meet -128 in a lane, the only way for two signed products to pass int16."""
+    least = weights == -128
+    return any((least[..., apart:] & least[..., :-apart]).any() for apart in (1, 2, 4, 8))

@@ -1,7 +1,7 @@
 """Convolutions as matrix products over staged input lines. A scheme does not depend on the input's size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
 
@@ -10,7 +10,7 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.output import finishes, stored
-from quantkit.engine.kernels.plans.panels import Panels, in_steps, pack
+from quantkit.engine.kernels.plans.panels import Panels, in_bursts, in_steps, pack
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.spans import SHARED, Offsets
 from quantkit.engine.kernels.plans.sparsity import density, sparse_cost
@@ -18,6 +18,8 @@ from quantkit.engine.ops.conv_transpose import ConvTranspose
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
+
+_CHANNELS_WORTH_STAGING = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +61,12 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     # Along a row of the kernel, the taps of an undilated and ungrouped layer are one run of bytes.
     if len(weights) == 1 and window.dilations[1] == 1:
         weights, columns = weights.reshape(*weights.shape[:3], 1, -1), columns[:1]
-    dot = fastest_dot(cpu, weights)
     name = "1x1 GEMM" if layer.skips_im2col else "stem GEMM" if layer.input_channels <= 4 else "indirect GEMM"
     name = "grouped GEMM" if layer.groups > 1 else name
-    share, cost = sparsity(cpu, dot, weights)
+    # Flipping costs nothing where the input is staged anyway, and staging pays if many panels read it.
+    staged = not window.is_pointwise or weights.shape[1] >= _CHANNELS_WORTH_STAGING
+    dot, share, cost = sparsity(cpu, weights)
+    dot = _flipped(dot) if cost < 1 else dense_dot(cpu, weights, staged)
     product = _product(layer, cpu, dot, weights, (0, 0), rows, columns, sparse=cost < 1)
     name = f"sparse {name} ({share:.0%} of the blocks)" if cost < 1 else name
     return Scheme(name, dot, [product], (window.strides[0], window.strides[1]))
@@ -71,7 +75,7 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
 def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
     """Each phase of a transposed convolution's stride is a small convolution with the taps that reach it."""
     window, weights = layer.window, _merged_groups(layer, cpu)
-    dot, products, stride = fastest_dot(cpu, weights), [], window.strides[1]
+    dot, products, stride = dense_dot(cpu, weights), [], window.strides[1]
     # Where each input column makes its own run of output columns, a narrow layer fills one panel with the whole run.
     in_runs = window.kernel[1] == window.span(1) == stride and not any((*window.pads[1::2], layer.output_padding[1]))
     side_by_side = in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tile_rows) * cpu.lanes
@@ -94,7 +98,12 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     stride, forms = window.strides[0], finishes(layer, cpu)
     period = 1 + stride % 2
     # Shifting makes each weight the neighbour of both the one above and the one below.
-    dot = fastest_dot(cpu, np.stack([weights, np.roll(weights, 1, -1)], -1))
+    dot = _flipped(fastest_dot(cpu.depthwise_dots, np.stack([weights, np.roll(weights, 1, -1)], -1)))
+    if dot.sums_two_in_int16:
+        by_tap = layer.weights.centred().reshape(len(weights), -1)
+        if fastest_dot(cpu.depthwise_dots, by_tap).sums_two_in_int16:
+            return _scheme_by_tap(layer, cpu, dot, by_tap)
+        dot = cpu.depthwise_dots[-1]
     _, columns = tap_offsets(window)
     origins, products = np.arange(layer.output_channels)[None] * 4, []
     for first in range(period):
@@ -110,11 +119,33 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
 
 
-def sparsity(cpu: Cpu, dot: Dot, weights: Array) -> tuple[float, float]:
-    """For weights [group, channel, ..., run]: the share of blocks in use, and the sparse kernel's relative cost."""
+def _scheme_by_tap(layer: Convolution, cpu: Cpu, dot: Dot, weights: Array) -> Scheme:
+    """Without a dot product nothing is interleaved. Taps of zeros make their number odd, and at least 3."""
+    taps = grid(*tap_offsets(layer.window), np.zeros(1, int))
+    taps = np.resize(taps, (max(len(taps) | 1, 3), 3))
+    steps = in_steps(np.pad(weights, ((0, 0), (0, len(taps) - weights.shape[1]))), dot)[None]
+    bias, origins = folded_bias(layer, dot, layer.weight_totals), np.arange(len(weights))[None]
+    panels = pack(cpu, dot, steps, bias, finishes(layer, cpu), origins, depthwise=True, taps=len(taps))
+    return Scheme("depthwise", dot, [Product((0, 0), taps, panels)], (layer.window.strides[0], layer.window.strides[1]))
+
+
+def dense_dot(cpu: Cpu, weights: Array, staged: bool = True) -> Dot:
+    """The fastest instruction for weights [..., run], in the bursts that suit them."""
+    dot = fastest_dot(cpu.dots, weights)
+    return in_bursts(_flipped(dot) if staged else dot, weights.shape[-1])
+
+
+def _flipped(dot: Dot) -> Dot:
+    return replace(dot, flipped_in_staging=bool(dot.input_offset))
+
+
+def sparsity(cpu: Cpu, weights: Array) -> tuple[Dot, float, float]:
+    """For weights [group, channel, ..., run]: the sparse kernel's instruction, share of blocks and relative cost."""
+    dot = fastest_dot(cpu.single_dots, weights)
     steps = in_steps(weights, dot).reshape(*weights.shape[:2], -1)
     share = density(cpu, steps)
-    return share, sparse_cost(share, steps.shape[2])
+    slower = dot.cycles / cpu.dots[0].cycles if dot is cpu.single_dots[0] else 1
+    return dot, share, sparse_cost(share, steps.shape[2]) * slower
 
 
 def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:
@@ -150,7 +181,7 @@ def _product(
     totals = weights.sum((2, 3, 4), np.int64).ravel()
     bias = folded_bias(layer, dot, totals)
     panels = pack(cpu, dot, steps.reshape(groups, channels, -1), bias, finishes(layer, cpu), origins, sparse=sparse)
-    return Product(first, grid(rows, columns, np.arange(steps.shape[-1]) * 4), panels)
+    return Product(first, grid(rows, columns, np.arange(0, steps.shape[-1], dot.burst) * 4), panels)
 
 
 def _phase(window: Window, weights: Array, axis: int, phase: int) -> tuple[Array, Array]:

@@ -52,13 +52,13 @@ def pack_quads(layer: Convolution, cpu: Cpu) -> Quads | None:
     places = 4 * starts[owners] + np.arange(len(owners)) - owners.searchsorted(owners)
     values, channels = np.zeros((2, 4 * lengths.sum()), np.int32)
     values[places], channels[places] = weights[order[owners], inputs], inputs
-    dot = fastest_dot(cpu, values.reshape(-1, 4))
+    dot = fastest_dot(cpu.dots, values.reshape(-1, 4))
     if dot.depth != 4:
         return None
     fields = values.astype(np.int8), channels.astype(np.uint16)
     quads = np.concatenate([field.reshape(-1, 4).view(np.uint8) for field in fields], 1)
     finish = next(finish for finish, exact in finishes(layer, cpu) if exact.all())
-    stage = (own.view(np.int32)[order] for own in (folded_bias(layer, dot, layer.weight_totals), *finish.parameters))
+    stage = (own[order] for own in finish.columns(folded_bias(layer, dot, layer.weight_totals)))
     records = np.stack([starts * QUAD_SIZE, lengths * QUAD_SIZE, order % cpu.width, *stage], 1).astype(np.int32)
     cost = len(quads) * QUAD_COST + round_up(depth, cpu.width) * INPUT_COST + round_up(outputs, cpu.width) * OUTPUT_COST
     return Quads(dot, finish, constant(records, SHARED), constant(quads, SHARED), cost, share)

@@ -14,7 +14,7 @@ from quantkit.engine.kernels.code.winograd import LOST_BITS, WEIGHT_TRANSFORMS, 
 from quantkit.engine.kernels.plans.calls import Call, Machine, Task, call
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.output import Finish, finishes, stored
-from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
+from quantkit.engine.kernels.plans.panels import Panels, arranged, described, in_bursts, laid_out, panel_vectors
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import folded_bias
 from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
@@ -59,8 +59,8 @@ def is_exact(layer: Convolution, side: int) -> bool:
 def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
     """Transform and pack the weights."""
     outputs, inputs = layer.weights.shape[:2]
-    vectors, dot, positions = panel_vectors(cpu, outputs), cpu.dots[-1], (side + 2) ** 2
-    width, steps = vectors * cpu.lanes, ceil_div(inputs, 2)
+    vectors, dot, positions = panel_vectors(cpu, outputs), in_bursts(cpu.dots[-1], inputs), (side + 2) ** 2
+    width, steps = vectors * cpu.lanes, round_up(ceil_div(inputs, 2), dot.burst)
     blocks, position_pitch = ceil_div(outputs, width), round_up(2 * inputs, cpu.width)
     weights = np.zeros((blocks * width, 2 * steps, 3, 3), np.int16)
     weights[:outputs, :inputs] = layer.weights.centred()
@@ -70,13 +70,13 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
     # The kernel's bias stays zero, and the weights are written in place, block by block, while they are in cache.
     data = laid_out(header, [np.broadcast_to(np.int32(0), (len(header), 1 + steps, width))])
     for block, own in zip(taps, data.reshape(blocks, positions, -1), strict=True):
-        own[:, -steps * width :] = _transformed(block, side).reshape(positions, -1).view(np.int32)
+        by_step = _transformed(block, side).reshape(positions, steps, -1).view(np.int32)
+        own[:, -steps * width :] = arranged(by_step, dot).reshape(positions, -1)
     finish = next(finish for finish, exact in finishes(layer, cpu) if exact.all())
     tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, "int32", depthwise=False)
-    panels = described(cpu, tile, steps, data, np.arange(blocks).repeat(positions) * width, finish.bounds)
+    panels = described(cpu, tile, steps // dot.burst, data, np.arange(blocks).repeat(positions) * width, finish.bounds)
     columns = np.zeros((1 + len(finish.parameters), blocks * width), np.int32)
-    bias = folded_bias(layer, dot, layer.weight_totals)
-    columns[:, :outputs] = [values.view(np.int32) for values in (bias, *finish.parameters)]
+    columns[:, :outputs] = finish.columns(folded_bias(layer, dot, layer.weight_totals))
     parameters = constant(columns.reshape(len(columns), -1, cpu.lanes).swapaxes(0, 1), SHARED)
     return Winograd(side, width, position_pitch, panels, parameters, finish)
 
@@ -127,7 +127,7 @@ class _Chunk:
         self.inputs = scratch(self.tiles * packed.input_pitch, after=staged)
         self.sums = scratch(self.tiles * packed.sum_pitch, after=self.inputs)
         self.input_rows, self.sum_rows = evenly(packed.input_pitch, self.tiles), evenly(packed.sum_pitch, self.tiles)
-        self.steps = evenly(4, packed.panels.steps)
+        self.steps = evenly(4 * packed.panels.tile.dot.burst, packed.panels.steps)
         self.first_call = self._transform_input(staged, self.inputs)
 
     def calls(self, target: Span, channels: range) -> Iterator[Call]:
