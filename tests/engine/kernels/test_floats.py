@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from quantkit.engine.kernels.code.cpus import available_cpus
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops import functions
 from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
@@ -10,6 +9,7 @@ from quantkit.engine.ops.movement import Gather
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine
+from tests.engine.kernels.emulator import TESTED_CPUS
 from tests.engine.kernels.harness import (
     affine,
     check_kernel,
@@ -68,7 +68,7 @@ def test_mean_product_concat_and_gather(cpu):
 
 
 # Formulas use none of the instructions that set the other CPUs apart.
-every_width = pytest.mark.parametrize("cpu", list({(x.family, x.width): x.name for x in available_cpus()}.values()))
+every_width = pytest.mark.parametrize("cpu", list({(x.family, x.width): x.name for x in TESTED_CPUS}.values()))
 X, Y = Formula.input(0), Formula.input(1)
 
 

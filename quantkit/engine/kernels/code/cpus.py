@@ -5,9 +5,9 @@ from functools import cache
 from typing import Literal
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from quantkit.engine.kernels.code import dots
+from quantkit.engine.kernels.code.arm_features import ARM_FEATURES
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.errors import OptionError, suggestion
 
@@ -80,9 +80,8 @@ def available_cpus() -> tuple[Cpu, ...]:
     present = set()
     if llvm.get_process_triple().startswith("x86_64"):
         present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
-    # LLVM does not report Arm's dot product, but numpy asks the operating system.
-    elif "ASIMDDP" in _numpy_features():
-        present = {"neon", "dotprod"}
+    elif llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        present = {"neon", *(name for name, feature in ARM_FEATURES.items() if feature.is_present())}
     return tuple(cpu for cpu in CPUS if present.issuperset(cpu.features))
 
 
@@ -92,8 +91,3 @@ def select_cpu(name: str | None = None) -> Cpu:
     if name is not None and name not in usable:
         raise OptionError(f"This machine can run {', '.join(usable)}, but not {name!r}.{suggestion(name, usable)}")
     return usable[name] if name else available_cpus()[0]
-
-
-def _numpy_features() -> list[str]:
-    extensions = np.show_config("dicts")["SIMD Extensions"]
-    return [*extensions.get("baseline", ()), *extensions.get("found", ())]

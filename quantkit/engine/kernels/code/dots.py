@@ -40,6 +40,15 @@ class Dot:
         """Bytes in one input or weight."""
         return 4 // self.depth
 
+    @property
+    def takes_any_bytes(self) -> bool:
+        return not self.sums_in_int16 and not self.sums_two_in_int16
+
+    @property
+    def reach(self) -> int:
+        """Bytes of input that a burst loads."""
+        return 4 << (self.burst - 1).bit_length()
+
     def places(self) -> list[Array]:
         """The layout's two answers, each as [step, item]."""
         assert self.layout is not None
@@ -56,7 +65,7 @@ class Dot:
         if self.layout is None:
             yield b.load(address, I32).splat(lanes)
             return
-        loaded = self.signed(b.load(address, I32, 1 << (self.burst - 1).bit_length())).in_register()
+        loaded = self.signed(b.load(address, I32, self.reach // 4)).in_register()
         # LLVM finds the forms by element only in a shuffle of whole elements.
         kind, items = (I32, 4) if self.layout is _by_element else (I16, self.depth // 2)
         for own in self.places()[1]:

@@ -50,7 +50,7 @@ def multiply_matrices(
                 if dot.depth == 2:
                     x = b.load(source + step * 2, I16).splat(lanes).view(I8).part(0, 2 * lanes).to(I16, False).view(I32)
                 else:
-                    x = b.load(source + step * 4, I32).splat(lanes)
+                    (x,) = dot.operands(source + step * 4, lanes)
                 for total, weight in zip(totals, weights, strict=True):
                     total.value = dot.apply(total.value, x, weight)
         for totals, row in zip(sums, own, strict=True):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, VOID, Emitter, Operand, Type, Value, Variable
 from quantkit.numerics.affine import Array
 from quantkit.numerics.rounding import ROUNDER
@@ -58,7 +57,7 @@ def rounded_away(real: Value, plus: Operand = 0) -> Value:
 
 def fma(cpu: Cpu, x: Value, factor: Operand, addend: Operand) -> Value:
     """x * factor + addend, rounded once. Without the instruction, that is certain only for an x of a few bits."""
-    return (FMA if cpu.has_fma else FMA_IN_DOUBLE).apply(x.like(addend), x, x.like(factor)).view(F32)
+    return cpu.float_dot.apply(x.like(addend), x, x.like(factor)).view(F32)
 
 
 def first_lanes(count: Value, lanes: int) -> Value:

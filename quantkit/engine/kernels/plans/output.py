@@ -95,8 +95,13 @@ def _fitted(layer: Convolution) -> list[tuple[Finish, Array]]:
     forms: tuple[Form, Form] = "one fma", "two fmas"
     if stage.high - stage.low < 255:
         forms = "one fma, clamped", "two fmas, clamped"
-    found, bounds = fits(stage, stored(stage.zero_point, stage.dtype), *layer.accumulator_range), finish_of(stage).bounds
-    return [(Finish(form, fit.parameters, bounds, fit.offset), fit.exact) for form, fit in zip(forms, found, strict=False)]
+    found, bounds = (
+        fits(stage, stored(stage.zero_point, stage.dtype), *layer.accumulator_range),
+        finish_of(stage).bounds,
+    )
+    return [
+        (Finish(form, fit.parameters, bounds, fit.offset), fit.exact) for form, fit in zip(forms, found, strict=False)
+    ]
 
 
 def _odd_part(stage: Requantize) -> Array:

@@ -157,7 +157,9 @@ def pack(
                 parts[0], by_step = chained(parts[0], by_step)
                 tile = replace(tile, totals_in_memory=steps >= 6 * CHAIN)
             data = laid_out(header, parts if sparse else [*parts, by_step])
-            packed.append(replace(described(cpu, tile, taps or steps // dot.burst, data, first, finish.bounds), blocks=blocks))
+            packed.append(
+                replace(described(cpu, tile, taps or steps // dot.burst, data, first, finish.bounds), blocks=blocks)
+            )
     return packed
 
 
@@ -174,7 +176,7 @@ def laid_out(header: Array, parts: Sequence[Array]) -> Array:
 def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Array, bounds: Span) -> Panels:
     """Panels whose reach is read from the very headers that the kernel will follow."""
     source, target, channels = data[:, :3].T.astype(np.int64)
-    source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else 16 if tile.dot.burst > 1 else 4))
+    source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else tile.dot.reach))
     target_reach = np.maximum.accumulate(target + channels * output_size(tile.form))
     return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
 

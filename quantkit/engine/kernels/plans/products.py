@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.dots import FMA, FMA_IN_DOUBLE
 from quantkit.engine.kernels.code.products import multiply_matrices, pack_levels, sum_rows
 from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.gather import copied
@@ -67,7 +66,7 @@ class _FloatProduct:
     scale = 0
 
     def __init__(self, cpu: Cpu, depth: int) -> None:
-        self.cpu, self.dot, self.steps = cpu, FMA if cpu.has_fma else FMA_IN_DOUBLE, depth
+        self.cpu, self.dot, self.steps = cpu, cpu.float_dot, depth
 
     def row_terms(self, source: Rows, rows: int) -> tuple[Task, int]:
         return [], 0
@@ -84,7 +83,7 @@ class _IntegerProduct:
     """With b less 128, sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a) + depth * za * zb."""
 
     def __init__(self, operator: MatMul, cpu: Cpu, depth: int) -> None:
-        self.cpu, self.depth, self.dot = cpu, depth, next(dot for dot in cpu.dots if not dot.sums_in_int16)
+        self.cpu, self.depth, self.dot = cpu, depth, next(dot for dot in cpu.depthwise_dots if dot.takes_any_bytes)
         self.steps, self.scale = ceil_div(depth, self.dot.depth), terms(operator.scale)
         left, right = (stored(own.zero_point, own.dtype) for own in (operator.left, operator.right))
         self.right_zero = right - 128
