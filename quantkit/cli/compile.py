@@ -1,30 +1,81 @@
 """`quantkit compile`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from quantkit.cli.binding import with_options
-from quantkit.cli.console import say
+from quantkit.cli.console import plain, say
+from quantkit.errors import ModelError
 from quantkit.options.compilation import CompilationOptions
 from quantkit.options.engine import EngineOptions
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
-@with_options(CompilationOptions, EngineOptions, without=("device", "memory"))
+    from quantkit.engine.compiler.compile import Compiled
+
+_SHAPE_HELP = "The shape of an input with free sizes, such as 1,3,480,640. A free batch is otherwise 1."
+_REFERENCE_HELP = "The float model, to time against. Without it, one is estimated from the quantized file."
+
+
+@with_options(EngineOptions, CompilationOptions, without=("device", "memory"))
 def compile(
     model: Annotated[Path, typer.Argument(help="A quantized .onnx or .tflite file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The object file to write, such as net.o.")],
-    shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help="An input's shape.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The object file, such as net.o. Its header is net.h.")],
+    shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help=_SHAPE_HELP)] = None,
+    reference: Annotated[Path | None, typer.Option(help=_REFERENCE_HELP)] = None,
     **options: Any,
 ) -> None:
     """Write a quantized model as an object file and a C header, which need no Python and no runtime."""
-    from quantkit.engine.compiler.compile import compile
+    from quantkit.analysis.compiled_speed import paired
+    from quantkit.analysis.models import NamedModel
+    from quantkit.engine.compiler.compile import compile as compile_model
     from quantkit.graph.edit import name_of
     from quantkit.graph.fixing import named_shapes
-    from quantkit.graph.load import load
 
-    loaded = load(model)
-    shapes = named_shapes(shape or (), [name_of(value) for value in loaded.graph.inputs])
-    compiled = compile(loaded, output, shapes=shapes, **options)
-    say(f"Wrote {compiled.object_file}: {compiled.object_bytes} bytes, arena {compiled.arena_bytes}, {compiled.cpu}")
+    quantized = NamedModel.of(model, "")
+    pair = paired(NamedModel.of(reference, ""), quantized) if reference else None
+    shapes = named_shapes(shape or (), [name_of(value) for value in quantized.model.graph.inputs])
+    compiled = compile_model(quantized.model, output, shapes=shapes, **options)
+    _say_facts(compiled)
+    _say_row("Speed", _speed(compiled, quantized.model, pair))
+
+
+def _say_row(label: str, text: object) -> None:
+    say(f"{label:10}{plain(text)}")
+
+
+def _say_facts(compiled: "Compiled") -> None:
+    from rich.filesize import decimal
+
+    from quantkit.engine.compiler.platforms import PLATFORMS
+    from quantkit.targets.file import Port
+
+    _say_row("Wrote", ", ".join(map(str, filter(None, (compiled.object_file, compiled.header, compiled.check_program)))))
+    names = [cpu.name for cpu in PLATFORMS[compiled.platform].cpus]
+    newer = ", ".join(reversed(names[: names.index(compiled.cpu)]))
+    _say_row("For", f"{compiled.platform} with {compiled.cpu}" + f"; newer CPUs can take --cpu {newer}" * bool(newer))
+    _say_row("Size", decimal(compiled.object_bytes, precision=2))
+    _say_row("Arena", decimal(compiled.arena_bytes, precision=2) + f", for {compiled.threads} threads" * (compiled.threads > 1))
+    for label, ports in (("Input", compiled.inputs), ("Output", compiled.outputs)):
+        for port in ports:
+            has_levels = (port.scale, port.zero_point) != (1, 0)
+            _say_row(label, Port(**vars(port) | ({} if has_levels else {"scale": None})))
+
+
+def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Model] | None") -> str:
+    from quantkit.analysis.compiled_speed import compiled_speed, runs_here, with_stand_in
+
+    if not runs_here(compiled):
+        program = compiled.check_program or "the program that --check-program writes"
+        return f"not measured, as this machine cannot run it; {program} times it on the device"
+    try:
+        speed = compiled_speed(compiled, *(pair or with_stand_in(model, compiled)))
+    except ModelError as error:
+        return f"not measured, as the model does not run in float. {error}"
+    times = f"{speed.latency_ms:.3g} ms against {speed.float_latency_ms:.3g} in ONNX Runtime, here on one thread"
+    if pair:
+        return f"{speed.speedup:.2f}x float: {times}"
+    return f"about {speed.speedup:.1f}x float: {times}. That is this file's graph in float; --reference times the original"

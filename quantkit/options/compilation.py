@@ -22,7 +22,7 @@ PlatformName = Literal[
 
 @dataclass(frozen=True)
 class CompilationOptions:
-    """The rest are the engine's own options."""
+    """Beside these, `compile` takes the engine's `rounding`."""
 
     platform: PlatformName | None = option(
         None,
@@ -30,4 +30,10 @@ class CompilationOptions:
         "This machine unless given.",
         metavar="NAME",
     )
+    cpu: str | None = option(
+        None,
+        "The instruction set, such as neon-dot or avx2. "
+        "Unless given: this machine's best, or with --platform one that next to all of its devices have.",
+    )
+    threads: int = option(1, "How many of the caller's threads can share one call.", minimum=1, maximum=1024)
     check_program: bool = option(False, "Also write NAME_check.c, which checks and times the object on the device.")

@@ -1,24 +1,27 @@
 """The inputs that the check program makes for itself, and the sums by which it knows the right outputs."""
 
-from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
-from quantkit.engine.compiler.ports import Port
 from quantkit.engine.compiler.templates import C_TYPES
+from quantkit.engine.ops.operator import Shape
 from quantkit.numerics.affine import Array
 
 
-def check_feed(inputs: Sequence[Port]) -> dict[str, Array]:
-    """What `input_formula` gives."""
-    return {port.name: _values(port).astype(port.dtype).reshape(port.shape) for port in inputs}
-
-
-def input_formula(port: Port) -> str:
-    """Element `i`, in C. Floats have all sizes up to 128, to suit any range. Wide integers may be indices."""
-    if port.dtype.startswith("float"):
+def input_formula(dtype: str) -> str:
+    """Element `i`, in C. Floats have all sizes up to 128, to suit any range. Wide integers may be indices: 0 or 1."""
+    if dtype.startswith("float"):
         return "(float)((int)(mixed(i) >> 24) - 128) / (float)(1 << (mixed(i) >> 20 & 15))"
-    return f"({C_TYPES[port.dtype]})(mixed(i) >> {_shift(port)})"
+    return f"({C_TYPES[dtype]})(mixed(i) >> {_shift(dtype)})"
+
+
+def check_input(shape: Shape, dtype: str) -> Array:
+    """What `input_formula` gives."""
+    index = np.arange(prod(shape), dtype=np.uint32) * np.uint32(2654435761)
+    mixed = ((index ^ index >> 15) * np.uint32(2246822519)).astype(np.int64)
+    values = ((mixed >> 24) - 128) / (1 << (mixed >> 20 & 15)) if dtype.startswith("float") else mixed >> _shift(dtype)
+    return np.asarray(values).astype(dtype).reshape(shape)
 
 
 def checksum(output: Array) -> int:
@@ -29,13 +32,5 @@ def checksum(output: Array) -> int:
     return int((bits * np.arange(1, 2 * bits.size, 2, dtype=np.uint64)).sum())
 
 
-def _values(port: Port) -> Array:
-    index = np.arange(port.count, dtype=np.uint32) * np.uint32(2654435761)
-    mixed = ((index ^ index >> 15) * np.uint32(2246822519)).astype(np.int64)
-    if port.dtype.startswith("float"):
-        return np.asarray(((mixed >> 24) - 128) / (1 << (mixed >> 20 & 15)))
-    return mixed >> _shift(port)
-
-
-def _shift(port: Port) -> int:
-    return {"int8": 24, "uint8": 24, "int16": 16, "uint16": 16}.get(port.dtype, 31)
+def _shift(dtype: str) -> int:
+    return {"int8": 24, "uint8": 24, "int16": 16, "uint16": 16}.get(dtype, 31)

@@ -16,3 +16,8 @@ def string_literal(text: str) -> str:
     """The text's UTF-8 in ASCII, with nothing that ends a string or a line, or starts a trigraph or a comment."""
     data = text.encode(errors="backslashreplace")
     return '"' + "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?*' else f"\\{x:03o}" for x in data) + '"'
+
+
+def can_be_included(file_name: str) -> bool:
+    """Whether #include can name this file. It has no escapes."""
+    return file_name.isprintable() and not re.search(r'["\\]|\?\?', file_name)

@@ -47,8 +47,8 @@ def object_file(name: str, table: CallTable, ports: Sequence[Port], platform: Pl
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(platform.triple).create_target_machine(opt=2, reloc="pic", codemodel="small")
-    symbols = [f"{name}.{kernel.generator.__name__}.{index}" for index, kernel in enumerate(table.kernels)]
-    kernels = {f"{name}.runner": table.runner, **dict(zip(symbols, table.kernels, strict=True))}
+    symbols = [f"{kernel.generator.__name__}.{index}" for index, kernel in enumerate(table.kernels)]
+    kernels = {"runner": table.runner, **dict(zip(symbols, table.kernels, strict=True))}
     constants, offsets = _joined(table.constants)
     tables = {"phases": table.phases, "tasks": table.tasks, "calls": table.words(offsets)}
     text = render(

@@ -30,9 +30,14 @@ class Platform(NamedTuple):
             attributes.append('"no-stack-arg-probe"')
         return attributes
 
+    @property
+    def cpus(self) -> list[Cpu]:
+        """The instruction sets of its architecture, fastest first."""
+        return [cpu for cpu in CPUS if cpu.family in (self.family, "any")]
+
     def cpu_named(self, name: str) -> Cpu:
-        """One of the instruction sets of its architecture."""
-        usable = {cpu.name: cpu for cpu in CPUS if cpu.family in (self.family, "any")}
+        """One of `cpus`."""
+        usable = {cpu.name: cpu for cpu in self.cpus}
         if name not in usable:
             other = any(cpu.name == name for cpu in CPUS)
             hint = " Choose another with --platform." if other else suggestion(name, usable)

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from quantkit.engine.compiler.names import string_literal
 
+SIGNATURE = "/* Written by quantkit compile"
 C_TYPES = {
     "bool": "uint8_t",
     "float32": "float",
@@ -26,5 +27,5 @@ _TEMPLATES.filters |= {
 
 
 def render(template: str, **values: object) -> str:
-    """Text from a model or a path may reach a template only through `c_string` or `names.identifier`."""
-    return _TEMPLATES.get_template(template).render(values)
+    """Text from a model or a path must pass through names.py on its way into a template."""
+    return _TEMPLATES.get_template(template).render(values, signature=SIGNATURE)

@@ -1,6 +1,6 @@
 {% set NAME = name | upper %}
-/* Checks and times the compiled model on this device. Link it with the object file, and run it.
-   It exits with 0 if the outputs equal those of quantkit's engine to the bit. */
+{{ signature }}, to check and time the model on a device.
+   Link it with the object file and run it. It exits with 0 if the outputs equal those of quantkit's engine to the bit. */
 #ifndef _WIN32
 #define _POSIX_C_SOURCE 200809L
 #endif
@@ -9,7 +9,7 @@
 #include <string.h>
 #include <time.h>
 
-{% include "header.h" %}
+#include "{{ header.name }}"
 
 #ifdef _WIN32
 #include <windows.h>
@@ -58,12 +58,12 @@ int main(void) {
     void *arena = allocate({{ NAME }}_ARENA_BYTES);
 {% for side, ports in (("input", inputs), ("output", outputs)) %}
 {% for port in ports %}
-{% set type = port.dtype | c_type %}
-    {{ type }} *{{ side }}_{{ loop.index0 }} = ({{ type }} *)allocate({{ port.nbytes }});
+{% set PORT = NAME ~ "_" ~ side | upper ~ "_" ~ loop.index0 %}
+    {{ PORT }}_TYPE *{{ side }}_{{ loop.index0 }} = ({{ PORT }}_TYPE *)allocate({{ PORT }}_BYTES);
 {% endfor %}
 {% endfor %}
 {% for port in inputs %}
-    for (int32_t i = 0; i < {{ port.count }}; i++)
+    for (int32_t i = 0; i < {{ NAME }}_INPUT_{{ loop.index0 }}_COUNT; i++)
         input_{{ loop.index0 }}[i] = {{ input_formulas[loop.index0] }};
 {% endfor %}
 
@@ -86,7 +86,8 @@ int main(void) {
 
     int wrong = 0;
 {% for port in outputs %}
-    if (checksum(output_{{ loop.index0 }}, {{ port.count }}, sizeof *output_{{ loop.index0 }}, {{ (port.dtype == "float32") | int }}) != UINT64_C({{ checksums[loop.index0] }})) {
+    if (checksum(output_{{ loop.index0 }}, {{ NAME }}_OUTPUT_{{ loop.index0 }}_COUNT, sizeof *output_{{ loop.index0 }}, {{ (port.dtype == "float32") | int }}) !=
+        UINT64_C({{ checksums[loop.index0] }})) {
         puts("FAILED: output {{ loop.index0 }} differs from the engine's.");
         wrong = 1;
     }

@@ -17,7 +17,7 @@ declare i32 @sysctlbyname(ptr, ptr, ptr, ptr, i64)
 {% endfor %}
 {% endif %}
 
-define internal i1 @{{ name }}.has_instructions() #0 {
+define internal i1 @has_instructions() #0 {
   %answer = alloca i32
   %size = alloca i64
 {% if cpuid_bits %}

@@ -6,19 +6,19 @@ target datalayout = "{{ data_layout }}"
 attributes #0 = { nounwind {{ platform.function_attributes | join(" ") }} }
 
 {% for key, content in data.items() %}
-@{{ name }}.{{ key }} = internal constant [{{ content | length }} x i8] {{ content | llvm_string }}, align 64
+@{{ key }} = internal constant [{{ content | length }} x i8] {{ content | llvm_string }}, align 64
 {% endfor %}
-{% for kernel in [name ~ ".runner"] + kernels %}
+{% for kernel in ["runner"] + kernels %}
 declare void @{{ kernel }}(i64)
 {% endfor %}
 
 define i32 @{{ name }}_run(ptr %given{{ buffers }}) #0 {
-  %status = call i32 @{{ name }}.prepare(ptr %given{{ buffers }})
+  %status = call i32 @prepare(ptr %given{{ buffers }})
   %ready = icmp eq i32 %status, 0
   br i1 %ready, label %run, label %done
 run:
-  %arena = call ptr @{{ name }}.aligned(ptr %given)
-  call void @{{ name }}.work(ptr %arena, ptr null, i64 0)
+  %arena = call ptr @aligned(ptr %given)
+  call void @work(ptr %arena, ptr null, i64 0)
   br label %done
 done:
   ret i32 %status
@@ -26,11 +26,11 @@ done:
 
 define i32 @{{ name }}_begin(ptr %given{{ buffers }}) #0 {
 entry:
-  %status = call i32 @{{ name }}.prepare(ptr %given{{ buffers }})
+  %status = call i32 @prepare(ptr %given{{ buffers }})
   %ready = icmp eq i32 %status, 0
   br i1 %ready, label %reset, label %done
 reset:
-  %arena = call ptr @{{ name }}.aligned(ptr %given)
+  %arena = call ptr @aligned(ptr %given)
   %joined = getelementptr i8, ptr %arena, i64 8
   store i64 0, ptr %joined
   %counters = getelementptr i8, ptr %arena, i64 {{ arena.counters }}
@@ -41,15 +41,15 @@ done:
 }
 
 define ptr @{{ name }}_work(ptr %given) #0 {
-  %arena = call ptr @{{ name }}.aligned(ptr %given)
+  %arena = call ptr @aligned(ptr %given)
   %joined = getelementptr i8, ptr %arena, i64 8
   %thread = atomicrmw add ptr %joined, i64 1 acq_rel
   %counters = getelementptr i8, ptr %arena, i64 {{ arena.counters }}
-  call void @{{ name }}.work(ptr %arena, ptr %counters, i64 %thread)
+  call void @work(ptr %arena, ptr %counters, i64 %thread)
   ret ptr null
 }
 
-define internal ptr @{{ name }}.aligned(ptr %given) #0 {
+define internal ptr @aligned(ptr %given) #0 {
   %past = getelementptr i8, ptr %given, i64 63
   %arena = call ptr @llvm.ptrmask.p0.i64(ptr %past, i64 -64)
   ret ptr %arena
@@ -57,7 +57,7 @@ define internal ptr @{{ name }}.aligned(ptr %given) #0 {
 
 ; Checks a call and notes its buffers in the arena. Asking the CPU can take longer than a small model does, above all
 ; in a virtual machine, so the arena keeps a mark of the answer.
-define internal i32 @{{ name }}.prepare(ptr %given{{ buffers }}) #0 {
+define internal i32 @prepare(ptr %given{{ buffers }}) #0 {
   %null0 = icmp eq ptr %given, null
 {% for port in ports %}
   %missing{{ loop.index0 }} = icmp {{ "eq" if port.count else "ult" }} ptr %buffer{{ loop.index0 }}, null
@@ -65,7 +65,7 @@ define internal i32 @{{ name }}.prepare(ptr %given{{ buffers }}) #0 {
 {% endfor %}
   br i1 %null{{ ports | length }}, label %null, label %note
 note:
-  %arena = call ptr @{{ name }}.aligned(ptr %given)
+  %arena = call ptr @aligned(ptr %given)
 {% for port in ports %}
   %place{{ loop.index0 }} = getelementptr i8, ptr %arena, i64 {{ 64 + 8 * loop.index0 }}
   store ptr %buffer{{ loop.index0 }}, ptr %place{{ loop.index0 }}
@@ -74,7 +74,7 @@ note:
   %checked = icmp eq i64 %mark, {{ checked_mark }}
   br i1 %checked, label %ready, label %check
 check:
-  %capable = call i1 @{{ name }}.has_instructions()
+  %capable = call i1 @has_instructions()
   br i1 %capable, label %ready, label %incapable
 ready:
   store i64 {{ checked_mark }}, ptr %arena
@@ -86,11 +86,11 @@ null:
 }
 
 ; The table of kernels is made on the stack, so that the loader has no data to relocate.
-define internal void @{{ name }}.work(ptr %arena, ptr %counters, i64 %thread) #0 {
+define internal void @work(ptr %arena, ptr %counters, i64 %thread) #0 {
   %kernels = alloca [{{ kernels | length }} x ptr]
   %arguments = alloca [{{ argument_count }} x i64]
 {% if platform.system == "windows" %}
-  call void @{{ name }}.grow_stack()
+  call void @grow_stack()
 {% endif %}
 {% for kernel in kernels %}
   %kernel{{ loop.index0 }} = getelementptr ptr, ptr %kernels, i64 {{ loop.index0 }}
@@ -101,9 +101,9 @@ define internal void @{{ name }}.work(ptr %arena, ptr %counters, i64 %thread) #0
   %own_scratch = getelementptr i8, ptr %scratch, i64 %own
   %tensors = getelementptr i8, ptr %arena, i64 {{ arena.tensors }}
 {% set named = {
-  "phases": "ptr @" ~ name ~ ".phases", "phase_count": "i64 " ~ (table.phases | length - 1),
-  "tasks": "ptr @" ~ name ~ ".tasks", "calls": "ptr @" ~ name ~ ".calls", "kernels": "ptr %kernels",
-  "threads": "i64 " ~ table.threads, "yield_cpu": "ptr @" ~ name ~ ".yield",
+  "phases": "ptr @phases", "phase_count": "i64 " ~ (table.phases | length - 1),
+  "tasks": "ptr @tasks", "calls": "ptr @calls", "kernels": "ptr %kernels",
+  "threads": "i64 " ~ table.threads, "yield_cpu": "ptr @yield",
   "counters": "ptr %counters", "thread": "i64 %thread",
 } %}
 {% macro argument(index, value) %}
@@ -113,7 +113,7 @@ define internal void @{{ name }}.work(ptr %arena, ptr %counters, i64 %thread) #0
 {% for key in runner_arguments %}
 {{ argument(loop.index0, named[key]) }}
 {% endfor %}
-{% for base in ["i64 0", "ptr @" ~ name ~ ".constants", "ptr %own_scratch", "ptr %tensors"] %}
+{% for base in ["i64 0", "ptr @constants", "ptr %own_scratch", "ptr %tensors"] %}
 {{ argument(runner_arguments | length + loop.index0, base) }}
 {% endfor %}
 {% for port in ports %}
@@ -122,20 +122,20 @@ define internal void @{{ name }}.work(ptr %arena, ptr %counters, i64 %thread) #0
 {{ argument(argument_count - loop.revindex, "ptr %buffer" ~ loop.index0) }}
 {% endfor %}
   %address = ptrtoint ptr %arguments to i64
-  call void @{{ name }}.runner(i64 %address)
+  call void @runner(i64 %address)
   ret void
 }
 
 {% set yield = "SwitchToThread" if platform.system == "windows" else "sched_yield" %}
 declare i32 @{{ yield }}()
-define internal void @{{ name }}.yield(i64) #0 {
+define internal void @yield(i64) #0 {
   call i32 @{{ yield }}()
   ret void
 }
 
 {% if platform.system == "windows" %}
 ; Windows grows a stack only if its pages are touched in order, and a kernel's frame may span several.
-define internal void @{{ name }}.grow_stack() #0 {
+define internal void @grow_stack() #0 {
   %pages = alloca [65536 x i8]
 {% for offset in range(65536 - 2048, -1, -2048) %}
   %page{{ offset }} = getelementptr i8, ptr %pages, i64 {{ offset }}

@@ -14,7 +14,7 @@
 #define {{ prefix }}_SCALE {{ "%#.9g" | format(port.scale) }}f
 #define {{ prefix }}_ZERO_POINT ({{ port.zero_point }})
 {% endmacro %}
-/* Written by quantkit compile, for {{ platform }} with the instruction set {{ cpu }}. */
+{{ signature }}, for {{ platform }} with the instruction set {{ cpu }}. */
 #ifndef {{ NAME }}_QUANTKIT_H
 #define {{ NAME }}_QUANTKIT_H
 
