@@ -42,10 +42,16 @@ done:
 
 define ptr @{{ name }}_work(ptr %given) #0 {
   %arena = call ptr @aligned(ptr %given)
+  %mark = load i64, ptr %arena
+  %checked = icmp eq i64 %mark, {{ checked_mark }}
+  br i1 %checked, label %join, label %done
+join:
   %joined = getelementptr i8, ptr %arena, i64 8
   %thread = atomicrmw add ptr %joined, i64 1 acq_rel
   %counters = getelementptr i8, ptr %arena, i64 {{ arena.counters }}
   call void @work(ptr %arena, ptr %counters, i64 %thread)
+  br label %done
+done:
   ret ptr null
 }
 
