@@ -23,7 +23,9 @@ _REFERENCE_HELP = "The float model, to time against. Without it, one is estimate
 @with_options(EngineOptions, CompilationOptions, without=("device", "memory"))
 def compile(
     model: Annotated[Path, typer.Argument(help="A quantized .onnx or .tflite file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The object file, such as net.o. Its header is net.h.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The object file, such as net.o. Its header is net.h.")
+    ],
     shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help=_SHAPE_HELP)] = None,
     reference: Annotated[Path | None, typer.Option(help=_REFERENCE_HELP)] = None,
     **options: Any,
@@ -53,12 +55,17 @@ def _say_facts(compiled: "Compiled") -> None:
     from quantkit.engine.compiler.platforms import PLATFORMS
     from quantkit.targets.file import Port
 
-    _say_row("Wrote", ", ".join(map(str, filter(None, (compiled.object_file, compiled.header, compiled.check_program)))))
+    _say_row(
+        "Wrote", ", ".join(map(str, filter(None, (compiled.object_file, compiled.header, compiled.check_program))))
+    )
     names = [cpu.name for cpu in PLATFORMS[compiled.platform].cpus]
     newer = ", ".join(reversed(names[: names.index(compiled.cpu)]))
     _say_row("For", f"{compiled.platform} with {compiled.cpu}" + f"; newer CPUs can take --cpu {newer}" * bool(newer))
     _say_row("Size", decimal(compiled.object_bytes, precision=2))
-    _say_row("Arena", decimal(compiled.arena_bytes, precision=2) + f", for {compiled.threads} threads" * (compiled.threads > 1))
+    _say_row(
+        "Arena",
+        decimal(compiled.arena_bytes, precision=2) + f", for {compiled.threads} threads" * (compiled.threads > 1),
+    )
     for label, ports in (("Input", compiled.inputs), ("Output", compiled.outputs)):
         for port in ports:
             has_levels = (port.scale, port.zero_point) != (1, 0)
@@ -78,4 +85,6 @@ def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Mo
     times = f"{speed.latency_ms:.3g} ms against {speed.float_latency_ms:.3g} in ONNX Runtime, here on one thread"
     if pair:
         return f"{speed.speedup:.2f}x float: {times}"
-    return f"about {speed.speedup:.1f}x float: {times}. That is this file's graph in float; --reference times the original"
+    return (
+        f"about {speed.speedup:.1f}x float: {times}. That is this file's graph in float; --reference times the original"
+    )

@@ -15,13 +15,13 @@ from quantkit.engine.compiler.ports import Port
 from quantkit.engine.compiler.templates import SIGNATURE, render
 from quantkit.engine.compiler.whole_model import whole_model
 from quantkit.engine.engine import Engine
+from quantkit.engine.kernels.threads import exclusively
 from quantkit.engine.ops.operator import Shape
+from quantkit.errors import ModelError, OptionError
+from quantkit.files import PathLike, atomic_write, check_output
 from quantkit.graph.edit import name_of
 from quantkit.graph.fixing import set_input_shapes
 from quantkit.graph.limits import check_tensor_size
-from quantkit.engine.kernels.threads import exclusively
-from quantkit.errors import ModelError, OptionError
-from quantkit.files import PathLike, atomic_write, check_output
 from quantkit.graph.load import ModelSource, load, source_files
 from quantkit.numerics.rounding import Rounding
 from quantkit.options.compilation import CompilationOptions
@@ -69,10 +69,10 @@ def compile(
     loaded, name = load(model), identifier(Path(output).stem)
     path, header, check = _paths(Path(output), options.check_program, [*source_files(loaded), recipe])
     engine = Engine(loaded, 1, engine_options.rounding)
-    if not engine._source.has_integer_work:
+    if not engine.source.has_integer_work:
         raise ModelError("The model has no quantized activations. Make it an int8 one with `quantkit quantize`.")
     fixed = _input_shapes(loaded, shapes or {})
-    table, inputs, outputs = exclusively(lambda: whole_model(engine._source, fixed, instructions, options.threads))
+    table, inputs, outputs = exclusively(lambda: whole_model(engine.source, fixed, instructions, options.threads))
     code = exclusively(lambda: object_file(name, table, [*inputs, *outputs], system))
     compiled = Compiled(
         object_file=path,

@@ -1,18 +1,22 @@
 """A whole model as one call table, or the reason why it cannot be one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
+
+import onnx_ir as ir
 
 from quantkit.engine.compiler.ports import Port
 from quantkit.engine.compiler.templates import C_TYPES
 from quantkit.engine.kernels.call_table import CallTable
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.calls import Machine
+from quantkit.engine.lowering.float_regions import refusals, with_native_floats
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
 from quantkit.engine.passes.fusion import in_fused_order
-from quantkit.engine.plan import FloatNodes, HostCall, Task, Tensor
+from quantkit.engine.plan import FloatNodes, HostCall, Tensor
 from quantkit.engine.runtime.executable import as_tasks
 from quantkit.engine.runtime.placement import place
 from quantkit.engine.runtime.stages import useful_threads
@@ -35,7 +39,8 @@ def whole_model(source: Source, shapes: Mapping[str, Shape], cpu: Cpu, threads: 
     """Planned as the engine plans it, for an instruction set that this machine need not have."""
     plan = lower(source, shapes)
     tasks, computed = as_tasks(plan, source)
-    _require_kernels(tasks)
+    if any(isinstance(task.work, FloatNodes | HostCall) for task in tasks):
+        raise _refusal(refusals(with_native_floats(plan, source)))
     results: dict[str, Tensor | Array] = {**plan.constants, **computed}
     inputs = [(value, plan.inputs[name_of(value)]) for value in source.model.graph.inputs]
     outputs = [(value, results[name_of(value)]) for value in source.outputs]
@@ -48,12 +53,11 @@ def whole_model(source: Source, shapes: Mapping[str, Shape], cpu: Cpu, threads: 
     return WholeModel(table, ports[: len(inputs)], ports[len(inputs) :])
 
 
-def _require_kernels(tasks: Sequence[Task]) -> None:
-    lines = []
-    for task in tasks:
-        if isinstance(task.work, FloatNodes):
-            lines += [f"{describe(node)}: {reason}" for node, reason in task.work.reasons.items()]
-        elif isinstance(task.work, HostCall):
-            lines.append(f"{task.name!r}: {task.work.description}")
-    if lines:
-        raise ModelError("\n".join(["These nodes need ONNX Runtime:", *lines[:_NODES_SHOWN]]))
+def _refusal(reasons: Mapping[ir.Node, str]) -> ModelError:
+    lines = [f"  {describe(node)}: {reason}" for node, reason in islice(reasons.items(), _NODES_SHOWN)]
+    more = [f"  and {len(reasons) - len(lines)} more"] if len(reasons) > len(lines) else []
+    way_out = (
+        "End the model before that with `quantkit quantize --outputs TENSOR,...` and do the rest in your own code, "
+        "or export it with other ops. As it is, the file still runs in `quantkit.Engine`."
+    )
+    return ModelError("\n".join(["An object has no ONNX Runtime, which this model needs for:", *lines, *more, way_out]))

@@ -61,13 +61,9 @@ class KernelStage:
         self.kernels = [next(names) if isinstance(task.work, Kernel) else "none" for task in tasks]
 
     def run(self, values: Values, arena: Array) -> None:
-        values.update(zip(self._outputs, self._results(values, arena), strict=True))
-
-    def run_into_arena(self, values: Values, arena: Array) -> list[Array]:
-        """The bytes of each output, all of which have 8 bits, as kernels store them."""
-        return [
-            y.reshape(-1).view(np.uint8) ^ np.uint8(128 * (y.dtype == np.int8)) for y in self._results(values, arena)
-        ]
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
+        self._program.run([arena, *(np.ascontiguousarray(values[tensor]) for tensor in self._inputs), *results])
+        values.update(zip(self._outputs, results, strict=True))
 
     def by_name(
         self, fed: Mapping[Tensor, str], returned: Mapping[Tensor, str]
@@ -87,11 +83,6 @@ class KernelStage:
             return results
 
         return run
-
-    def _results(self, values: Values, arena: Array) -> list[Array]:
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
-        self._program.run([arena, *(np.ascontiguousarray(values[tensor]) for tensor in self._inputs), *results])
-        return results
 
 
 class NumpyStage:

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import quantkit
-from tests.engine.compiler.toolchain import STRICT, Library, assert_equal, output_of
+from tests.engine.compiler.toolchain import STRICT, UNTIMED, Library, assert_equal, output_of
 from tests.engine.models import integers, qdq_model, residual_block, weights
 from tests.engine.random_graphs import random_graph
 from tests.graph.support import parse, random_feed, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The linker's flags are those of Linux.")
-SIZES = {"N": 2, "H": 13, "W": 11}
+SIZES = {"N": 2, "H": 29, "W": 23}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +76,10 @@ def test_an_object_has_no_writable_data_and_exports_only_its_entry_points(block)
 
 def test_the_check_program_passes_and_notices_a_wrong_weight(block, tmp_path):
     compiled = block[0].compiled
-    source = tmp_path / "quick.c"
-    source.write_text(compiled.check_program.read_text().replace("spent < 1000", "spent < 1"))
 
     def check(code, status):
         (tmp_path / "net.o").write_bytes(code)
-        output_of("cc", "-std=c99", *STRICT, "-I", compiled.header.parent, source, "net.o", cwd=tmp_path)
+        output_of("cc", "-std=c99", *STRICT, UNTIMED, compiled.check_program, "net.o", cwd=tmp_path)
         return output_of(tmp_path / "a.out", status=status)
 
     code, scale = compiled.object_file.read_bytes(), np.float32(2.0**-4).tobytes() + np.float32(2.0**4).tobytes()
@@ -92,7 +90,8 @@ def test_the_check_program_passes_and_notices_a_wrong_weight(block, tmp_path):
 def test_bytes_copies_and_constants_keep_the_models_order(tmp_path):
     model = parse(
         """(float[3] unused, int8[1, 7, 3, 5] x, uint8[3] few, float[5] real)
-            => (int8[1, 7, 3, 5] y, float[2] fixed, uint8[3] same, float[1, 3, 5, 7] moved, float[5] again, float[5] real) {
+            => (int8[1, 7, 3, 5] y, float[2] fixed, uint8[3] same, float[1, 3, 5, 7] moved,
+                float[5] again, float[5] real) {
             a = DequantizeLinear(x, s, z)  b = Relu(a)  y = QuantizeLinear(b, half, z)
             moved = Transpose<perm=[0, 2, 3, 1]>(a)
             fixed = Identity(pair)  same = Identity(few)  again = Identity(real)

@@ -11,7 +11,7 @@ from quantkit.engine.compiler.cpu_features import arm_features, cpuid_bits
 from quantkit.engine.compiler.platforms import PLATFORMS, select_platform
 from quantkit.engine.kernels.code.cpus import CPUS, available_cpus
 from quantkit.options.compilation import PlatformName
-from tests.engine.compiler.toolchain import output_of
+from tests.engine.compiler.toolchain import UNTIMED, output_of
 from tests.engine.models import qdq_model, residual_block, weights
 
 SHAPES = {"x": (1, 3, 20, 18)}
@@ -40,8 +40,7 @@ def small_model():
 
 def check_program(model, folder, compiler, **options):
     compiled = quantkit.compile(model, folder / "net.o", shapes=SHAPES, check_program=True, **options)
-    compiled.check_program.write_text(compiled.check_program.read_text().replace("spent < 1000", "spent < 1"))
-    output_of(compiler, "-static", compiled.check_program, compiled.object_file, "-o", folder / "check.exe")
+    output_of(compiler, "-static", UNTIMED, compiled.check_program, compiled.object_file, "-o", folder / "check.exe")
     return folder / "check.exe"
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.engine.kernels.harness import CANARY, fenced
 
+UNTIMED = "-DTIMED_MILLISECONDS=0"
 STRICT = ("-Wall", "-Wextra", "-pedantic", "-Werror")
 
 

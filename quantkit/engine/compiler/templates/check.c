@@ -11,6 +11,10 @@
 
 #include "{{ header.name }}"
 
+#ifndef TIMED_MILLISECONDS
+#define TIMED_MILLISECONDS 1000
+#endif
+
 #ifdef _WIN32
 #include <windows.h>
 static double milliseconds(void) {
@@ -69,7 +73,7 @@ int main(void) {
 
     double first = 0, best = 0, spent = 0;
     int calls = 0;
-    for (; calls < 3 || spent < 1000; calls++) {
+    for (; calls < 3 || spent < TIMED_MILLISECONDS; calls++) {
         double start = milliseconds();
         int status = {{ name }}_run(arena
             {%- for port in inputs %}, input_{{ loop.index0 }}{% endfor %}
