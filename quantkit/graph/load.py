@@ -29,7 +29,8 @@ ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 OLDEST_OPSET = 7
 _SOURCE_FILES = "quantkit.source_files"
-_OTHER_QUANTIZED_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
+# These scale their activations at run time, or not at all.
+UNSCALED_INTEGER_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
 
 
 def load(source: ModelSource, outputs: Sequence[str] = ()) -> ir.Model:
@@ -183,7 +184,7 @@ def _gains_batch_axis(image: ir.Value) -> bool:
 def is_quantized(model: ir.Model) -> bool:
     """Whether the model has QDQ or integer operators, whichever tool put them there."""
     nodes = all_nodes(model.graph)
-    return any(is_qdq(node) or qoperator_of(node) or node.op_type.startswith(_OTHER_QUANTIZED_OPS) for node in nodes)
+    return any(is_qdq(node) or qoperator_of(node) or node.op_type.startswith(UNSCALED_INTEGER_OPS) for node in nodes)
 
 
 def fingerprint(model: ir.Model) -> str:

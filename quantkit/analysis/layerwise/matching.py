@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from quantkit.analysis.layerwise.levels import level_tensors
 from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes
 from quantkit.graph.edit import (
     attribute,
@@ -16,6 +15,7 @@ from quantkit.graph.edit import (
     sole_consumer,
     values_by_name,
 )
+from quantkit.graph.levels import level_tensors
 from quantkit.graph.rescaling import read_factors
 from quantkit.graph.selection import selected_values
 from quantkit.graph.traits import LAYER_OPS
@@ -99,7 +99,7 @@ def _counterparts(graph: ir.Graph, quantized: ir.Model) -> dict[str, Counterpart
     factors, levels = read_factors(quantized.metadata_props), level_tensors(quantized.graph)
     found: dict[str, Counterpart] = {}
     # Where a layer computes in 16 bits and its result is then narrowed, that rounding is the layer's too.
-    in_order = list(levels.items())[::-1]
+    in_order = [(value, affine) for value, affine in levels.items() if not value.is_graph_input()][::-1]
     for value, affine in sorted(in_order, key=lambda entry: entry[1].bits):
         if name := next((name for name in _float_names(value, stored) if name in floats), None):
             found.setdefault(name, Counterpart(name, name_of(value), affine, factors.get(name)))

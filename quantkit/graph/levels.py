@@ -9,12 +9,12 @@ from quantkit.numerics.affine import Affine
 
 
 def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
-    """Each computed 8-bit or 16-bit tensor with the map by which it is read, since that is what decides its meaning."""
+    """Each 8-bit or 16-bit activation with the map by which it is read, since that is what decides its meaning."""
     found: dict[ir.Value, Affine] = {}
     for node in reversed(graph):
         moved = data_inputs(node) if traits_of(node).integer_form is IntegerForm.MOVE else []
         for index, value in enumerate(node.inputs):
-            if value is None or not _is_computed(value):
+            if value is None or not _is_activation(value):
                 continue
             if index in level_inputs(node):
                 dtype = value.dtype.name.lower() if value.dtype else None
@@ -25,7 +25,8 @@ def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
     return found
 
 
-def _is_computed(value: ir.Value) -> bool:
-    """False for inputs and for weights, which some tools store as floats behind a QuantizeLinear."""
+def _is_activation(value: ir.Value) -> bool:
+    """False for weights, which some tools store as floats behind a QuantizeLinear."""
     node = value.producer()
-    return node is not None and not (is_qdq(node, "QuantizeLinear") and constant(node.inputs[0]) is not None)
+    stored = node.inputs[0] if node is not None and is_qdq(node, "QuantizeLinear") else value
+    return constant(stored) is None
