@@ -1,19 +1,33 @@
 """Quantized activations: int8, read as they were written, and rounded where they are computed."""
 
+from functools import partial
+from typing import cast
+
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.errors import ModelError
 from quantkit.graph.activations import clamp_bounds, variables
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import attribute, describe, is_op, name_of, optional_input, producer, required_input, scalar
+from quantkit.graph.edit import (
+    attribute,
+    constant,
+    describe,
+    is_op,
+    name_of,
+    optional_input,
+    producer,
+    rank,
+    required_input,
+    scalar,
+)
 from quantkit.graph.editor import Editor
 from quantkit.graph.imported.qoperators import dequantized, quantized
 from quantkit.graph.levels import level_tensors
-from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
+from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of, spread
 from quantkit.graph.registry import Replacement
 from quantkit.graph.traits import LAYER_OPS, MOVING_OPS
-from quantkit.numerics.affine import Affine
+from quantkit.numerics.affine import Affine, LevelType
 
 
 def make_inputs_real(model: ir.Model) -> None:
@@ -46,6 +60,26 @@ def signed(affine: Affine) -> Affine:
     return Affine(affine.scale, affine.zero_point - 128 * (affine.dtype == "uint8"), "int8")
 
 
+def unify_channel_scales(node: ir.Node, build: Builder) -> Replacement:
+    """NNCF gives each channel before a depthwise layer a scale of its own. Gains around one scale do the same."""
+    source = producer(node.inputs[0], "QuantizeLinear") if is_op(node, "DequantizeLinear") else None
+    scales, zero_points = (constant(optional_input(node, index)) for index in (1, 2))
+    if source is None or scales is None or zero_points is None or scales.size == 1 or scales.ndim > 1:
+        return None
+    x, affine = required_input(source), Affine(scales.max(), zero_points[0], cast(LevelType, zero_points.dtype.name))
+    by_channel = partial(spread, shape=(1,) * (rank(x) or 0), axis=attribute(node, "axis", 1))
+    gains, shifts = by_channel(affine.scale / scales), by_channel(zero_points) - affine.zero_point
+    # A clamp that the quantizer does anyway would keep the gains from going into the layer before it.
+    bounds, ends = clamp_bounds(x.producer()), scales * (np.c_[list(affine.levels)] - zero_points)
+    if bounds and (np.abs(np.clip(ends, *bounds) - ends) < scales / 2).all():
+        x = required_input(cast(ir.Node, x.producer()))
+    x = build.op("Mul", x, gains)
+    x = build.op("Add", x, shifts * affine.scale) if shifts.any() else x
+    x = dequantized(build, quantized(build, x, affine), affine)
+    x = build.op("Add", x, -shifts * affine.scale) if shifts.any() else x
+    return build.op("Mul", x, 1 / gains)
+
+
 def sign_activation(node: ir.Node, build: Builder) -> Replacement:
     """A QuantizeLinear and the DequantizeLinear after it, in int8."""
     x = required_input(node) if is_qdq(node, "DequantizeLinear") else None
@@ -55,7 +89,7 @@ def sign_activation(node: ir.Node, build: Builder) -> Replacement:
     written = quantizer_of(source) if source is not None and is_qdq(source, "QuantizeLinear") else None
     if source is None or written is None:
         raise ModelError(
-            f"A .tflite file keeps activations of 8 bits under one constant scale, and {describe(node)} reads others. "
+            f"A .tflite file keeps activations of 8 bits under constant scales, and {describe(node)} reads others. "
             "Quantize the float model instead."
         )
     if affine_at(node, 1, written.dtype) != written:

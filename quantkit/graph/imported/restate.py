@@ -23,9 +23,10 @@ def as_int8_qdq(model: ir.Model) -> ir.Model:
     activations.make_outputs_real(model)
     if not activation_bits(model.graph):
         raise ModelError("Only the model's weights are quantized. Quantize the float model, with samples.")
-    _rewritten(model, weights.symmetric_weights, weights.restate_constant, activations.sign_activation)
+    _rewritten(model, weights.symmetric_weights, weights.restate_constant)
+    _rewritten(model, activations.unify_channel_scales, activations.sign_activation)
     activations.merge_quantizers(model)
-    model = _rewritten(normalize(model), weights.fold_into_scales)
+    model = _rewritten(normalize(model), weights.fold_into_scales, weights.fold_before_depthwise)
     activations.round_early(model)
     infer_shapes(model)
     return _rewritten(model, weights.make_room_for_bias)

@@ -7,6 +7,7 @@ from quantkit.graph.builder import Builder
 from quantkit.graph.edit import (
     attribute,
     constant,
+    dims,
     is_op,
     name_of,
     optional_input,
@@ -127,8 +128,23 @@ def fold_into_scales(node: ir.Node, build: Builder) -> Replacement:
         return None
     if is_op(node, "Add"):
         return build.like(layer, *layer.inputs[:2], bias + vector)
-    real, scale = real * spread(vector, real.shape, output_axis(layer)), scale * np.where(vector, np.abs(vector), 1)
-    return build.like(layer, layer.inputs[0], _int8_weights(build, layer, real, scale), bias * vector)
+    return build.like(layer, layer.inputs[0], _scaled(build, layer, real, scale, vector), bias * vector)
+
+
+def fold_before_depthwise(node: ir.Node, build: Builder) -> Replacement:
+    """So does a Mul before a layer in which each output reads one channel."""
+    operands = with_constant(producer(node.inputs[0], "Mul")) if is_op(node, "Conv") else None
+    if operands is None or (parts := _parts(node)) is None or parts[0].shape[1] > 1:
+        return None
+    (real, scale, bias), groups = parts, attribute(node, "group", 1)
+    if dims(operands[0]) != dims(node.inputs[0]) or (vector := per_channel(operands[1], real.ndim, groups)) is None:
+        return None
+    return build.like(node, operands[0], _scaled(build, node, real, scale, vector.repeat(len(real) // groups)), bias)
+
+
+def _scaled(build: Builder, layer: ir.Node, real: Array, scale: Array, gains: Array) -> ir.Value:
+    real = real * spread(gains, real.shape, output_axis(layer))
+    return _int8_weights(build, layer, real, scale * np.where(gains, np.abs(gains), 1))
 
 
 def make_room_for_bias(node: ir.Node, build: Builder) -> Replacement:
