@@ -1,20 +1,25 @@
 """Loads the models of a comparison, and refuses those that cannot be compared."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.errors import ModelError, suggestion
+from quantkit.errors import ModelError, OptionError, suggestion
+from quantkit.graph.cutting import recorded_cut
 from quantkit.graph.edit import all_graphs, name_of
 from quantkit.graph.fixing import set_input_shapes
 from quantkit.graph.load import ModelSource, input_specs, is_quantized, load, source_files
+from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.record import recorded_target
 from quantkit.graph.save import fits_one_file, to_proto
 from quantkit.graph.tflite.ends import with_ends_of
 from quantkit.graph.tflite.read import tflite_file, to_model
 from quantkit.targets.registry import TARGETS
 from quantkit.targets.target import Target
+
+_WAY_OUT = "Compare it with the float model that it was made from."
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,9 @@ class NamedModel:
     model: ir.Model
 
     @classmethod
-    def of(cls, source: ModelSource, fallback: str) -> "NamedModel":
+    def of(cls, source: ModelSource, fallback: str, outputs: Sequence[str] = ()) -> "NamedModel":
         """`fallback` names a model that is not a file."""
-        return cls(os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source))
+        return cls(os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source, outputs))
 
     @property
     def target(self) -> Target:
@@ -45,10 +50,19 @@ class NamedModel:
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
+def reference_for(float_model: ModelSource, candidates: list[NamedModel]) -> NamedModel:
+    """The float model, which ends where the quantized ones were cut."""
+    cut = next(filter(None, (recorded_cut(candidate.model) for candidate in candidates)), [])
+    try:
+        return NamedModel.of(float_model, "float model", cut)
+    except OptionError as error:
+        if not cut:
+            raise
+        raise ModelError(f"A quantized model ends at {cut}, which the float model lacks. {_WAY_OUT}") from error
+
+
 def aligned(reference: NamedModel, candidates: list[NamedModel]) -> tuple[NamedModel, list[NamedModel]]:
     """A .tflite file takes the float model's names, types and layouts. That takes the sizes of a file for a device."""
-    if tflite_file(reference.model):
-        raise ModelError(f"{reference.name} is a .tflite file. Give the float ONNX model first.")
     models = []
     for candidate in candidates:
         if file := tflite_file(candidate.model):
@@ -80,13 +94,15 @@ def check_comparable(reference: NamedModel, candidate: NamedModel) -> None:
     """Both models must take the same inputs, and the second must give every output of the first."""
     if is_quantized(reference.model):
         raise ModelError(f"{reference.name} is quantized. Give the float model first, then the quantized ones.")
-    way_out = "Compare it with the float model that it was made from."
+    recorded = recorded_pixels(candidate.model.metadata_props).values()
+    if not tflite_file(candidate.model) and not all(pixels.is_plain for pixels in recorded):
+        raise ModelError(f"{candidate.name} takes the camera's bytes. Compare the .tflite file that it became.")
     wanted, found = (
         sorted(f"{spec.name!r} ({spec.dtype})" for spec in input_specs(side.model)) for side in (reference, candidate)
     )
     if wanted != found:
-        raise ModelError(f"{candidate.name} takes {', '.join(found)}, not {', '.join(wanted)}. {way_out}")
+        raise ModelError(f"{candidate.name} takes {', '.join(found)}, not {', '.join(wanted)}. {_WAY_OUT}")
     outputs = [name_of(value) for value in candidate.model.graph.outputs]
     for name in numeric_outputs(reference.model):
         if name not in outputs:
-            raise ModelError(f"{candidate.name} has no output {name!r}.{suggestion(name, outputs)} {way_out}")
+            raise ModelError(f"{candidate.name} has no output {name!r}.{suggestion(name, outputs)} {_WAY_OUT}")

@@ -34,6 +34,17 @@ class Pixels:
             np.array(self.mean, np.float32) - zero_point
         )
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the bytes stand for the float model's own values."""
+        gains, offsets = self.to_real
+        return not self.bgr and np.allclose(gains, 1) and not offsets.any()
+
+    def holds(self, x: Array) -> bool:
+        """Whether bytes can give just these values of the float model's input."""
+        real = self.as_real(x)
+        return np.allclose(self.affine.dequantize(self.affine.quantize(real)), real, 0, self.affine.scale / 100)
+
     def as_real(self, x: Array) -> Array:
         """The float model's input, as the values that the bytes stand for."""
         axis, (gains, offsets) = channel_axis(x.shape), self.to_real

@@ -25,6 +25,11 @@ def level_tensors(graph: ir.Graph) -> dict[ir.Value, Affine]:
     return found
 
 
+def signed(affine: Affine) -> Affine:
+    """The int8 map with the same real values."""
+    return Affine(affine.scale, affine.zero_point - 128 * (affine.dtype == "uint8"), "int8")
+
+
 def _is_activation(value: ir.Value) -> bool:
     """False for weights, which some tools store as floats behind a QuantizeLinear."""
     node = value.producer()

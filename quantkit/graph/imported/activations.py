@@ -23,7 +23,7 @@ from quantkit.graph.edit import (
 )
 from quantkit.graph.editor import Editor
 from quantkit.graph.imported.qoperators import dequantized, quantized
-from quantkit.graph.levels import level_tensors
+from quantkit.graph.levels import level_tensors, signed
 from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of, spread
 from quantkit.graph.registry import Replacement
 from quantkit.graph.traits import LAYER_OPS, MOVING_OPS
@@ -53,11 +53,6 @@ def make_outputs_real(model: ir.Model) -> None:
 def _pair(editor: Editor, value: ir.Value, affine: Affine) -> list[ir.Value]:
     numbers = {"scale": np.float32(affine.scale), "zero_point": np.array(affine.zero_point, affine.dtype)}
     return [editor.constant(f"{value.name}_{name}", number) for name, number in numbers.items()]
-
-
-def signed(affine: Affine) -> Affine:
-    """The int8 map with the same real values."""
-    return Affine(affine.scale, affine.zero_point - 128 * (affine.dtype == "uint8"), "int8")
 
 
 def unify_channel_scales(node: ir.Node, build: Builder) -> Replacement:

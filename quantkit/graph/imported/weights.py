@@ -16,9 +16,9 @@ from quantkit.graph.edit import (
     required_input,
     sole_consumer,
 )
-from quantkit.graph.imported.activations import signed
 from quantkit.graph.imported.qoperators import dequantized
 from quantkit.graph.layers import output_axis
+from quantkit.graph.levels import signed
 from quantkit.graph.patterns import per_channel, permutation, with_constant
 from quantkit.graph.qdq import affine_at, dequantize, is_qdq, spread
 from quantkit.graph.registry import Replacement

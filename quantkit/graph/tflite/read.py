@@ -203,7 +203,7 @@ def _input(state: Reading, name: str, end: End) -> ir.Value:
         x = state.op("Transpose", x, perm=(0, *range(2, len(end.shape)), 1))
     elif len(end.shape) == 4 and not end.moved:
         x = state.op("Transpose", x, perm=CHANNELS_FIRST)
-    if end.real and end.pixels:
+    if end.real and end.pixels and not end.pixels.is_plain:
         x = _as_real(state, x, end.pixels, tensor.shape)
     state.values[tensor] = x if x is given and not end.real else state.rounded(x, tensor)
     return given

@@ -6,10 +6,14 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.errors import ModelError
+from quantkit.graph.edit import name_of
+from quantkit.graph.fixing import named_shapes, set_input_shapes
+from quantkit.graph.imported.restate import as_int8_qdq, rounded_again
 from quantkit.graph.load import ModelSource, is_quantized, load
 from quantkit.graph.tflite.read import detach, tflite_file
 from quantkit.options.data import DataOptions
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.quantization.sources.camera import taking_bytes
 from quantkit.targets.target import Target
 
 
@@ -20,14 +24,30 @@ class Source:
     model: ir.Model
     data: Any
     reading: DataOptions
+    notes: tuple[str, ...] = ()
 
 
 def open_source(
     model: ModelSource, data: Any, reading: DataOptions, options: QuantizationOptions, target: Target
 ) -> Source:
     loaded = load(model, options.outputs)
+    set_input_shapes(loaded, named_shapes(options.shape, list(map(name_of, loaded.graph.inputs))))
     if is_quantized(loaded):
-        raise ModelError("The model is already quantized. Quantize the float model that it was made from.")
+        return _kept(loaded, data, reading, target)
     if tflite_file(loaded):
         detach(loaded)
+    if target.suffix == ".tflite":
+        loaded, data = taking_bytes(loaded, data, reading, floats_too=options.io_type == "uint8")
     return Source(loaded, data, reading)
+
+
+def _kept(model: ir.Model, data: Any, reading: DataOptions, target: Target) -> Source:
+    """A model that is quantized already can only change its format."""
+    if tflite_file(model) or target.suffix != ".tflite":
+        way_out = "" if tflite_file(model) else ", or end the output in .tflite to keep its scales and weights"
+        raise ModelError(f"The model is already quantized. Quantize the float model that it was made from{way_out}.")
+    model = as_int8_qdq(model)
+    notes = ["The model was quantized already, and keeps its scales and weights."]
+    if count := len(rounded_again(model)):
+        notes.append(f"LiteRT takes only symmetric int8 weights, so those of {count} layers were rounded again.")
+    return Source(model, data, reading, tuple(notes))
