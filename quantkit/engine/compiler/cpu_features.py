@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from quantkit.engine.kernels.code.arm_features import ARM_FEATURES, ArmFeature
 from quantkit.engine.kernels.code.cpus import Cpu
 
 
@@ -13,15 +14,6 @@ class CpuidBits(NamedTuple):
     subleaf: int
     register: int
     mask: int
-
-
-class ArmFeature(NamedTuple):
-    """Linux has a bit in an entry of getauxval, Apple a name for sysctl, and Windows a number."""
-
-    entry: int
-    bit: int
-    sysctl: str
-    windows: int
 
 
 _CPUID = {
@@ -37,12 +29,6 @@ _X86_FEATURES = {name: (place, bit) for place, bits in _CPUID.items() for name, 
 # LLVM may use all that a model implies, whatever the kernels ask for.
 _V3 = (*_CPUID[1, 0, 2], "lzcnt")
 _IMPLIED = {"x86-64-v3": _V3, "x86-64-v4": (*_V3, "avx512cd")}
-
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {
-    "dotprod": ArmFeature(_AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd", 43),
-    "i8mm": ArmFeature(_AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM", 66),
-}
 
 
 def cpuid_bits(cpu: Cpu) -> list[CpuidBits]:
@@ -61,4 +47,4 @@ def saved_registers(cpu: Cpu, system: str) -> int:
 
 def arm_features(cpu: Cpu) -> list[ArmFeature]:
     """Every arm64 CPU has Neon."""
-    return [_ARM_FEATURES[name] for name in cpu.features if cpu.family == "arm" and name != "neon"]
+    return [ARM_FEATURES[name] for name in cpu.features if cpu.family == "arm" and name != "neon"]

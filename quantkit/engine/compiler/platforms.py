@@ -49,16 +49,16 @@ class Platform(NamedTuple):
 PLATFORMS = {
     each.name: each
     for each in (
-        Platform("linux-arm64", "aarch64-unknown-linux-gnu", "linux", "portable"),
+        Platform("linux-arm64", "aarch64-unknown-linux-gnu", "linux", "neon"),
         Platform("linux-x86_64", "x86_64-unknown-linux-gnu", "linux", "avx2"),
-        Platform("android-arm64", "aarch64-unknown-linux-android21", "linux", "portable"),
+        Platform("android-arm64", "aarch64-unknown-linux-android21", "linux", "neon"),
         Platform("android-x86_64", "x86_64-unknown-linux-android21", "linux", "portable"),
         Platform("macos-arm64", "arm64-apple-macosx11.0", "apple", "neon-dot"),
         Platform("macos-x86_64", "x86_64-apple-macosx10.13", "apple", "avx2"),
-        Platform("ios-arm64", "arm64-apple-ios12.0", "apple", "portable"),
+        Platform("ios-arm64", "arm64-apple-ios12.0", "apple", "neon"),
         Platform("ios-simulator-arm64", "arm64-apple-ios14.0-simulator", "apple", "neon-dot"),
         Platform("ios-simulator-x86_64", "x86_64-apple-ios12.0-simulator", "apple", "avx2"),
-        Platform("windows-arm64", "aarch64-pc-windows-gnu", "windows", "portable"),
+        Platform("windows-arm64", "aarch64-pc-windows-gnu", "windows", "neon"),
         Platform("windows-x86_64", "x86_64-pc-windows-gnu", "windows", "avx2"),
     )
 }

@@ -7,7 +7,6 @@ import os
 import numpy as np
 import pytest
 
-from quantkit.engine.kernels.code.cpus import available_cpus
 from quantkit.engine.kernels.program import Program
 from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.activation import Clamp
@@ -15,10 +14,11 @@ from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.weights import Weights
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Affine
+from tests.engine.kernels.emulator import EMULATED, TESTED_CPUS, EmulatedProgram
 
-every_cpu = pytest.mark.parametrize("cpu", [cpu.name for cpu in available_cpus()])
+every_cpu = pytest.mark.parametrize("cpu", [cpu.name for cpu in TESTED_CPUS])
 # The two AVX-512 sets differ only in their table look-ups.
-_BY_MULTIPLIER = {(cpu.width, cpu.dots): cpu.name for cpu in reversed(available_cpus())}
+_BY_MULTIPLIER = {(cpu.width, cpu.dots): cpu.name for cpu in reversed(TESTED_CPUS)}
 every_multiplier = pytest.mark.parametrize("cpu", [*_BY_MULTIPLIER.values()])
 MARGIN = 64
 CANARY = 0xA5
@@ -40,7 +40,7 @@ def placed(shape, dtype, memory):
 
 def run_steps(steps, feeds, cpu=None, threads=1):
     """The last output, and the program. Each tensor has its own memory, and nothing around it may change."""
-    program = Program(steps, threads, cpu)
+    program = (EmulatedProgram if cpu in EMULATED else Program)(steps, threads, cpu)
     memories = [fenced(size) for size in program.sizes]
     for tensor, values in feeds.items():
         tensor.write(memories, values)
