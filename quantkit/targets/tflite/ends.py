@@ -5,19 +5,26 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from quantkit.data.pixels import Pixels
 from quantkit.graph.edit import name_of
-from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Tensor
+from quantkit.graph.levels import signed
+from quantkit.graph.tflite.network import CHANNELS_LAST, Network, Quantization, Tensor
 from quantkit.options.quantization import IoType
 from quantkit.targets.tflite.conversion import INNER_TYPES, Conversion, shape_of
 from quantkit.targets.tflite.emitter import Held
 
 
-def add_input(state: Conversion, value: ir.Value, moved: bool) -> Tensor:
-    """With `moved`, the channels go last."""
+def add_input(state: Conversion, value: ir.Value, moved: bool, pixels: Pixels | None) -> Tensor:
+    """With `moved`, the channels go last. With `pixels`, it takes the camera's bytes, whatever reads it."""
     state.stem, shape, dtype = name_of(value), shape_of(value), _type_of(value)
     order = CHANNELS_LAST if moved else tuple(range(len(shape)))
     tensor = Tensor(name_of(value), tuple(shape[axis] for axis in order), dtype)
-    state.held[value] = Held(state.cast(tensor, INNER_TYPES.get(dtype, dtype)), order)
+    if pixels:
+        tensor.dtype, tensor.quantization = "uint8", Quantization.of(pixels.affine)
+    inner = (
+        state.converted(tensor, signed(pixels.affine)) if pixels else state.cast(tensor, INNER_TYPES.get(dtype, dtype))
+    )
+    state.held[value] = Held(inner, order)
     state.named.add(tensor)
     return tensor
 
@@ -44,9 +51,9 @@ def _type_of(value: ir.Value) -> str:
 
 def take_levels(network: Network, name: str, io_type: IoType) -> None:
     """Let the caller do what the input's QUANTIZE does, if nothing else reads the input."""
-    if io_type == "float32":
-        return
     tensor = network.inputs[name]
+    if io_type == "float32" or tensor.quantization:
+        return
     readers = [operator for operator in network.operators if tensor in operator.inputs]
     if [operator.kind for operator in readers] != ["QUANTIZE"] or readers[0].outputs[0] in network.outputs.values():
         return

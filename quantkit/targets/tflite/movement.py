@@ -9,7 +9,7 @@ from quantkit.graph.edit import attribute, constant, optional_input
 from quantkit.graph.patterns import pad_amounts, permutation
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
 from quantkit.graph.traits import RESHAPING_OPS
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.emitter import MOST_AXES, Held, NoForm, require
 from quantkit.targets.tflite.runtimes import ARM_NN
@@ -116,8 +116,17 @@ def transpose(state: Conversion, node: ir.Node) -> None:
     state.define(node.outputs[0], state.operand(node.inputs[0]).transposed(permutation(node) or ()))
 
 
+def _lies_on(x: Tensor, affine: Affine) -> bool:
+    """Whether this is a float constant that the quantizer holds exactly, as the border around a camera's bytes is."""
+    return (
+        x.dtype == "float32" and x.data is not None and np.allclose(affine.dequantize(affine.quantize(x.data)), x.data)
+    )
+
+
 def concat(state: Conversion, node: ir.Node) -> None:
     parts = [x for x in map(state.operand, node.inputs) if all(x.shape)]
+    if levels := next((x.affine for x in parts if x.affine), None):
+        parts = [Held(state.converted(x.tensor, levels), x.order) if _lies_on(x.tensor, levels) else x for x in parts]
     affine = state.ending(node.outputs[0], parts).affine
     if affine is None and len({x.affine for x in parts}) > 1:
         parts = list(map(state.real, parts))

@@ -37,7 +37,8 @@ def to_network(
     # A model that was read from a .tflite file keeps that file's ends.
     layouts = {name: Layout(own if tensor_names else "NHWC", own) for name, own in image_layouts(graph).items()}
     moved = {name for name, layout in layouts.items() if layout.moved}
-    inputs = {name_of(value): add_input(state, value, value.name in moved) for value in graph.inputs}
+    pixels = recorded_pixels(model.metadata_props)
+    inputs = {name_of(x): add_input(state, x, x.name in moved, pixels.get(name_of(x))) for x in graph.inputs}
     for node in graph:
         state.stem = name_of(node.outputs[0])
         try:
@@ -56,7 +57,7 @@ def to_network(
         operators = with_safe_concatenations(state, operators, outputs.values())
     network = Network(inputs, outputs, operators, model.metadata_props | layouts_record(layouts))
     for name in inputs:
-        take_levels(network, name, "uint8" if name in recorded_pixels(model.metadata_props) else io_type)
+        take_levels(network, name, io_type)
     for name, tensor in (network.inputs | network.outputs).items():
         tensor.name = (tensor_names or {}).get(name, name)
     return network
