@@ -53,7 +53,8 @@ def leading_column(values: Values, spec: InputSpec, options: DataOptions, origin
     _check_numeric(values, spec, origin)
     wanted = _wanted(values, spec)
     if values.dtype == np.uint8 and len(wanted) == 4:
-        if states_preprocessing(options) or (np.dtype(spec.dtype).kind == "f" and options.preset is None):
+        takes_floats = np.dtype(spec.dtype).kind == "f" and spec.pixels is None
+        if states_preprocessing(options) or (takes_floats and options.preset is None):
             return _pixels(values, spec, options, origin)
     elif states_preprocessing(options):
         raise OptionError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.data.pixels import Pixels
 from quantkit.errors import DataError, ModelError
 from quantkit.numerics.affine import Affine, Array
 
@@ -24,7 +25,8 @@ class InputSpec:
 
     An input that is not `batched` takes one bare image. Axis 0 of `shape` is then ours, and the feed goes without it.
     A recurrent state or a sequence has its batch on axis 1, and is never cut along axis 0. An input that takes
-    `levels` has real values quantized for it.
+    `levels` has real values quantized for it. With `pixels` it stands for the camera's bytes, and its samples are
+    those, or else the float model's.
     """
 
     name: str
@@ -33,6 +35,7 @@ class InputSpec:
     batched: bool = True
     batch_axis: int = 0
     levels: Affine | None = None
+    pixels: Pixels | None = None
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -76,6 +79,8 @@ def check_size(shape: Sequence[int], origin: str) -> None:
 def as_input(array: Array, spec: InputSpec, sample: str) -> Array:
     """A contiguous copy in the input's type. Refuses values that the type cannot hold."""
     where = f"Sample {sample}, input {spec.name!r}"
+    if spec.pixels:
+        array = spec.pixels.affine.dequantize(array) if array.dtype == np.uint8 else spec.pixels.as_real(array)
     if spec.levels and array.dtype.kind == "f":
         array = spec.levels.quantize(as_input(array, InputSpec(spec.name, np.dtype(np.float32), spec.shape), sample))
     with np.errstate(all="ignore"):

@@ -83,7 +83,11 @@ def settle(spec: InputSpec, options: DataOptions) -> Preprocessing:
     color = options.color or ("gray" if channels == 1 else stated_color(options))
     if channels not in (None, 1 if color == "gray" else 3):
         raise OptionError(f"The {spec} takes {channels} channel(s), which {color} images do not have. See --color.")
-    mean, std = _normalization(spec, options, preset, color)
+    if spec.pixels:  # The model has taken these steps over, so the options have no say in them.
+        color = "gray" if color == "gray" else "bgr" if spec.pixels.bgr else "rgb"
+        mean, std = spec.pixels.mean, spec.pixels.std
+    else:
+        mean, std = _normalization(spec, options, preset, color)
     size = _size(spec, fixed_size, options.size or (None if any(fixed_size) or options.resize else preset.size))
     fit, resize = _fitting(size, options, preset)
     fill = (preset.fill or 0) if options.fill is None else options.fill
