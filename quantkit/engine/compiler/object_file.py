@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -76,15 +77,23 @@ def object_file(name: str, table: CallTable, ports: Sequence[Port], platform: Pl
 
 
 def _joined(constants: Sequence[Array]) -> tuple[bytearray, list[int]]:
-    """The constants end to end, equal ones only once, and where each starts. One's slack is the start of the next."""
-    joined, offsets, known = bytearray(), [], dict[bytes, int]()
-    for array in constants:
-        data = array.tobytes()
-        if data not in known:
+    """The constants end to end, and where each starts. One's slack is the start of the next.
+
+    One that equals the start of another shares its bytes, as blank rows and tables of even offsets do.
+    """
+    joined, offsets, starts = bytearray(), [], dict[bytes, int]()
+    contents = [array.tobytes() for array in constants]
+    # In this order, whatever starts with a constant comes just before it.
+    ordered = sorted(set(contents), reverse=True)
+    homes = dict(
+        zip(ordered, accumulate(ordered, lambda last, own: last if last.startswith(own) else own), strict=True)
+    )
+    for home in map(homes.__getitem__, contents):
+        if home not in starts:
             joined += bytes(-len(joined) % ALIGNMENT)
-            known[data] = len(joined)
-            joined += data
-        offsets.append(known[data])
+            starts[home] = len(joined)
+            joined += home
+        offsets.append(starts[home])
     if len(joined) > _LARGEST_CONSTANTS:
         raise ModelError("The packed weights take over 2 GiB, which is more than linkers allow. Split the model.")
     return joined + bytes(SLACK), offsets

@@ -1,5 +1,6 @@
 """Checked spans of memory, which are the only source of a kernel's addresses."""
 
+from copy import copy
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,12 @@ class Span(NamedTuple):
         """The bytes from `start` on."""
         self.holding(start)
         return Span(self.base, self.offset + start, self.size - start, self.owner)
+
+    def first(self, size: int) -> "Span":
+        """The start of a constant, with slack. An object file then holds no more of it than that."""
+        assert self.owner is not None and self.offset == 0
+        self.holding(size + SLACK)
+        return Span(self.base, 0, size + SLACK, self.owner[:size])
 
     def holding(self, size: int) -> "Span":
         """This span, once it is known to have `size` bytes. Every call states its kernel's reach through this."""
@@ -78,15 +85,22 @@ class Offsets:
         require(values.min() >= 0 and self._furthest[-1] < 2**31, "A layer spans over 2 GiB. Check its attributes.")
         self.span, self.count = constant(values.astype(np.int32), base), len(values)
 
+    def first(self, count: int) -> "Offsets":
+        """A shorter table in the same memory."""
+        shorter = copy(self)
+        shorter._furthest, shorter.span, shorter.count = self._furthest[:count], self.span.first(4 * count), count
+        return shorter
+
     def reach(self, count: int | None = None) -> int:
         """The largest of the first `count` offsets, or of all."""
         return int(self._furthest[(count or self.count) - 1])
 
 
 def evenly(pitch: int, count: int) -> Offsets:
-    """At least `count` offsets that are `pitch` apart. All programs share them."""
+    """Offsets that are `pitch` apart. All programs share them."""
     spare = 1 << (count - 1).bit_length()
-    return _evenly(pitch, spare) if spare <= 2**15 and spare * pitch < 2**31 else Offsets(np.arange(count) * pitch)
+    shared = spare <= 2**15 and spare * pitch < 2**31
+    return _evenly(pitch, spare).first(count) if shared else Offsets(np.arange(count) * pitch)
 
 
 @lru_cache(maxsize=512)
