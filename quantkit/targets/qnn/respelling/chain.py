@@ -39,12 +39,15 @@ class Chain:
         parts = affine.quantize(array), np.float32(affine.scale), np.array(affine.zero_point, affine.dtype)
         return self.editor.add("DequantizeLinear", f"{self.node.name}_weights", list(map(self.constant, parts)))
 
-    def then(self, op_type: str, *operands: ir.Value | Array | list[int] | None, **attributes: Any) -> "Chain":
-        """Add a node that reads the last one."""
+    def then(
+        self, op_type: str, *operands: ir.Value | Array | list[int] | None, position: int = 0, **attributes: Any
+    ) -> "Chain":
+        """Add a node that reads the last one, as its input at `position`."""
         if self.affine and self._added:
             self._x = round_trip(self.editor, self._x, self.affine, name_of(self._x))[1]
         inputs = [self.constant(np.asarray(x)) if isinstance(x, list | np.ndarray) else x for x in operands]
-        self._x = self.editor.add(op_type, f"{self.node.name}_{op_type.lower()}", [self._x, *inputs], attributes)
+        inputs.insert(position, self._x)
+        self._x = self.editor.add(op_type, f"{self.node.name}_{op_type.lower()}", inputs, attributes)
         self._added += filter(None, [self._x.producer()])
         return self
 

@@ -1,9 +1,13 @@
 """Pads, and nodes with indices."""
 
-import numpy as np
+from dataclasses import replace
 
-from quantkit.graph.edit import attribute, constant, rank
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.graph.edit import attribute, constant, is_op, rank
 from quantkit.graph.patterns import pad_amounts
+from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.qnn.respelling.chain import Chain, fixed_shape
 
 
@@ -12,26 +16,43 @@ def pad(chain: Chain) -> None:
     if amounts is None or affine is None or not chain.sizes:
         return
     if mode == "edge" and affine.bits == 16 and amounts.max() > 1:
-        # At 16 bits it repeats an edge only once.
-        for axis in np.flatnonzero(amounts.any(axis=0)).tolist():
-            size, padded = chain.sizes[axis]
-            chain.gather(axis, np.clip(np.arange(padded) - amounts[0, axis], 0, size - 1))
-        return chain.finish()
-    # Older chips fill the end of the innermost axis with level 0, unless its start is padded too. The provider may
-    # put either the channels or the last axis there.
-    count = len(chain.sizes)
-    axes = [axis for axis in sorted({min(1, count - 1), count - 1}) if amounts[0, axis] <= 0 < amounts[1, axis]]
-    if mode == "constant" and affine.zero_point and axes:
-        rest = amounts.copy()
-        rest[1, axes] = 0
-        shape = [size for size, _ in chain.sizes] + rest.sum(axis=0)
-        if rest.any():
-            chain.then("Pad", rest.ravel())
-        for axis in axes:
-            zeros = np.zeros([*shape[:axis], amounts[1, axis], *shape[axis + 1 :]])
-            chain.then("Concat", chain.weights(zeros, affine), axis=axis)
-            shape[axis] += amounts[1, axis]
-        chain.finish()
+        _gather_edges(chain, amounts)
+    elif mode == "constant" and (_ends_innermost_axis(amounts, affine) or _outreaches_max_pool(chain.node, amounts)):
+        _join_zeros(chain, amounts, affine)
+
+
+def _gather_edges(chain: Chain, amounts: Array) -> None:
+    """At 16 bits the NPU repeats an edge only once."""
+    for axis in np.flatnonzero(amounts.any(axis=0)).tolist():
+        size, padded = chain.sizes[axis]
+        chain.gather(axis, np.clip(np.arange(padded) - amounts[0, axis], 0, size - 1))
+    chain.finish()
+
+
+def _ends_innermost_axis(amounts: Array, affine: Affine) -> bool:
+    """Older chips put level 0 there, unless the start is padded too. That axis is the channels or the last one."""
+    only_at_end = (amounts[0] <= 0) & (amounts[1] > 0)
+    return bool(affine.zero_point and (only_at_end[1:2].any() or only_at_end[-1]))
+
+
+def _outreaches_max_pool(node: ir.Node, amounts: Array) -> bool:
+    """The NPU takes the Pad for the pool's own, and then has no value for a window that lies wholly in it."""
+    readers = (reader for q in node.outputs[0].consumers() for dq in q.successors() for reader in dq.successors())
+    pools = (reader for reader in readers if is_op(reader, "MaxPool"))
+    return any((amounts[:, 2:] >= attribute(pool, "kernel_shape")).any() for pool in pools)
+
+
+def _join_zeros(chain: Chain, amounts: Array, affine: Affine) -> None:
+    """The zeros have another zero point than the tensor, or the compiler would make a Pad of them again."""
+    other, cuts = replace(affine, zero_point=int(not affine.zero_point)), np.minimum(amounts, 0)
+    shape = [size for size, _ in chain.sizes] + cuts.sum(axis=0)
+    if cuts.any():
+        chain.then("Pad", cuts.ravel())
+    for side, axis in np.argwhere(amounts > 0).tolist():
+        zeros = np.zeros([*shape[:axis], amounts[side, axis], *shape[axis + 1 :]])
+        chain.then("Concat", chain.weights(zeros, other), position=1 - side, axis=axis)
+        shape[axis] += amounts[side, axis]
+    chain.finish()
 
 
 def gather(chain: Chain) -> None:

@@ -38,7 +38,7 @@ def average_pool(chain: Chain) -> None:
 
 def _follows_pad(node: ir.Node) -> bool:
     x = node.inputs[0]
-    while (step := producer(x, *QDQ_OPS, "Concat")) is not None:
+    while (step := producer(x, *QDQ_OPS)) is not None:
         x = step.inputs[0]
     return (pad := producer(x, "Pad")) is not None and attribute(pad, "mode", "constant") == "constant"
 
