@@ -46,6 +46,15 @@ def test_any_geometry(cpu):
         check(rng, layer, numbers(rng, 10, 24, 2), cpu)
 
 
+@every_multiplier
+def test_stems_whose_rows_end_in_padding(cpu):
+    """Lines of whole cache lines, so that no spare bytes stand in for the padding."""
+    rng = np.random.default_rng(10)
+    for inputs, side, stride in ((3, 3, 2), (1, 5, 1), (3, 7, 2)):
+        layer = convolution(rng, inputs, 16, Window((side, side), (stride, stride), (0, 0, side - 2, side - 2)), 1, "7-bit")
+        check(rng, layer, (8, 64), cpu)
+
+
 @every_cpu
 def test_layers_that_take_several_bands_or_share_their_channels(cpu):
     rng = np.random.default_rng(7)

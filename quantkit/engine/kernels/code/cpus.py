@@ -6,9 +6,10 @@ from typing import Literal
 
 import llvmlite.binding as llvm
 
-from quantkit.engine.kernels.code import dots
+from quantkit.engine.kernels.code import dots, tuning
 from quantkit.engine.kernels.code.arm_features import ARM_FEATURES
 from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.code.tuning import Tuning
 from quantkit.errors import OptionError, suggestion
 
 
@@ -22,7 +23,7 @@ class Cpu:
     features: tuple[str, ...] = field(repr=False)
     width: int = field(repr=False)  # Bytes in a vector.
     dots: tuple[Dot, ...] = field(repr=False)  # Fastest first; the last takes any weights.
-    tile_rows: tuple[int, ...] = field(repr=False)  # How many rows fit the registers in a tile 1, 2, ... vectors wide.
+    tuning: Tuning = field(repr=False)
 
     @property
     def lanes(self) -> int:
@@ -63,14 +64,14 @@ _VNNI = (dots.VPDPBUSD, dots.VPDPWSSD)
 
 # Fastest first.
 CPUS = (
-    Cpu("avx512-vbmi", "x86", "x86-64-v4", (*_AVX512, "avx512vbmi"), 64, _VNNI, (8, 8, 7, 6)),
-    Cpu("avx512-vnni", "x86", "x86-64-v4", _AVX512, 64, _VNNI, (8, 8, 7, 6)),
-    Cpu("avx-vnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni"), 32, _VNNI, (8, 6)),
-    Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), (8, 6)),
-    Cpu("neon-i8mm", "arm", "generic", (*_DOT, "i8mm"), 16, (dots.USMMLA, dots.USDOT, dots.SMLAL), (8, 8, 7, 5)),
-    Cpu("neon-dot", "arm", "generic", _DOT, 16, (dots.SDOT, dots.SMLAL), (8, 8, 7, 5)),
-    Cpu("neon", "arm", "generic", ("neon",), 16, (dots.SMULL, dots.SMLAL), (8, 8, 5, 4)),
-    Cpu("portable", "any", "generic", (), 16, (dots.INT16_PAIRS,), (4, 4)),
+    Cpu("avx512-vbmi", "x86", "x86-64-v4", (*_AVX512, "avx512vbmi"), 64, _VNNI, tuning.AVX512),
+    Cpu("avx512-vnni", "x86", "x86-64-v4", _AVX512, 64, _VNNI, tuning.AVX512),
+    Cpu("avx-vnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni"), 32, _VNNI, tuning.AVX2),
+    Cpu("avx2", "x86", "x86-64-v3", _AVX2, 32, (dots.VPMADDUBSW, dots.VPMADDWD), tuning.AVX2),
+    Cpu("neon-i8mm", "arm", "generic", (*_DOT, "i8mm"), 16, (dots.USMMLA, dots.USDOT, dots.SMLAL), tuning.NEON_I8MM),
+    Cpu("neon-dot", "arm", "generic", _DOT, 16, (dots.SDOT, dots.SMLAL), tuning.NEON_DOT),
+    Cpu("neon", "arm", "generic", ("neon",), 16, (dots.SMULL, dots.SMLAL), tuning.NEON),
+    Cpu("portable", "any", "generic", (), 16, (dots.INT16_PAIRS,), tuning.PORTABLE),
 )
 
 

@@ -75,7 +75,7 @@ def slide_depthwise(
                     if turn:
                         leave_unless(done < length)
                     finished, *sums = window.advanced(sums, start + done * strip.stride, step, end)
-                    sums = [[total.pinned() if cpu.family == "x86" else total for total in totals] for totals in sums]
+                    sums = [[total.pinned() for total in totals] for totals in sums]
                     levels = finisher.interleaved(finished, parameters)
                     for row, address in enumerate(targets):
                         b.store(address + done, levels.part(row * strip.channels, strip.channels))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.emitter import F32, I8, I32, Emitter, Value
+from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value
 from quantkit.engine.kernels.code.vectors import fma, lookup, narrowed, rounded, store_first, widened
 
 # From the addresses of two vectors of bytes to one vector of bytes.
@@ -39,7 +39,8 @@ def copy(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
 
 def look_up(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: one table."""
-    return lambda first, _: lookup(cpu, terms, b.load(first, I8, cpu.width))
+    entries = lookup(cpu, terms)
+    return lambda first, _: entries(b.load(first, I8, cpu.width))
 
 
 def add_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
@@ -48,6 +49,25 @@ def add_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     # The masks tell LLVM that 16-bit multiplies will do.
     first_factor, second_factor = first_factor & 0x7FFF, second_factor & 0x7FFF
     return _clamped(b, cpu, terms, lambda x, y: (x * first_factor + y * second_factor + offset) >> 11)
+
+
+def add_in_int16(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
+    """The same terms, where the sum less its 7 low bits fits int16. Arm multiplies twice as many bytes as halves."""
+    numbers = [b.load(terms + at, I32) for at in (8, 12, 16)]
+
+    def line(bits: Callable[[Value], Value]) -> Callable[[Value, Value], Value]:
+        *factors, offset = map(bits, numbers)
+        first, second = (factor.to(I8).splat(cpu.width).to(I16, signed=False) for factor in factors)
+        return lambda x, y: x * first + offset.to(I16) + y * second
+
+    low_bits, high_bits, clamp = line(lambda x: x & 127), line(lambda x: x >> 7), _clamp(b, cpu, terms)
+
+    def mapping(first: Value, second: Value) -> Value:
+        x, y = (b.load(address, I8, cpu.width).to(I16, signed=False) for address in (first, second))
+        sums = high_bits(x, y) + (low_bits(x, y) >> 7 & 511)
+        return clamp((sums >> 4).at_least(0).at_most(255).to(I8))
+
+    return mapping
 
 
 def add_in_float(b: Emitter, cpu: Cpu, terms: Value, fused: bool = False) -> Mapping:
@@ -73,7 +93,8 @@ def multiply_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     """Terms: low, high, two zero points, a ratio, and an offset that holds the rounding of both of ACL's shifts."""
     first_zero, second_zero, ratio, offset = (b.load(terms + at, I32) for at in (8, 12, 16, 20))
     first_zero, second_zero = first_zero & 255, second_zero & 255
-    return _clamped(b, cpu, terms, lambda x, y: ((x - first_zero) * (y - second_zero) * ratio + offset) >> 18)
+    product = _centred_product(cpu, first_zero, second_zero)
+    return _clamped(b, cpu, terms, lambda x, y: (product(x, y) * ratio + offset) >> 18)
 
 
 def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
@@ -81,9 +102,8 @@ def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     first_zero, second_zero, shift = (b.load(terms + at, I32) for at in (8, 12, 24))
     ratio, zero_point = (b.load(terms + at, F32) for at in (16, 20))
     first_zero, second_zero = first_zero & 255, second_zero & 255
-    return _clamped(
-        b, cpu, terms, lambda x, y: rounded(((x - first_zero) * (y - second_zero)).to(F32) * ratio + zero_point, shift)
-    )
+    product = _centred_product(cpu, first_zero, second_zero)
+    return _clamped(b, cpu, terms, lambda x, y: rounded(product(x, y).to(F32) * ratio + zero_point, shift))
 
 
 def multiply_real_values(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
@@ -99,10 +119,24 @@ def multiply_real_values(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
 
 def _clamped(b: Emitter, cpu: Cpu, terms: Value, formula: Callable[[Value, Value], Value]) -> Mapping:
     """A formula on int32 lanes as a mapping on bytes."""
-    low, high = (b.load(terms + at, I8).splat(cpu.width) for at in (0, 4))
+    clamp = _clamp(b, cpu, terms)
 
     def mapping(first: Value, second: Value) -> Value:
-        levels = list(map(formula, widened(b, cpu, first), widened(b, cpu, second)))
-        return narrowed(cpu, levels).unsigned("max", low).unsigned("min", high)
+        if cpu.family != "arm":
+            return clamp(narrowed(cpu, list(map(formula, widened(b, cpu, first), widened(b, cpu, second)))))
+        # Arm widens half a register as it multiplies, which LLVM sees only in a vector that it splits itself.
+        levels = formula(*(b.load(address, I8, cpu.width).to(I32, signed=False) for address in (first, second)))
+        return clamp(narrowed(cpu, [levels.part(at, cpu.lanes) for at in range(0, cpu.width, cpu.lanes)]))
 
     return mapping
+
+
+def _clamp(b: Emitter, cpu: Cpu, terms: Value) -> Callable[[Value], Value]:
+    low, high = (b.load(terms + at, I8).splat(cpu.width) for at in (0, 4))
+    return lambda levels: levels.unsigned("max", low).unsigned("min", high)
+
+
+def _centred_product(cpu: Cpu, first_zero: Value, second_zero: Value) -> Callable[[Value, Value], Value]:
+    if cpu.family != "arm":
+        return lambda x, y: (x - first_zero) * (y - second_zero)
+    return lambda x, y: (x.to(I16) - first_zero.to(I16)).to(I32) * (y.to(I16) - second_zero.to(I16)).to(I32)

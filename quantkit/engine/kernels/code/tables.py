@@ -1,4 +1,7 @@
-"""Look-ups with a table for each channel."""
+"""Look-ups with a table for each channel, and scalar ones."""
+
+from functools import reduce
+from operator import or_
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I8, I64, Emitter, Value
@@ -23,7 +26,7 @@ def look_up_blocks(
                 for line in range(0, 16 * width, 64):
                     b.prefetch(own + (turn + 16) * (16 * width) + line)
             columns = zip(parts, square.columns(turn), strict=True)
-            square.set_columns(turn, [lookup(cpu, own + (turn + part) * 256, levels) for part, levels in columns])
+            square.set_columns(turn, [lookup(cpu, own + (turn + part) * 256)(levels) for part, levels in columns])
         square.store(target + channel, pitch, channels - channel)
 
 
@@ -44,3 +47,27 @@ def look_up_bytes(
     with b.loop(rows) as row, b.loop(channels) as channel:
         level = b.load(source + row * source_pitch + channel, I8).to(I64, signed=False)
         b.store(target + row * target_pitch + channel, b.load(tables + channel * table_pitch + level, I8))
+
+
+def look_up_words(
+    b: Emitter,
+    cpu: Cpu,
+    size: int,
+    *,
+    source: Value,
+    source_pitch: Value,
+    target: Value,
+    target_pitch: Value,
+    rows: Value,
+    channels: Value,
+    tables: Value,
+    table_pitch: Value,
+) -> None:
+    """The same for channels that are a multiple of `size`, whose tables stay in registers. Bytes move 8 at a time."""
+    with b.loop(channels, size) as channel:
+        own = [tables + (channel + index) * table_pitch for index in range(size)]
+        with b.loop(rows) as row:
+            origin, destination = source + channel + row * source_pitch, target + channel + row * target_pitch
+            for at, levels in [(at, b.load(origin + at, I64)) for at in range(0, size, 8)]:
+                found = [b.load(own[at + index] + (levels >> 8 * index & 255), I8) for index in range(8)]
+                b.store(destination + at, reduce(or_, (x.to(I64, False) << 8 * index for index, x in enumerate(found))))

@@ -1,10 +1,13 @@
 """The few vector operations, other than dot products, that differ between instruction sets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import neon
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, VOID, Emitter, Operand, Type, Value, Variable
 from quantkit.numerics.affine import Array
 from quantkit.numerics.rounding import ROUNDER
@@ -127,16 +130,16 @@ def lookup_entries(cpu: Cpu, entries: Array) -> Array:
     return np.concatenate([rows[:, :1], rows[:, 1:] ^ rows[:, :-1]], 1).reshape(entries.shape)
 
 
-def lookup(cpu: Cpu, table: Value, index: Value) -> Value:
-    """table[index], for each byte of a vector."""
-    b, result = table.b, index.raw.type
-    if cpu.family == "arm":
-        found = index
-        for start in range(0, 256, 64):
-            quarter = [b.load(table + (start + part), I8, 16) for part in range(0, 64, 16)]
-            found = b.call("llvm.aarch64.neon.tbx4.v16i8", result, found, *quarter, index - start)
-        return found
-    halves = []
+def lookup(cpu: Cpu, table: Value) -> Callable[[Value], Value]:
+    """From a vector of bytes to the table's entries for them. Arm keeps the table in registers."""
+    if cpu.family != "arm":
+        return partial(_lookup_by_halves, cpu, table)
+    quarters = {at: [table.b.load(table + (at + part), I8, 16) for part in range(0, 64, 16)] for at in range(0, 256, 64)}
+    return lambda index: reduce(or_, (neon("tbl4.v16i8", index, *rows, index ^ at) for at, rows in quarters.items()))
+
+
+def _lookup_by_halves(cpu: Cpu, table: Value, index: Value) -> Value:
+    b, result, halves = table.b, index.raw.type, []
     for half in (table, table + 128):
         if "avx512vbmi" in cpu.features:
             low, high = b.load(half, I8, 64), b.load(half + 64, I8, 64)

@@ -22,8 +22,6 @@ from quantkit.engine.kernels.steps import Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Affine, Array
 
-# By x86's bytes in a vector: the largest kernel and the fewest channels at which this beat staged lines, on Zen 5.
-_GAINS_WITHIN = {64: (5, 16), 32: (3, 32)}
 
 
 class Strips(NamedTuple):
@@ -40,7 +38,7 @@ def pack_strips(layer: Convolution, cpu: Cpu) -> list[Strips]:
     window, channels = layer.window, layer.output_channels
     (stride, _), (dilation, _) = window.strides, window.dilations
     square = len({*window.strides}) == len({*window.dilations}) == 1 and 1 in (stride, dilation)
-    largest, fewest = _GAINS_WITHIN.get(cpu.width, (3, 16) if "dotprod" in cpu.features else (0, 0))
+    largest, fewest = cpu.tuning.sliding
     gains = stride <= window.kernel[1] and max(window.kernel) <= largest and channels >= fewest
     if not (square and gains and isinstance(layer.output, Affine)):
         return []

@@ -124,9 +124,10 @@ class _Sweep:
         return _Placed(product, Offsets(sources), Offsets(steps), Offsets(pixels * self.target_pitch))
 
     def _last_column(self, product: Product, pixel_size: int) -> int:
-        """The last input column that is read. A step's four bytes may lie some pixels past its tap's column."""
+        """The last input column that is read. A burst's bytes may lie some pixels past its tap's column."""
         _, columns, offsets = product.taps.T
-        return (self.columns(product) - 1) * self.scheme.strides[1] + int((columns + (offsets + 3) // pixel_size).max())
+        reached = columns + (offsets + 4 * self.scheme.dot.burst - 1) // pixel_size
+        return (self.columns(product) - 1) * self.scheme.strides[1] + int(reached.max())
 
 
 def _divided(scheme: Scheme, y: Tensor, machine: Machine, bands: int) -> tuple[int, list[range]]:

@@ -24,10 +24,6 @@ from quantkit.engine.ops.floats import FloatConvolution
 
 Layer = Convolution | FloatConvolution
 
-# Cycles for one vector of one position of a Winograd tile, and to fetch one byte of weights from beyond the L2 cache.
-_INPUT_TRANSFORM_CYCLES = 2.5
-_OUTPUT_TRANSFORM_CYCLES = 3.5
-_FETCH_CYCLES = 0.12
 # Winograd weights take more memory and longer to pack, so a near tie goes to the direct product.
 _WORTHWHILE_GAIN = 1.08
 
@@ -84,14 +80,15 @@ def winograd_side(layer: Convolution, output_shape: tuple[int, ...], cpu: Cpu) -
         return None
     vectors, (_, height, width, _) = ceil_div(outputs, cpu.lanes), output_shape
     (direct, work), wide = once(_direct, layer, cpu), cpu.dots[-1]
+    inward, outward = cpu.tuning.transform_cycles
     multiplies = height * width * 9 * vectors * inputs / direct.depth * direct.cycles
     fetched = prod(layer.weights.shape) * direct.item_size
-    cycles: dict[int | None, float] = {None: _overlapped(multiplies, fetched) * work}
+    cycles: dict[int | None, float] = {None: _overlapped(cpu, multiplies, fetched) * work}
     for side in (side for side in (2, 4) if once(is_exact, layer, side)):
         positions, tiles = (side + 2) ** 2, round_up(height, side) * round_up(width, side) // side**2
-        transforms = ceil_div(inputs, 2 * cpu.lanes) * _INPUT_TRANSFORM_CYCLES + vectors * _OUTPUT_TRANSFORM_CYCLES
+        transforms = ceil_div(inputs, 2 * cpu.lanes) * inward + vectors * outward
         computing = tiles * positions * (vectors * inputs / 2 * wide.cycles + transforms)
-        cycles[side] = _overlapped(computing, positions * inputs * outputs * 2) * _WORTHWHILE_GAIN
+        cycles[side] = _overlapped(cpu, computing, positions * inputs * outputs * 2) * _WORTHWHILE_GAIN
     return min(cycles, key=cycles.__getitem__)
 
 
@@ -102,6 +99,6 @@ def _direct(layer: Convolution, cpu: Cpu) -> tuple[Dot, float]:
     return fastest_dot(cpu.dots, weights.reshape(-1, 1)), min(cost, 1)
 
 
-def _overlapped(computing: float, weight_bytes: int) -> float:
+def _overlapped(cpu: Cpu, computing: float, weight_bytes: int) -> float:
     """Weights are fetched during the multiplies, which hides most, but not all, of the shorter of the two."""
-    return hypot(computing, weight_bytes * _FETCH_CYCLES)
+    return hypot(computing, weight_bytes * cpu.tuning.fetch_cycles)

@@ -1,6 +1,5 @@
 """Concat, channel gather, Pad and Transpose."""
 
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -27,12 +26,11 @@ def plan_concat(concat: Concat, step: Step, machine: Machine) -> KernelPlan:
     target, bands = Rows(writable(y), y.nbytes // rows), split(rows, machine.threads_for(y.nbytes / 16))
     tasks: list[Task] = [[] for _ in bands]
     for affine, x in zip(concat.inputs, step.inputs, strict=True):
-        alike = affine == concat.output
-        move = partial(copy_rows, cpu) if alike else shared_table(cpu, Table.rescaling(affine, concat.output))
+        rescale = None if affine == concat.output else shared_table(cpu, Table.rescaling(affine, concat.output))
         if columns := x.nbytes // rows:
             for task, band in zip(tasks, bands, strict=True):
-                source = Rows(readable(x), columns).at(band.start)
-                task.append(move(target.at(band.start, column), len(band), columns, source))
+                move = target.at(band.start, column), len(band), columns, Rows(readable(x), columns).at(band.start)
+                task += rescale(*move) if rescale else [copy_rows(cpu, *move)]
         column += columns
     return KernelPlan("copy of rows", [tasks])
 

@@ -87,7 +87,7 @@ def tile_rows(most: int, rows: int, multiple: int = 1) -> int:
 
 def panel_vectors(cpu: Cpu, channels: int) -> int:
     """The width of a layer's panels: the widest, unless one a little narrower leaves no remainder."""
-    needed, widest = ceil_div(channels, cpu.lanes), len(cpu.tile_rows)
+    needed, widest = ceil_div(channels, cpu.lanes), len(cpu.tuning.tile_rows)
     return min(needed, widest - 1 if widest > 2 and needed % widest and not needed % (widest - 1) else widest)
 
 
@@ -145,7 +145,7 @@ def pack(
             header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
             parts = [values[own][:, None] for values in finish.columns(bias)]
             by_step, blocks, vectors = weights.reshape(-1, steps)[own].swapaxes(1, 2), None, width // cpu.lanes
-            tile = Tile(dot, round_up(cpu.tile_rows[vectors - 1], dot.rows), vectors, finish.form, depthwise)
+            tile = Tile(dot, round_up(cpu.tuning.tile_rows[vectors - 1], dot.rows), vectors, finish.form, depthwise)
             if not depthwise:
                 by_step = arranged(by_step, dot)
             elif dot.sums_two_in_int16:

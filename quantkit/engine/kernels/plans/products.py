@@ -25,7 +25,7 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
     (left, right), y, cpu = step.inputs, step.output, machine.cpu
     (*batch, rows, columns), depth = y.shape, left.shape[3]
     product_of = _IntegerProduct(operator, cpu, depth) if isinstance(operator, MatMul) else _FloatProduct(cpu, depth)
-    panels = split(columns, ceil_div(columns, len(cpu.tile_rows) * cpu.lanes), cpu.lanes)
+    panels = split(columns, ceil_div(columns, len(cpu.tuning.tile_rows) * cpu.lanes), cpu.lanes)
     threads = machine.threads_for(prod(y.shape) / cpu.lanes * product_of.steps * product_of.dot.cycles)
     bands, tasks = split(rows, 1 if prod(batch) % threads == 0 else threads), []
     for (number, place), band in product(enumerate(np.ndindex(*batch)), bands):
@@ -43,7 +43,7 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
                 cpu,
                 product_of.dot,
                 isinstance(operator, MatMul),
-                tile_rows(cpu.tile_rows[vectors - 1], len(band)),
+                tile_rows(cpu.tuning.tile_rows[vectors - 1], len(band)),
                 vectors,
                 left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
                 left_pitch=source.pitch,

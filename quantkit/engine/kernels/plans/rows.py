@@ -1,6 +1,6 @@
 """Calls of the kernels that work on rows of bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +8,14 @@ import numpy as np
 from quantkit.engine.kernels.code import elementwise
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.staging import gather_values
-from quantkit.engine.kernels.code.tables import look_up_bytes
+from quantkit.engine.kernels.code.tables import look_up_bytes, look_up_words
 from quantkit.engine.kernels.code.vectors import lookup_entries
 from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.spans import Offsets, Span, constant
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
+
+_WORDS = (16, 8)
 
 
 class Rows(NamedTuple):
@@ -65,28 +67,41 @@ def stored_entries(table: Table) -> Array:
     return table.entries.view(np.uint8) ^ 128 if table.entries.dtype == np.int8 else table.entries
 
 
-def shared_table(cpu: Cpu, table: Table) -> Callable[[Rows, int, int, Rows], Call]:
+def shared_table(cpu: Cpu, table: Table) -> Callable[[Rows, int, int, Rows], list[Call]]:
     """Like `copy_rows`, through one table for all channels."""
     entries = constant(lookup_entries(cpu, stored_entries(table)))
-    if cpu.has_lookup:
-        return RowMap(cpu, elementwise.look_up, entries).call
-    return lambda target, rows, columns, source: look_up_rows(cpu, target, rows, columns, source, Rows(entries, 0))
+
+    def calls(target: Rows, rows: int, columns: int, source: Rows) -> list[Call]:
+        if cpu.tuning.vector_tables[0]:
+            return [RowMap(cpu, elementwise.look_up, entries).call(target, rows, columns, source)]
+        parts = [(target, rows, columns, source)]
+        if source.pitch == target.pitch == columns:
+            # Dense rows are cut anew, so that they are read in order and only the last is short.
+            whole, rest = divmod(rows * columns, _WORDS[0])
+            target, source = Rows(target.span, _WORDS[0]), Rows(source.span, _WORDS[0])
+            parts = [(target, whole, _WORDS[0], source), (target.at(whole), 1, rest, source.at(whole))]
+        return [call for part in parts if part[1] for call in look_up_rows(cpu, *part, Rows(entries, 0))]
+
+    return calls
 
 
-def look_up_rows(cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, tables: Rows) -> Call:
-    """One byte at a time, with a row of `tables` for each column."""
-    return call(
-        look_up_bytes,
-        cpu,
-        source=source.holding(rows, columns),
-        source_pitch=source.pitch,
-        target=target.holding(rows, columns),
-        target_pitch=target.pitch,
-        rows=rows,
-        channels=columns,
-        tables=tables.holding(columns, 256),
-        table_pitch=tables.pitch,
-    )
+def look_up_rows(cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, tables: Rows) -> Iterator[Call]:
+    """By scalar loads, with a row of `tables` for each column. Only Arm has the registers to take words."""
+    done = 0
+    for size in (*_WORDS, 1) if cpu.family == "arm" and rows > 1 else (1,):
+        if count := (columns - done) // size * size:
+            yield call(
+                *((look_up_words, cpu, size) if size > 1 else (look_up_bytes, cpu)),
+                source=source.at(0, done).holding(rows, count),
+                source_pitch=source.pitch,
+                target=target.at(0, done).holding(rows, count),
+                target_pitch=target.pitch,
+                rows=rows,
+                channels=count,
+                tables=tables.at(done).holding(count, 256),
+                table_pitch=tables.pitch,
+            )
+        done += count
 
 
 def gather(

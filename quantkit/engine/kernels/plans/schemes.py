@@ -19,7 +19,6 @@ from quantkit.engine.ops.convolution import Convolution
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
-_CHANNELS_WORTH_STAGING = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +63,7 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     name = "1x1 GEMM" if layer.skips_im2col else "stem GEMM" if layer.input_channels <= 4 else "indirect GEMM"
     name = "grouped GEMM" if layer.groups > 1 else name
     # Flipping costs nothing where the input is staged anyway, and staging pays if many panels read it.
-    staged = not window.is_pointwise or weights.shape[1] >= _CHANNELS_WORTH_STAGING
+    staged = not window.is_pointwise or weights.shape[1] >= cpu.tuning.staged_channels
     dot, share, cost = sparsity(cpu, weights)
     dot = _flipped(dot) if cost < 1 else dense_dot(cpu, weights, staged)
     product = _product(layer, cpu, dot, weights, (0, 0), rows, columns, sparse=cost < 1)
@@ -78,7 +77,7 @@ def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
     dot, products, stride = dense_dot(cpu, weights), [], window.strides[1]
     # Where each input column makes its own run of output columns, a narrow layer fills one panel with the whole run.
     in_runs = window.kernel[1] == window.span(1) == stride and not any((*window.pads[1::2], layer.output_padding[1]))
-    side_by_side = in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tile_rows) * cpu.lanes
+    side_by_side = in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tuning.tile_rows) * cpu.lanes
     for row in range(window.strides[0]):
         of_row, rows = _phase(window, weights, 0, row)
         phases = [_phase(window, of_row, 1, column) for column in range(stride)]
@@ -144,8 +143,7 @@ def sparsity(cpu: Cpu, weights: Array) -> tuple[Dot, float, float]:
     dot = fastest_dot(cpu.single_dots, weights)
     steps = in_steps(weights, dot).reshape(*weights.shape[:2], -1)
     share = density(cpu, steps)
-    slower = dot.cycles / cpu.dots[0].cycles if dot is cpu.single_dots[0] else 1
-    return dot, share, sparse_cost(share, steps.shape[2]) * slower
+    return dot, share, sparse_cost(cpu, share, steps.shape[2])
 
 
 def folded_bias(layer: Convolution, dot: Dot, totals: Array) -> Array:

@@ -9,9 +9,6 @@ from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.plans.spans import SHARED, Span, constant
 from quantkit.numerics.affine import Array
 
-# In steps of the dense kernel: a block, whose inputs no other vector shares, and the start and end of a vector's loop.
-# On Zen 5, over eleven shapes and four instruction sets, half of the blocks ran 1.05 to 1.7 times as fast as all.
-BLOCK_COST, VECTOR_COST = 2.0, 2.0
 # Of 4 to 10 rows a tile, this is within a tenth of the best everywhere. More run out of registers without AVX-512.
 SPARSE_ROWS = 6
 
@@ -31,9 +28,10 @@ def density(cpu: Cpu, weights: Array) -> float:
     return float(used.reshape(-1, cpu.lanes, steps).any(1).mean())
 
 
-def sparse_cost(share: float, steps: int) -> float:
+def sparse_cost(cpu: Cpu, share: float, steps: int) -> float:
     """At most, the sparse kernel's time for this share of the blocks, where the dense one's is 1."""
-    return share * BLOCK_COST + VECTOR_COST / steps
+    block, vector = cpu.tuning.sparse_costs
+    return share * block + vector / steps
 
 
 def without_zeros(cpu: Cpu, weights: Array) -> tuple[Blocks, Array]:

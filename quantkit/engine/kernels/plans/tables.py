@@ -30,7 +30,7 @@ def table_regions(table: Table, step: Step, cpu: Cpu) -> RegionPlan:
 
     def calls(region: Region) -> list[Call]:
         corner = region.pixels.start, region.channels.start
-        return [shared(target.at(*corner), len(region.pixels), len(region.channels), source.at(*corner))]
+        return shared(target.at(*corner), len(region.pixels), len(region.channels), source.at(*corner))
 
     return calls
 
@@ -43,8 +43,8 @@ class _ChannelTables:
 
     def calls(self, region: Region) -> list[Call]:
         (pixels, channels), width = region, self.cpu.width
-        if not self.cpu.has_lookup or len(pixels) < _FEWEST_BLOCK_ROWS:
-            return [self._bytes(pixels, channels)]
+        if not self.cpu.tuning.vector_tables[1] or len(pixels) < _FEWEST_BLOCK_ROWS:
+            return self._bytes(pixels, channels)
 
         def cost(together: int) -> int:
             return round_up(len(channels) * together, width) * (round_up(len(pixels) // together, width) + _TABLE_FETCH)
@@ -54,7 +54,7 @@ class _ChannelTables:
         together = min((count for count in (1, 2, 4, 8, 16) if count <= len(pixels)), key=cost) if whole else 1
         rows, rest = divmod(len(pixels), together)
         blocks = self._blocks(pixels.start, channels.start, rows, len(channels) * together, together)
-        return [blocks, self._bytes(pixels[-rest:], channels)] if rest else [blocks]
+        return [blocks, *self._bytes(pixels[-rest:], channels)] if rest else [blocks]
 
     def _blocks(self, pixel: int, channel: int, rows: int, columns: int, together: int) -> Call:
         pitch, filled = together * self.source.pitch, round_up(columns, self.cpu.width)
@@ -69,10 +69,10 @@ class _ChannelTables:
             tables=once(_vector_tables, self.table, self.cpu, together).at(channel * 256).holding(filled * 256),
         )
 
-    def _bytes(self, pixels: range, channels: range) -> Call:
+    def _bytes(self, pixels: range, channels: range) -> list[Call]:
         source, target = (rows.at(pixels.start, channels.start) for rows in (self.source, self.target))
         tables = Rows(once(_plain_tables, self.table), 256).at(channels.start)
-        return look_up_rows(self.cpu, target, len(pixels), len(channels), source, tables)
+        return list(look_up_rows(self.cpu, target, len(pixels), len(channels), source, tables))
 
 
 def _vector_tables(table: Table, cpu: Cpu, together: int) -> Span:

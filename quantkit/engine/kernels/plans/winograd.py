@@ -73,7 +73,7 @@ def pack_winograd(layer: Convolution, cpu: Cpu, side: int) -> Winograd:
         by_step = _transformed(block, side).reshape(positions, steps, -1).view(np.int32)
         own[:, -steps * width :] = arranged(by_step, dot).reshape(positions, -1)
     finish = next(finish for finish, exact in finishes(layer, cpu) if exact.all())
-    tile = Tile(dot, cpu.tile_rows[vectors - 1], vectors, "int32", depthwise=False)
+    tile = Tile(dot, cpu.tuning.tile_rows[vectors - 1], vectors, "int32", depthwise=False)
     panels = described(cpu, tile, steps // dot.burst, data, np.arange(blocks).repeat(positions) * width, finish.bounds)
     columns = np.zeros((1 + len(finish.parameters), blocks * width), np.int32)
     columns[:, :outputs] = finish.columns(folded_bias(layer, dot, layer.weight_totals))

@@ -1,0 +1,33 @@
+"""What the planners weigh that differs between instruction sets.
+
+x86's figures are timings on an AMD Zen 5. Arm's are estimates for the Cortex-A72, A76 and A710, by benchmarks/arm.py.
+"""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tile_rows: tuple[int, ...]  # How many rows fit the registers in a tile 1, 2, ... vectors wide.
+    # The largest depthwise kernel, and the fewest channels, at which sliding along the image beats staged lines.
+    sliding: tuple[int, int] = (0, 0)
+    # Whether vector instructions beat scalar loads for a table that all channels share, and for one a channel.
+    vector_tables: tuple[bool, bool] = (True, True)
+    # From this many output channels on, a 1x1 layer makes its input signed once, and not in each panel.
+    staged_channels: float = inf
+    # Cycles for one vector of one position of a Winograd tile, in and out.
+    transform_cycles: tuple[float, float] = (2.5, 3.5)
+    fetch_cycles: float = 0.12  # For one byte of weights from beyond the L2 cache.
+    # In steps of the dense kernel: a sparse block, whose inputs no other vector shares, and the ends of a vector's loop.
+    # On Zen 5, over eleven shapes and four instruction sets, half of the blocks ran 1.05 to 1.7 times as fast as all.
+    sparse_costs: tuple[float, float] = (2.0, 2.0)
+
+
+AVX512 = Tuning((8, 8, 7, 6), sliding=(5, 16))
+AVX2 = Tuning((8, 6), sliding=(3, 32))
+PORTABLE = Tuning((4, 4), vector_tables=(False, False))
+NEON_DOT = Tuning((8, 8, 7, 5), sliding=(3, 16), vector_tables=(True, False), staged_channels=64)
+NEON_I8MM = replace(NEON_DOT, sparse_costs=(4.0, 4.0))
+# The estimate sees no memory. A Raspberry Pi 4 reads about 2.5 bytes a cycle from it.
+NEON = Tuning((8, 8, 5, 4), vector_tables=(False, False), transform_cycles=(6, 9), fetch_cycles=0.4)
