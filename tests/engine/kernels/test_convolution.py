@@ -51,7 +51,9 @@ def test_stems_whose_rows_end_in_padding(cpu):
     """Lines of whole cache lines, so that no spare bytes stand in for the padding."""
     rng = np.random.default_rng(10)
     for inputs, side, stride in ((3, 3, 2), (1, 5, 1), (3, 7, 2)):
-        layer = convolution(rng, inputs, 16, Window((side, side), (stride, stride), (0, 0, side - 2, side - 2)), 1, "7-bit")
+        layer = convolution(
+            rng, inputs, 16, Window((side, side), (stride, stride), (0, 0, side - 2, side - 2)), 1, "7-bit"
+        )
         check(rng, layer, (8, 64), cpu)
 
 

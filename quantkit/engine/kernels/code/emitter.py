@@ -120,7 +120,9 @@ class Value:
     def pinned(self) -> "Value":
         """This vector, computed here. LLVM would move the work down to its use, and hold more registers."""
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        return Value(self.b, self.b.ir.asm(signature, "", "=w,0" if self.lanes == 4 else "=v,0", [self.raw], side_effect=True))
+        return Value(
+            self.b, self.b.ir.asm(signature, "", "=w,0" if self.lanes == 4 else "=v,0", [self.raw], side_effect=True)
+        )
 
     def in_register(self) -> "Value":
         """Up to 16 bytes at the start of an Arm register. LLVM would merge their load with a broadcast that follows."""

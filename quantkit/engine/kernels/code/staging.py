@@ -27,7 +27,7 @@ def stage_lines(
 ) -> None:
     """Each line is `slots` rows of `count` bytes, interleaved and widened to `item_size`, between margins of padding.
 
-    A negative row offset stands for `blank_row`, which holds the zero point. Up to four vectors are written past
+    A negative row offset stands for `blank_row`, one vector of the zero point. Up to four vectors are written past
     each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
     `flips` makes the bytes signed.
     """
@@ -36,15 +36,17 @@ def stage_lines(
     blank = b.load(blank_row, I8).splat(chunk) ^ top_bit
     with b.loop(lines) as line:
         offsets = [b.offset(row_offsets, line * slots + slot) for slot in range(slots)]
-        rows = [(offset < 0).where(blank_row, source + offset) for offset in offsets]
+        # A blank row is read in one place, so its mask of the position is 0.
+        rows = [((offset < 0).where(blank_row, source + offset), (offset >> 63) ^ -1) for offset in offsets]
         start = target + line * pitch
         _fill(start, left * spread, _sized(blank, item_size))
         body = start + left * spread
         with b.loop(count, chunk) as done:
+            places = [row + (done & mask) for row, mask in rows]
             if floats:
-                parts = [load_floats(cpu, rows[0] + done, count - done)]
+                parts = [load_floats(cpu, places[0], count - done)]
             else:
-                parts = _interleaved([b.load(row + done, I8, chunk) ^ top_bit for row in rows])
+                parts = _interleaved([b.load(place, I8, chunk) ^ top_bit for place in places])
             for index, part in enumerate(parts):
                 b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
         _fill(body + count * spread, right * spread, _sized(blank, item_size))

@@ -10,23 +10,33 @@ from quantkit.engine.kernels.code.vectors import lookup
 
 
 def look_up_blocks(
-    b: Emitter, cpu: Cpu, *, source: Value, target: Value, pitch: Value, rows: Value, channels: Value, tables: Value
+    b: Emitter,
+    cpu: Cpu,
+    *,
+    source: Value,
+    target: Value,
+    pitch: Value,
+    rows: Value,
+    channels: Value,
+    tables: Value,
+    table_offsets: Value,
 ) -> None:
     """Transpose a vector of channels by a vector of rows so that each holds one channel, look up, and transpose back.
 
-    `tables` fills its last vector of channels. A square is read whole before it is written.
+    `table_offsets` fills its last vector of channels, and one more. A square is read whole before it is written.
     """
     width, parts = cpu.width, range(0, cpu.width, 16)
     with b.loop(channels, width) as channel, b.loop(rows, width) as first:
-        square, own = Square(cpu, first, rows), tables + channel * 256
+        square, own = Square(cpu, first, rows), table_offsets + channel * 4
         square.load(source + channel, pitch)
         with b.loop(16) as turn:
             # The next channels' tables come from beyond the L2 cache.
             with b.when(first < 1):
-                for line in range(0, 16 * width, 64):
-                    b.prefetch(own + (turn + 16) * (16 * width) + line)
+                for table in (tables + b.offset(own, turn + (width + part)) for part in parts):
+                    for line in range(0, 256, 64):
+                        b.prefetch(table + line)
             columns = zip(parts, square.columns(turn), strict=True)
-            square.set_columns(turn, [lookup(cpu, own + (turn + part) * 256)(levels) for part, levels in columns])
+            square.set_columns(turn, [lookup(cpu, tables + b.offset(own, turn + part))(x) for part, x in columns])
         square.store(target + channel, pitch, channels - channel)
 
 
@@ -41,12 +51,12 @@ def look_up_bytes(
     rows: Value,
     channels: Value,
     tables: Value,
-    table_pitch: Value,
+    table_offsets: Value,
 ) -> None:
-    """One byte at a time, for what is too small for a block. A `table_pitch` of 0 shares one table."""
+    """One byte at a time, for what is too small for a block."""
     with b.loop(rows) as row, b.loop(channels) as channel:
         level = b.load(source + row * source_pitch + channel, I8).to(I64, signed=False)
-        b.store(target + row * target_pitch + channel, b.load(tables + channel * table_pitch + level, I8))
+        b.store(target + row * target_pitch + channel, b.load(tables + b.offset(table_offsets, channel) + level, I8))
 
 
 def look_up_words(
@@ -61,13 +71,17 @@ def look_up_words(
     rows: Value,
     channels: Value,
     tables: Value,
-    table_pitch: Value,
+    table_offsets: Value,
 ) -> None:
-    """The same for channels that are a multiple of `size`, whose tables stay in registers. Bytes move 8 at a time."""
+    """The same for channels that are a multiple of `size`, whose tables' addresses stay in registers."""
     with b.loop(channels, size) as channel:
-        own = [tables + (channel + index) * table_pitch for index in range(size)]
+        own = [tables + b.offset(table_offsets + channel * 4, index) for index in range(size)]
         with b.loop(rows) as row:
             origin, destination = source + channel + row * source_pitch, target + channel + row * target_pitch
             for at, levels in [(at, b.load(origin + at, I64)) for at in range(0, size, 8)]:
                 found = [b.load(own[at + index] + (levels >> 8 * index & 255), I8) for index in range(8)]
-                b.store(destination + at, reduce(or_, (x.to(I64, False) << 8 * index for index, x in enumerate(found))))
+                if cpu.tuning.joins_bytes:
+                    b.store(destination + at, reduce(or_, (x.to(I64, False) << 8 * i for i, x in enumerate(found))))
+                else:
+                    for index, entry in enumerate(found):
+                        b.store(destination + (at + index), entry)

@@ -14,6 +14,7 @@ class Tuning:
     sliding: tuple[int, int] = (0, 0)
     # Whether vector instructions beat scalar loads for a table that all channels share, and for one a channel.
     vector_tables: tuple[bool, bool] = (True, True)
+    joins_bytes: bool = False  # Whether shifting looked-up bytes into a word beats storing each.
     # From this many output channels on, a 1x1 layer makes its input signed once, and not in each panel.
     staged_channels: float = inf
     # Cycles for one vector of one position of a Winograd tile, in and out.
@@ -27,7 +28,7 @@ class Tuning:
 AVX512 = Tuning((8, 8, 7, 6), sliding=(5, 16))
 AVX2 = Tuning((8, 6), sliding=(3, 32))
 PORTABLE = Tuning((4, 4), vector_tables=(False, False))
-NEON_DOT = Tuning((8, 8, 7, 5), sliding=(3, 16), vector_tables=(True, False), staged_channels=64)
+NEON_DOT = Tuning((8, 8, 7, 5), sliding=(3, 16), vector_tables=(True, False), joins_bytes=True, staged_channels=64)
 NEON_I8MM = replace(NEON_DOT, sparse_costs=(4.0, 4.0))
 # The estimate sees no memory. A Raspberry Pi 4 reads about 2.5 bytes a cycle from it.
 NEON = Tuning((8, 8, 5, 4), vector_tables=(False, False), transform_cycles=(6, 9), fetch_cycles=0.4)

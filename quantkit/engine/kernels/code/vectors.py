@@ -134,7 +134,9 @@ def lookup(cpu: Cpu, table: Value) -> Callable[[Value], Value]:
     """From a vector of bytes to the table's entries for them. Arm keeps the table in registers."""
     if cpu.family != "arm":
         return partial(_lookup_by_halves, cpu, table)
-    quarters = {at: [table.b.load(table + (at + part), I8, 16) for part in range(0, 64, 16)] for at in range(0, 256, 64)}
+    quarters = {
+        at: [table.b.load(table + (at + part), I8, 16) for part in range(0, 64, 16)] for at in range(0, 256, 64)
+    }
     return lambda index: reduce(or_, (neon("tbl4.v16i8", index, *rows, index ^ at) for at, rows in quarters.items()))
 
 

@@ -89,4 +89,8 @@ def _row_map(operator: Add | Mul, cpu: Cpu) -> RowMap:
     halves = (1 << 2) + (1 << (ADD_FRACTION_BITS - 1))
     offset += halves + (shift << ADD_FRACTION_BITS) - first * first_shift - second * second_shift
     in_int16 = cpu.family == "arm" and offset >= -(2**22) and (first + second) * 255 + offset < 2**22
-    return RowMap(cpu, elementwise.add_in_int16 if in_int16 else elementwise.add_in_fixed_point, terms(*bounds, first, second, offset))
+    return RowMap(
+        cpu,
+        elementwise.add_in_int16 if in_int16 else elementwise.add_in_fixed_point,
+        terms(*bounds, first, second, offset),
+    )

@@ -23,7 +23,6 @@ from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Affine, Array
 
 
-
 class Strips(NamedTuple):
     """The panels that one kernel takes."""
 

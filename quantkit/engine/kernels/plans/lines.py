@@ -58,7 +58,7 @@ class Lines:
             .at(image * height * count)
             .holding(height * count + (0 if floats else self.cpu.width)),
             row_offsets=constant(offsets),
-            blank_row=blank_row(self.blank, count + self.cpu.width),
+            blank_row=blank_row(self.blank, self.cpu.width),
             lines=len(lines),
             left=self.left * size,
             count=count,
@@ -70,8 +70,8 @@ class Lines:
 
 
 def blank_row(level: int, size: int) -> Span:
-    """At least `size` bytes of one level."""
-    return _filled(level, 1 << size.bit_length())
+    """`size` bytes of one level."""
+    return _filled(level, 1 << size.bit_length()).first(size)
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from quantkit.engine.kernels.code.staging import gather_values
 from quantkit.engine.kernels.code.tables import look_up_bytes, look_up_words
 from quantkit.engine.kernels.code.vectors import lookup_entries
 from quantkit.engine.kernels.plans.calls import Call, call
-from quantkit.engine.kernels.plans.spans import Offsets, Span, constant
+from quantkit.engine.kernels.plans.spans import Offsets, Span, constant, evenly
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
 
@@ -29,6 +29,20 @@ class Rows(NamedTuple):
 
     def holding(self, rows: int, columns: int) -> Span:
         return self.span.holding((rows - 1) * self.pitch + columns)
+
+
+class ChannelTables(NamedTuple):
+    """Tables of 256 bytes, and for each channel in turn the int32 offset of its own. Many channels share one."""
+
+    entries: Span
+    offsets: Span
+
+    def arguments(self, channels: int) -> dict[str, Span]:
+        """For a kernel that reads this many offsets."""
+        return {"tables": self.entries, "table_offsets": self.offsets.holding(4 * channels)}
+
+    def at(self, channel: int) -> "ChannelTables":
+        return ChannelTables(self.entries, self.offsets.at(4 * channel))
 
 
 class RowMap(NamedTuple):
@@ -80,13 +94,16 @@ def shared_table(cpu: Cpu, table: Table) -> Callable[[Rows, int, int, Rows], lis
             whole, rest = divmod(rows * columns, _WORDS[0])
             target, source = Rows(target.span, _WORDS[0]), Rows(source.span, _WORDS[0])
             parts = [(target, whole, _WORDS[0], source), (target.at(whole), 1, rest, source.at(whole))]
-        return [call for part in parts if part[1] for call in look_up_rows(cpu, *part, Rows(entries, 0))]
+        tables = ChannelTables(entries, evenly(0, max(columns, _WORDS[0])).span)
+        return [call for part in parts if part[1] for call in look_up_rows(cpu, *part, tables)]
 
     return calls
 
 
-def look_up_rows(cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, tables: Rows) -> Iterator[Call]:
-    """By scalar loads, with a row of `tables` for each column. Only Arm has the registers to take words."""
+def look_up_rows(
+    cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, tables: ChannelTables
+) -> Iterator[Call]:
+    """By scalar loads, with a table for each column. Only Arm has the registers to take words."""
     done = 0
     for size in (*_WORDS, 1) if cpu.family == "arm" and rows > 1 else (1,):
         if count := (columns - done) // size * size:
@@ -98,8 +115,7 @@ def look_up_rows(cpu: Cpu, target: Rows, rows: int, columns: int, source: Rows, 
                 target_pitch=target.pitch,
                 rows=rows,
                 channels=count,
-                tables=tables.at(done).holding(count, 256),
-                table_pitch=tables.pitch,
+                **tables.at(done).arguments(count),
             )
         done += count
 

@@ -20,7 +20,6 @@ from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
 
-
 @dataclass(frozen=True, eq=False)
 class Product:
     """One weight matrix, for the outputs at `first` + period * (i, j), which read from line and column stride * (i, j).
@@ -77,7 +76,9 @@ def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
     dot, products, stride = dense_dot(cpu, weights), [], window.strides[1]
     # Where each input column makes its own run of output columns, a narrow layer fills one panel with the whole run.
     in_runs = window.kernel[1] == window.span(1) == stride and not any((*window.pads[1::2], layer.output_padding[1]))
-    side_by_side = in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tuning.tile_rows) * cpu.lanes
+    side_by_side = (
+        in_runs and layer.groups == 1 and stride * layer.output_channels <= len(cpu.tuning.tile_rows) * cpu.lanes
+    )
     for row in range(window.strides[0]):
         of_row, rows = _phase(window, weights, 0, row)
         phases = [_phase(window, of_row, 1, column) for column in range(stride)]

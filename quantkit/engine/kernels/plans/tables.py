@@ -7,12 +7,13 @@ from quantkit.engine.kernels.code.tables import look_up_blocks
 from quantkit.engine.kernels.code.vectors import lookup_entries
 from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.regions import Region, RegionPlan
-from quantkit.engine.kernels.plans.rows import Rows, look_up_rows, shared_table, stored_entries
+from quantkit.engine.kernels.plans.rows import ChannelTables, Rows, look_up_rows, shared_table, stored_entries
 from quantkit.engine.kernels.plans.sharing import once
 from quantkit.engine.kernels.plans.sizes import round_up
 from quantkit.engine.kernels.plans.spans import SHARED, Span, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.table import Table
+from quantkit.numerics.affine import Array
 
 # A block costs much the same however few of its rows are used.
 _FEWEST_BLOCK_ROWS = 6
@@ -25,7 +26,7 @@ def table_regions(table: Table, step: Step, cpu: Cpu) -> RegionPlan:
     channels = step.output.shape[3]
     source, target = Rows(readable(step.inputs[0]), channels), Rows(writable(step.output), channels)
     if table.per_channel:
-        return _ChannelTables(table, cpu, source, target).calls
+        return _ByChannel(table, cpu, source, target).calls
     shared = shared_table(cpu, table)
 
     def calls(region: Region) -> list[Call]:
@@ -35,7 +36,7 @@ def table_regions(table: Table, step: Step, cpu: Cpu) -> RegionPlan:
     return calls
 
 
-class _ChannelTables:
+class _ByChannel:
     """Blocks go to the vector kernel, and a few pixels to the scalar one."""
 
     def __init__(self, table: Table, cpu: Cpu, source: Rows, target: Rows) -> None:
@@ -66,19 +67,30 @@ class _ChannelTables:
             pitch=pitch,
             rows=rows,
             channels=columns,
-            tables=once(_vector_tables, self.table, self.cpu, together).at(channel * 256).holding(filled * 256),
+            **once(_vector_tables, self.table, self.cpu, together).at(channel).arguments(filled + self.cpu.width),
         )
 
     def _bytes(self, pixels: range, channels: range) -> list[Call]:
         source, target = (rows.at(pixels.start, channels.start) for rows in (self.source, self.target))
-        tables = Rows(once(_plain_tables, self.table), 256).at(channels.start)
+        tables = once(_plain_tables, self.table).at(channels.start)
         return list(look_up_rows(self.cpu, target, len(pixels), len(channels), source, tables))
 
 
-def _vector_tables(table: Table, cpu: Cpu, together: int) -> Span:
-    entries = lookup_entries(cpu, stored_entries(table))
-    return constant(np.resize(entries, (len(entries) * together + cpu.width, 256)), SHARED)
+def _distinct(table: Table) -> tuple[Array, Array]:
+    """The different rows of a table, and for each channel where its own starts among them."""
+    places: dict[bytes, int] = {}
+    offsets = [places.setdefault(row.tobytes(), 256 * len(places)) for row in stored_entries(table)]
+    return np.frombuffer(b"".join(places), np.uint8).reshape(-1, 256), np.array(offsets, np.int32)
 
 
-def _plain_tables(table: Table) -> Span:
-    return constant(stored_entries(table), SHARED)
+def _vector_tables(table: Table, cpu: Cpu, together: int) -> ChannelTables:
+    offsets = np.resize(once(_distinct, table)[1], len(table.entries) * together + 2 * cpu.width)
+    return ChannelTables(once(_vector_entries, table, cpu), constant(offsets, SHARED))
+
+
+def _vector_entries(table: Table, cpu: Cpu) -> Span:
+    return constant(lookup_entries(cpu, once(_distinct, table)[0]), SHARED)
+
+
+def _plain_tables(table: Table) -> ChannelTables:
+    return ChannelTables(*(constant(part, SHARED) for part in once(_distinct, table)))
