@@ -20,7 +20,7 @@ class Tuning:
     # Cycles for one vector of one position of a Winograd tile, in and out.
     transform_cycles: tuple[float, float] = (2.5, 3.5)
     fetch_cycles: float = 0.12  # For one byte of weights from beyond the L2 cache.
-    # In steps of the dense kernel: a sparse block, whose inputs no other vector shares, and the ends of a vector's loop.
+    # In steps of the dense kernel: a sparse block, whose inputs no other vector shares, and the ends of its loop.
     # On Zen 5, over eleven shapes and four instruction sets, half of the blocks ran 1.05 to 1.7 times as fast as all.
     sparse_costs: tuple[float, float] = (2.0, 2.0)
 
