@@ -1,7 +1,9 @@
 """Runs any ONNX model, with its quantized layers in the exact integer arithmetic of Arm Compute Library."""
 
+import gc
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -67,7 +69,7 @@ class Engine:
         if self.options.memory == "low":
             pack_nibbles(model.graph)
         self._checker, self._parameters = FeedChecker(model.graph.inputs), find_parameters(model.graph)
-        self._source = self.source = Source(model, list(model.graph.outputs), self.options, {})
+        self.source = Source(model, list(model.graph.outputs), self.options, {})
         self._index_limits = index_limits(self.source)
         if self.adapter and not self.source.has_integer_work:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
@@ -160,7 +162,8 @@ class Engine:
 
         def planned() -> Runner:
             if (runner := self._plans.get(key)) is None:
-                runner = make_runner(self._source_with(parameters), shapes, self._workers)
+                with _without_collections():
+                    runner = make_runner(self._source_with(parameters), shapes, self._workers)
                 least = plan_cache.BUDGET_BYTES // _HEAVY_PLANS_KEPT if parameters or self.adapter else 0
                 self._plans.add(key, runner, max(runner.nbytes, least))
             return runner
@@ -176,6 +179,18 @@ class Engine:
         source = Source(self._model, self.source.outputs, self.options, given)
         source.taps, source.taps_only = self.source.taps, self.source.taps_only
         return source
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes so many short-lived objects that the garbage collector would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _described(graph: ir.Graph, names: Sequence[str]) -> list[TensorInfo]:

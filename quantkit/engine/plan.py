@@ -1,4 +1,7 @@
-"""What a model becomes for one set of input shapes: tensors, and the steps between them."""
+"""What a model becomes for one set of input shapes: tensors, and the steps between them.
+
+None of these is changed once made. The numerous ones are not frozen only because that triples the time to make one.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,13 +44,21 @@ NEEDS_ORIGINAL: Choices = {(Layout.ORIGINAL, Layout.ORIGINAL): 0}
 TAKES_EITHER: Choices = {**NEEDS_NHWC, **NEEDS_ORIGINAL}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Tensor:
-    """The shape is in ONNX's order. It is None where only running the model can tell, and so may the type be."""
+    """The shape is in ONNX's order. It is None where only running the model can tell, and so may the type be.
+
+    `has_two_layouts` is whether NHWC and the original layout order the elements differently.
+    """
 
     name: str
     known_shape: Shape | None
     dtype: str | None
+    has_two_layouts: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        shape = self.known_shape
+        self.has_two_layouts = shape is not None and len(shape) > 2 and shape[1] > 1 and prod(shape[2:]) > 1
 
     @property
     def shape(self) -> Shape:
@@ -58,14 +69,8 @@ class Tensor:
     def nbytes(self) -> int:
         return prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    @property
-    def has_two_layouts(self) -> bool:
-        """Whether NHWC and the original layout order the elements differently."""
-        shape = self.known_shape
-        return shape is not None and len(shape) > 2 and shape[1] > 1 and prod(shape[2:]) > 1
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Kernel:
     """An operator. `shapes` are those it sees of its inputs and output, where not the tensors' own."""
 
@@ -86,7 +91,7 @@ class HostCall:
     description: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class FloatNodes:
     """Nodes for ONNX Runtime, each with the reason why.
 
@@ -121,7 +126,7 @@ class Action(Protocol):
         """The work in these layouts, with axes and pads remapped to them."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Operation:
     """An action that is given as a function of its layouts."""
 
@@ -129,9 +134,11 @@ class Operation:
     build: Callable[[Layouts], Work]
 
     @classmethod
-    def of(cls, operator: Operator, choices: Choices = NEEDS_NHWC) -> "Operation":
+    def of(
+        cls, operator: Operator, choices: Choices = NEEDS_NHWC, shapes: tuple[Shape, ...] | None = None
+    ) -> "Operation":
         """An operator that is the same in every layout it takes."""
-        return cls(choices, lambda _: Kernel(operator))
+        return cls(choices, lambda _: Kernel(operator, shapes))
 
     def configure(self, layouts: Layouts) -> Work:
         return self.build(layouts)
@@ -152,7 +159,7 @@ class HostNode:
         return self.call
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """An action on tensors."""
 
@@ -162,7 +169,7 @@ class Step:
     outputs: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     """A step whose layouts are settled."""
 

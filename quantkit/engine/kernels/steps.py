@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from quantkit.engine.ops.operator import Operator, Shape, require
+from quantkit.engine.ops.operator import Operator, Shape
+from quantkit.errors import ModelError
 from quantkit.numerics.affine import Array
 
 ALIGNMENT = 64
@@ -19,7 +20,7 @@ LARGEST_TENSOR_BYTES = 2**31 - 2**20
 view_at: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Tensor:
     """A dense tensor with four axes, at a byte offset in one of the memories that a run is given.
 
@@ -30,17 +31,16 @@ class Tensor:
     dtype: str
     offset: int = 0
     memory: int = 0
+    nbytes: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        require(min(self.offset, self.memory, *self.shape) >= 0, f"{self} has a negative size or place.")
-        require(
-            self.nbytes <= LARGEST_TENSOR_BYTES,
-            f"A tensor of shape {list(self.shape)} is over the limit of 2 GiB. Use a smaller batch or image.",
-        )
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * np.dtype(self.dtype).itemsize
+        self.nbytes = prod(self.shape) * np.dtype(self.dtype).itemsize
+        if min(self.offset, self.memory, *self.shape) < 0:
+            raise ModelError(f"{self} has a negative size or place.")
+        if self.nbytes > LARGEST_TENSOR_BYTES:
+            raise ModelError(
+                f"A tensor of shape {list(self.shape)} is over the limit of 2 GiB. Use a smaller batch or image."
+            )
 
     @property
     def pixel_size(self) -> int:
@@ -80,10 +80,11 @@ class Step:
     output: Tensor
 
     def __post_init__(self) -> None:
-        types = tuple(tensor.dtype for tensor in (*self.inputs, self.output))
-        require(types == self.operator.types, f"The operator takes and gives {self.operator.types}, not {types}.")
-        shape = self.operator.output_shape(*(tensor.shape for tensor in self.inputs))
-        require(shape == self.output.shape, f"The operator gives shape {list(shape)}, not {list(self.output.shape)}.")
+        types = (*[tensor.dtype for tensor in self.inputs], self.output.dtype)
+        if types != self.operator.types:
+            raise ModelError(f"The operator takes and gives {self.operator.types}, not {types}.")
+        if (shape := self.operator.output_shape(*[tensor.shape for tensor in self.inputs])) != self.output.shape:
+            raise ModelError(f"The operator gives shape {list(shape)}, not {list(self.output.shape)}.")
 
 
 def address_of(array: Array) -> int:

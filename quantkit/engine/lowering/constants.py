@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -62,7 +63,7 @@ class Constants:
 
     def __init__(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], given: Mapping[ir.Value, Array]) -> None:
         self.feed = {name_of(value): array for value, array in given.items()}
-        self._arrays = dict(given)
+        self._arrays, self._stored = dict(given), cache(constant)
         self._quantized: dict[ir.Value, QuantizedConstant] = {}
         self.nodes: dict[ir.Node, int] = {}
         deferred: dict[ir.Node, None] = {}
@@ -87,7 +88,7 @@ class Constants:
         """The contents, dequantized if need be. None for a tensor that is no constant."""
         if value in self._quantized:
             return self._quantized[value].real()
-        return self._arrays[value] if value in self._arrays else constant(value)
+        return self._arrays[value] if value in self._arrays else self._stored(value)
 
     def quantized(self, value: ir.Value | None) -> QuantizedConstant | None:
         return self._quantized.get(value) if value is not None else None

@@ -18,7 +18,7 @@ from quantkit.engine.lowering.state import Lowering, Quantized
 from quantkit.engine.ops.arithmetic import Add, Mul
 from quantkit.engine.ops.operator import Shape, supported
 from quantkit.engine.plan import NEEDS_NHWC, TAKES_EITHER, Operation
-from quantkit.graph.edit import attribute, is_op, name_of, required_input, values_read
+from quantkit.graph.edit import attribute, is_op, name_of, required_input
 from quantkit.numerics.affine import Array
 
 
@@ -63,18 +63,18 @@ def elementwise(state: Lowering, node: ir.Node) -> None:
 
 def _already_clamped(state: Lowering, node: ir.Node) -> bool:
     """Whether the layer that made the input has merged this activation into its output stage."""
-    clamp, held = clamp_of(node, state.constants), state.quantized.get(required_input(node))
-    return clamp is not None and held is not None and clamp.holds(held.clamp)
+    held = state.quantized.get(required_input(node))
+    return held is not None and (clamp := clamp_of(node, state.constants)) is not None and clamp.holds(held.clamp)
 
 
 def _extended_look_up(state: Lowering, node: ir.Node) -> LookUp | None:
     """The node as a function of one 8-bit tensor and its channel, if it is one."""
-    variables = [value for value in values_read(node) if value not in state.constants]
+    variables = [value for value in state.source.reads[node] if value not in state.constants]
     look_ups = [look_up for value in variables if (look_up := state.look_up(value)) is not None]
     if len(look_ups) < len(variables) or len({look_up.source for look_up in look_ups}) != 1:
         return None
     shape, axes = look_ups[0].source.shape, {look_up.axis for look_up in look_ups if look_up.axis is not None}
-    for value in values_read(node):
+    for value in state.source.reads[node]:
         if value in state.constants:
             own = state.constants.shape(value)
             own = own + (1,) * (len(shape) - 2) if is_op(node, "BatchNormalization") else own

@@ -179,5 +179,5 @@ def cast(site: FloatNode) -> list[Step]:
 
 
 def _floats(site: FloatNode, operands: list[Operand]) -> list[Operand]:
-    supported({str(x.dtype) for x in (*operands, site.output)} == {"float32"}, "It is not in float32.")
+    supported(all(x.dtype == "float32" for x in (*operands, site.output)), "It is not in float32.")
     return operands

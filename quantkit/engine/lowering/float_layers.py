@@ -19,7 +19,6 @@ from quantkit.engine.plan import (
     NEEDS_NHWC,
     NEEDS_ORIGINAL,
     Choices,
-    Kernel,
     Operation,
     Step,
     Tensor,
@@ -120,5 +119,4 @@ def _step(
     site: FloatNode, operator: Operator, choices: Choices, inputs: list[Tensor], shapes: tuple[Shape, ...] | None = None
 ) -> list[Step]:
     supported(operator.types == tuple(x.dtype for x in (*inputs, site.output)), "It is not in float32.")
-    kernel = Kernel(operator, shapes)
-    return [Step(site.step.name, Operation(choices, lambda _: kernel), tuple(inputs), (site.output,))]
+    return [Step(site.step.name, Operation.of(operator, choices, shapes), tuple(inputs), (site.output,))]

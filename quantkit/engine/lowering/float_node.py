@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import compress, product
 from math import prod
 
 import numpy as np
@@ -36,7 +36,7 @@ Operand = Tensor | Array
 _SHORT_ROW = 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FloatNode:
     """A node whose tensors have known shapes and are not empty."""
 
@@ -52,16 +52,16 @@ class FloatNode:
 
     def operand(self, index: int) -> Operand | None:
         """None for an input that is left out."""
-        value = optional_input(self.node, index)
-        if value is not None and value.name in self.action.reads:
-            return self.action.reads[name_of(value)]
-        if value is not None and value.name in self.action.constants:
-            return self.action.constants[name_of(value)]
-        return self.source.constants.array(value)
+        return self._operand(optional_input(self.node, index))
+
+    def _operand(self, value: ir.Value | None) -> Operand | None:
+        name = name_of(value) if value else ""
+        found = self.action.reads.get(name, self.action.constants.get(name))
+        return self.source.constants.array(value) if found is None else found
 
     @property
     def operands(self) -> list[Operand]:
-        return [operand for index in range(len(self.node.inputs)) if (operand := self.operand(index)) is not None]
+        return [operand for value in self.node.inputs if (operand := self._operand(value)) is not None]
 
     def tensor(self, index: int = 0) -> Tensor:
         """An input that is computed from the samples."""
@@ -96,9 +96,9 @@ class FloatNode:
         views, shape = Views(steps), (1, 1, prod(x.shape) // count, count)
         rows = views.rearranged(name, x, [Transposed(order)])
         operator = FloatMap(build(Formula.input(0), count), ("float32", "float32"))
-        kernel = Kernel(operator, (shape, operator.output_shape(shape)))
+        shapes = (shape, operator.output_shape(shape))
         result = Tensor(name, rows.shape, "float32") if y.shape == x.shape else y
-        steps.append(Step(name, Operation(NEEDS_ORIGINAL, lambda _: kernel), (rows,), (result,)))
+        steps.append(Step(name, Operation.of(operator, NEEDS_ORIGINAL, shapes), (rows,), (result,)))
         if result is not y:
             views.rearranged(name, result, [Transposed(tuple(map(order.index, range(len(order)))))], y)
         return steps
@@ -112,20 +112,11 @@ def formula_step(
     layouts: Sequence[Layout] | None = None,
 ) -> Step:
     """A step for a formula of operands that broadcast as in ONNX. One that reduces names the `layouts` it needs."""
-    tensors = list(dict.fromkeys(x for x in operands if isinstance(x, Tensor)))
-    types = tuple(str(x.dtype) for x in (*tensors, y))
-    supported(tensors and set(types) <= set(MAP_TYPES), "The engine has no formulas of its types.")
-    rank = max(len(x.shape) for x in (*operands, y))
-    usable = tuple(own for own in layouts_for(tensors, rank) if layouts is None or own in layouts)
-    choices, grouped = _geometry(tuple(x.shape for x in operands), rank, usable, layouts is None)
-    # A constant that differs only along the rows needs no room.
-    tables = (
-        isinstance(x, Tensor) or any(prod(own[i][:3]) > 1 for own in grouped.values()) for i, x in enumerate(operands)
-    )
-    supported(
-        choices and (len(operands) <= FloatMap.MOST_TENSORS or sum(tables) <= FloatMap.MOST_TENSORS),
-        "It has too many operands or axes.",
-    )
+    tensors = list(dict.fromkeys([x for x in operands if isinstance(x, Tensor)]))
+    types = tuple([str(x.dtype) for x in (*tensors, y)])
+    supported(tensors and set(types).issubset(MAP_TYPES), "The engine has no formulas of its types.")
+    known = tuple([(x.shape, isinstance(x, Tensor)) for x in operands])
+    rank, choices, grouped = _geometry(known, len(y.shape), None if layouts is None else tuple(layouts))
 
     def kernel(chosen: Layouts) -> Kernel:
         layout, leaves, shapes = chosen[0], [], {}
@@ -143,25 +134,35 @@ def formula_step(
     return Step(name, Operation(choices, kernel), tuple(tensors), (y,))
 
 
-def layouts_for(tensors: Sequence[Tensor], rank: int) -> tuple[Layout, ...]:
-    """The layouts in which these tensors can be broadcast to this rank."""
-    lower_rank = any(len(x.shape) < rank and sum(size > 1 for size in x.shape) > 1 for x in tensors)
+def layouts_for(shapes: Sequence[Shape], rank: int) -> tuple[Layout, ...]:
+    """The layouts in which tensors of these shapes can be broadcast to this rank."""
+    lower_rank = any(len(shape) < rank and sum(size > 1 for size in shape) > 1 for shape in shapes)
     return (Layout.ORIGINAL,) if lower_rank else tuple(Layout)
 
 
 @lru_cache(1024)
 def _geometry(
-    shapes: tuple[Shape, ...], rank: int, layouts: tuple[Layout, ...], may_merge_rows: bool
-) -> tuple[Choices, dict[Layout, list[Shape]]]:
-    """The layouts that suit, and in each the four axes of every operand and then of what they broadcast to."""
+    operands: tuple[tuple[Shape, bool], ...], result_rank: int, needed: tuple[Layout, ...] | None
+) -> tuple[int, Choices, dict[Layout, list[Shape]]]:
+    """For operands' shapes, each with whether it is a tensor's: their rank, and the layouts that suit them.
+
+    In each layout, the four axes of every operand and then of what they broadcast to.
+    """
+    shapes, is_tensor = zip(*operands, strict=True)
+    rank = max(result_rank, *map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in (*shapes, np.broadcast_shapes(*shapes))]
+    layouts = [own for own in layouts_for(list(compress(shapes, is_tensor)), rank) if needed is None or own in needed]
     grouped = {
         layout: own
-        for layout, grouping in product(layouts, (_last_axes_merged, four_axes) if may_merge_rows else (four_axes,))
+        for layout, grouping in product(layouts, (four_axes,) if needed else (_last_axes_merged, four_axes))
         if _still_broadcast(own := [grouping(layout.shape(shape)) for shape in padded])
+        # A constant that differs only along the rows needs no room.
+        and sum(flag or prod(axes[:3]) > 1 for flag, axes in zip(is_tensor, own, strict=False)) <= FloatMap.MOST_TENSORS
     }
+    supported(grouped, "It has too many operands or axes.")
     broadcast = sum(prod(shape) > 1 for shape in set(padded)) > 1
-    return {(own, own): int(broadcast and own.shape(padded[-1])[-1] < _SHORT_ROW) for own in grouped}, grouped
+    choices = {(own, own): int(broadcast and own.shape(padded[-1])[-1] < _SHORT_ROW) for own in grouped}
+    return rank, choices, grouped
 
 
 def _last_axes_merged(shape: Shape) -> Shape:

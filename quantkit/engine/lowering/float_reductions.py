@@ -42,8 +42,8 @@ def reduction(site: FloatNode) -> list[Step]:
     # A convolution leaves an image with its channels last, where a mean takes it as it is.
     if along_rows and not (sums and inner.get(Layout.NHWC, 1) > 1 and len(axes) > 1):
         operator = FloatMap(ALONG_ROWS[site.node.op_type](Formula.input(0), count), _FLOATS)
-        kernel = Kernel(operator, ((1, 1, prod(y.shape), count), (1, 1, prod(y.shape), 1)))
-        return [Step(site.step.name, Operation(along_rows, lambda _: kernel), (x,), (y,))]
+        shapes = ((1, 1, prod(y.shape), count), (1, 1, prod(y.shape), 1))
+        return [Step(site.step.name, Operation.of(operator, along_rows, shapes), (x,), (y,))]
     if not (inner and sums):
         return site.along(axes, ALONG_ROWS[site.node.op_type])
     layout = max(inner, key=inner.__getitem__)

@@ -79,7 +79,7 @@ def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
                 left[step] = str(refusal)
             if is_op(site.node, "Expand") and step.action.changes:
                 expanded[site.output] = site.tensor()
-    for step in _inside_sessions(plan.steps, native):
+    for step in _inside_sessions(plan.steps, native) if left else ():
         del native[step]
         left[step] = BETWEEN_OTHERS
     writers = {step.outputs[0]: sites[step] for step in native}
@@ -119,8 +119,9 @@ def _native_steps(site: FloatNode) -> list[Step]:
     node, tensors = site.node, (*site.step.inputs, *site.step.outputs)
     has_rule = node.op_type in FLOAT_RULES or node.op_type in OPERATIONS or node.op_type in RULES
     supported(has_rule and (not node.domain or is_qdq(node)), "The engine has no kernel for this op.")
-    supported(all(x.known_shape is not None and x.dtype for x in tensors), "One of its shapes depends on the data.")
-    supported(all(all(x.shape) for x in tensors), "One of its tensors is empty.")
+    for x in tensors:
+        supported(x.known_shape is not None and x.dtype, "One of its shapes depends on the data.")
+        supported(all(x.shape), "One of its tensors is empty.")
     if site.action.changes:
         return []
     gives_floats = tensors[-1].dtype == "float32"

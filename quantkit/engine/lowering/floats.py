@@ -8,45 +8,50 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.changes import Change
 from quantkit.engine.lowering.constants import is_foldable
+from quantkit.engine.lowering.source import LONGEST_SHAPE
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
 from quantkit.engine.ops.operator import Shape, UnsupportedError
 from quantkit.engine.plan import FloatNodes, Step, Tensor
 from quantkit.errors import ModelError
-from quantkit.graph.edit import attribute, is_op, name_of, new_constant, values_read
+from quantkit.graph.edit import attribute, is_op, name_of, new_constant
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.shapes import infer_node
 from quantkit.graph.traits import data_inputs, traits_of
-
-_LONGEST_SHAPE = 64
 
 _Type = tuple[Shape | None, str | None]
 
 
 def fold_from_shapes(state: Lowering, node: ir.Node) -> bool:
     """Compute a node now if it reads only shapes and constants."""
-    read = values_read(node)
+    read = state.source.reads[node]
     tensor = state.tensors.get(read[0]) if is_op(node, "Shape", "Size") else None
     if tensor is not None and tensor.known_shape is not None:
         sizes = tensor.known_shape[attribute(node, "start", 0) : attribute(node, "end")]
         state.from_shapes[node.outputs[0]] = np.array(sizes if is_op(node, "Shape") else prod(sizes), np.int64)
         return True
-    if any(value in state.tensors for value in read) or not is_foldable(node):
+    if not state.tensors.keys().isdisjoint(read) or not is_foldable(node):
         return False
-    results = state.source.evaluate(node, _from_shapes(state, read))
-    state.from_shapes |= {value: results[value.name] for value in node.outputs if value.name}
+    state.from_shapes.update(
+        zip((value for value in node.outputs if value.name), state.shared(node, _evaluated), strict=True)
+    )
     return True
+
+
+def _evaluated(state: Lowering, node: ir.Node) -> list[np.ndarray]:
+    results = state.source.evaluate(node, _from_shapes(state, state.source.reads[node]))
+    return [results[value.name] for value in node.outputs if value.name]
 
 
 def add_float_node(
     state: Lowering, node: ir.Node, reason: str, types: Sequence[_Type] = (), changes: Sequence[Sequence[Change]] = ()
 ) -> None:
     """Leave the node to ONNX Runtime. `types` has the shape and type of each output, where the caller knows them."""
-    read = values_read(node)
-    types = types or infer_outputs(state, node)
+    read = state.source.reads[node]
+    types = types or state.shared(node, infer_outputs)
     outputs = {value: Tensor(value.name, *kind) for value, kind in zip(node.outputs, types, strict=True) if value.name}
     names = {name_of(value): state.tensors[value] for value in read if value in state.tensors}
-    elementwise = _takes_any_layout(state, node, types[0][0])
+    elementwise = not changes and types[0][0] is not None and state.shared(node, _takes_any_layout)
     action = FloatNodes({node: reason}, names, _from_shapes(state, read), elementwise, changes)
     state.steps.append(Step(name_of(node), action, tuple(names.values()), tuple(outputs.values())))
     state.floating.update(outputs.values())
@@ -58,22 +63,19 @@ def _from_shapes(state: Lowering, values: list[ir.Value]) -> dict[str, np.ndarra
     return {name_of(value): state.from_shapes[value] for value in values if value in state.from_shapes}
 
 
-def _takes_any_layout(state: Lowering, node: ir.Node, shape: Shape | None) -> bool:
+def _takes_any_layout(state: Lowering, node: ir.Node) -> bool:
     """Whether the node gives the same values when the axes of all its tensors are permuted alike."""
-    if shape is None or not (traits_of(node).elementwise or is_qdq(node)):
+    read = state.source.reads[node]
+    if not (traits_of(node).elementwise or is_qdq(node)) or not state.from_shapes.keys().isdisjoint(read):
         return False
-    for value in values_read(node):
-        if value in state.tensors:
-            if len(state.tensors[value].known_shape or ()) != len(shape):
-                return False
-        elif value in state.from_shapes or np.prod(state.constants.shape(value)) != 1:
-            return False
-    return True
+    ranks = {len(state.tensors[value].known_shape or ()) for value in read if value in state.tensors}
+    constants = [state.constants.shape(value) for value in read if value not in state.tensors]
+    return len(ranks) == 1 and all(prod(shape) == 1 and len(shape) <= min(ranks) for shape in constants)
 
 
 def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     """The shape and type of each output, as far as ONNX can tell from those of the inputs."""
-    tensors = [state.tensors[value] for value in values_read(node) if value in state.tensors]
+    tensors = [state.tensors[value] for value in state.source.reads[node] if value in state.tensors]
     if not state.source.has_integer_work or any(t.known_shape is None or t.dtype is None for t in tensors):
         return [(None, None)] * len(node.outputs)
     if (shape := _broadcast_shape(state, node, tensors)) is not None:
@@ -116,7 +118,7 @@ def _ceil_pool_shape(node: ir.Node, shape: Shape) -> Shape | None:
 def _stand_in(state: Lowering, value: ir.Value) -> ir.Value:
     if value in state.tensors:
         shape, dtype = state.tensors[value].shape, np.dtype(state.tensors[value].dtype)
-    elif (weights := state.constants.quantized(value)) and np.prod(weights.shape) > _LONGEST_SHAPE:
+    elif (weights := state.constants.quantized(value)) and np.prod(weights.shape) > LONGEST_SHAPE:
         shape, dtype = weights.shape, np.dtype(np.float32)
     else:
         return new_constant(name_of(value), np.asarray(state.known(value)))

@@ -108,5 +108,5 @@ def _taking(
     make: Callable[[], Take] = partial(Take, sizes, constants, tuple(str(x.dtype) for x in (*tensors, y)))
     operator = site.source.remember((site.node, part), make) if site.node.inputs[0] in site.source.constants else make()
     read = [shape for shape, own in zip(shapes, constants, strict=True) if own is None]
-    kernel = Kernel(operator, (*read, operator.output_shape(*read)))
-    return Step(site.step.name, Operation(NEEDS_ORIGINAL, lambda _: kernel), tensors, (y,))
+    shapes = (*read, operator.output_shape(*read))
+    return Step(site.step.name, Operation.of(operator, NEEDS_ORIGINAL, shapes), tensors, (y,))

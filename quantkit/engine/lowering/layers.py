@@ -25,7 +25,7 @@ from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula, apply
 from quantkit.engine.ops.operator import Shape, UnsupportedError, require, supported
 from quantkit.engine.ops.window import Window
-from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Kernel, Operation, Tensor
+from quantkit.engine.plan import NEEDS_NHWC, NEEDS_ORIGINAL, Operation, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of, optional_input, required_input, sole_consumer
 from quantkit.numerics.affine import Affine, Array
 
@@ -214,8 +214,8 @@ def fully_connected(state: Lowering, node: ir.Node) -> None:
 def _add_on_rows(state: Lowering, node: ir.Node, layer: Convolution, x: Tensor) -> Tensor:
     *leading, depth = x.shape
     rows = prod(leading), 1, 1, depth
-    kernel = Kernel(layer, (rows, layer.output_shape(rows)))
-    action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
+    shapes = (rows, layer.output_shape(rows))
+    action = Operation.of(layer, NEEDS_ORIGINAL, shapes)
     return state.add(name_of(node), action, [x], (*leading, layer.output_channels), layer.types[-1])
 
 

@@ -10,7 +10,7 @@ from quantkit.engine.lowering.quantizers import operand
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.operator import Shape, supported
 from quantkit.engine.ops.products import MatMul
-from quantkit.engine.plan import NEEDS_ORIGINAL, Kernel, Operation
+from quantkit.engine.plan import NEEDS_ORIGINAL, Operation
 from quantkit.graph.edit import name_of
 
 
@@ -22,9 +22,9 @@ def mat_mul(state: Lowering, node: ir.Node) -> None:
     supported(all(value in state.quantized for value in node.inputs), "Its inputs are not both quantized.")
     left, right = (operand(state, value) for value in node.inputs)
     operator, shapes = MatMul(left.affine, right.affine), stacked(left.levels.shape, right.levels.shape)
-    kernel = Kernel(operator, (*shapes, operator.output_shape(*shapes)))
+    shapes = (*shapes, operator.output_shape(*shapes))
     shape = *np.broadcast_shapes(left.levels.shape[:-2], right.levels.shape[:-2]), shapes[0][2], shapes[1][3]
-    action = Operation(NEEDS_ORIGINAL, lambda _: kernel)
+    action = Operation.of(operator, NEEDS_ORIGINAL, shapes)
     state.tensors[node.outputs[0]] = state.add(name_of(node), action, [left.levels, right.levels], shape, "float32")
 
 

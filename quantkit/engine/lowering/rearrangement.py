@@ -49,7 +49,12 @@ class Rearrangement:
 
     @cached_property
     def choices(self) -> Choices:
-        return {(source, result): self._cost((source, result)) for source, result in product(Layout, Layout)}
+        # With two axes or fewer, both layouts are the same.
+        ranks, cost = (len(self.view.source_shape), len(self.view.axes)), cache(self._cost)
+        return {
+            layouts: cost(tuple(own if rank > 2 else Layout.ORIGINAL for own, rank in zip(layouts, ranks, strict=True)))
+            for layouts in product(Layout, Layout)
+        }
 
     def configure(self, layouts: Layouts) -> Work:
         if layouts not in self._works:
@@ -126,7 +131,7 @@ def _strided_runs(offsets: list[Array]) -> list[tuple[int, int]] | None:
         if len(axis) == 1:
             continue
         length, stride = len(axis), int(axis[1] - axis[0])
-        if (np.diff(axis) != stride).any():
+        if (axis[1:] - axis[:-1] != stride).any():
             return None
         if runs and runs[-1][1] == length * stride:
             length *= runs.pop()[0]

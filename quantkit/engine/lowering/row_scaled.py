@@ -4,17 +4,16 @@ The layer itself multiplies as if the middle level were the zero point, and keep
 """
 
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
 from quantkit.engine.lowering.float_node import formula_step
 from quantkit.engine.lowering.joining import padding_steps
+from quantkit.engine.lowering.row_ends import end_steps
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.convolution import Convolution
-from quantkit.engine.ops.floats import FloatMap
 from quantkit.engine.ops.formula import Formula, apply
-from quantkit.engine.plan import NEEDS_ORIGINAL, TAKES_EITHER, Kernel, Layout, Operation, Tensor
+from quantkit.engine.plan import NEEDS_ORIGINAL, TAKES_EITHER, Layout, Tensor
 from quantkit.graph.row_scales import LEAST_SCALE
 from quantkit.numerics.affine import Affine, Array
 
@@ -26,26 +25,20 @@ class ScaledRows:
     """Levels, and the least and largest value of each row, from which its scale and zero point follow."""
 
     levels: Tensor
-    ends: tuple[Tensor, Tensor]
+    ends: list[Tensor]
 
     @classmethod
     def of(cls, state: Lowering, x: Tensor, is_image: bool, widths: Array | None = None) -> "ScaledRows":
         """`widths` are the zeros to put before and after each image axis. They do not change the range."""
-        length = prod(x.shape[1:]) if is_image else x.shape[-1]
         rows = (x.shape[0], *(1,) * len(x.shape[1:])) if is_image else (*x.shape[:-1], 1)
-
-        def end(op: str) -> Tensor:
-            operator = FloatMap(apply(op, Formula.input(0)), ("float32", "float32"))
-            kernel = Kernel(operator, ((1, 1, prod(rows), length), (1, 1, prod(rows), 1)))
-            action = Operation(TAKES_EITHER if is_image else NEEDS_ORIGINAL, lambda _: kernel)
-            return state.add(f"{x.name} {op}", action, [x], rows, "float32")
 
         def quantized(x: Formula, least: Formula, largest: Formula) -> Formula:
             scale, zero_point = _scale_and_zero_point(least, largest)
             steps = x / scale if state.rounding == "onnx" else x * apply("divide", 1, scale)
             return apply("level", steps, zero_point, 0, 255)
 
-        ends = end("least"), end("largest")
+        state.steps += end_steps(x.name, x, rows, TAKES_EITHER if is_image else NEEDS_ORIGINAL)
+        ends = [step.outputs[0] for step in state.steps[-2:]]
         if widths is not None and widths.any():
             state.steps += padding_steps(x.name, x, np.pad(widths, ((2, 0), (0, 0))), 0)
             (x,) = state.steps[-1].outputs

@@ -1,11 +1,12 @@
 """A model as the engine holds it, with all that is the same for every input shape."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import prod
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.constants import Constants
+from quantkit.engine.lowering.constants import Constants, is_foldable
 from quantkit.engine.lowering.output_quantizers import affine_of, find_output_quantizers
 from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
 from quantkit.graph.qdq import is_qdq
@@ -21,6 +22,8 @@ T = TypeVar("T")
 # ONNX Runtime would otherwise fuse QDQ nodes into integer kernels of its own, which saturate on some CPUs.
 # It would also merge quantizers that follow each other, which changes the result.
 _AS_FLOAT = {"session.disable_quant_qdq": "1", "session.disable_double_qdq_remover": "1"}
+# A constant with more values than this is data, and no list of sizes or axes.
+LONGEST_SHAPE = 64
 _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger")
 
 
@@ -38,6 +41,7 @@ class Source:
         self.constants = Constants(needed, outputs, parameters)
         self.nodes = [node for node in needed if node not in self.constants.nodes]
         self.output_quantizers = find_output_quantizers(self.nodes, outputs, self.constants)
+        self.reads = {node: values_read(node) for node in self.nodes}
         self.row_scaled = {node: x for node in self.nodes if (x := _before_rounding(node)) is not None}
         self.has_integer_work = any(
             is_qdq(node) or is_op(node, *_INTEGER_LAYERS) or node in self.row_scaled for node in self.nodes
@@ -57,6 +61,24 @@ class Source:
     def affine(self, node: ir.Node, dtype: str | None = None) -> Affine | None:
         """`affine_of`, worked out once."""
         return self.remember((node, dtype, Affine), lambda: affine_of(node, self.constants, dtype))
+
+    def twin(self, node: ir.Node) -> ir.Node:
+        """The first node that makes the same of the same inputs, as those of a network's repeated blocks do."""
+
+        def first() -> ir.Node:
+            if node.domain or not is_foldable(node):
+                return node
+            settings = (ir.serde.serialize_attribute(own).SerializeToString() for own in node.attributes.values())
+            outputs = tuple(bool(value.name) for value in node.outputs)
+            return self.remember((node.op_type, *settings, *map(self._contents, node.inputs), outputs), lambda: node)
+
+        return self.remember((node, ir.Node), first)
+
+    def _contents(self, value: ir.Value | None) -> Hashable:
+        if value is None or value not in self.constants:
+            return value is None
+        array = self.constants.array(value) if prod(self.constants.shape(value)) <= LONGEST_SHAPE else None
+        return value if array is None else (array.dtype, array.shape, array.tobytes())
 
     def session(self, nodes: Sequence[ir.Node], outputs: Sequence[str], threads: int = 1) -> Session:
         """The nodes with those that compute their constants. The feed must include `constants.feed`."""

@@ -4,11 +4,11 @@ A tensor may be there in several forms at once: as ONNX defines it, as 8-bit lev
 levels. Rules add a step for each form, and those that no output needs are dropped afterwards.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import prod
-from typing import cast
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering.channel_scales import ChannelAffine
@@ -22,6 +22,8 @@ from quantkit.engine.ops.operator import Operator, Shape, UnsupportedError, supp
 from quantkit.engine.plan import Action, Layout, Operation, Step, Tensor, four_axes
 from quantkit.graph.edit import name_of, optional_input
 from quantkit.numerics.affine import Affine, Array, LevelType
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,19 @@ class Lowering:
         self.from_shapes: dict[ir.Value, Array] = {}
         # What ONNX Runtime computes, and the levels made of that. Float readers get such values without a detour.
         self.floating: set[Tensor] = set()
+        self._of_twins: dict[Hashable, Any] = {}
+
+    def shared(self, node: ir.Node, work: Callable[["Lowering", ir.Node], T]) -> T:
+        """`work(self, node)`, done once for all nodes that compute the same from tensors of the same shapes."""
+        key: list[Hashable] = [work, self.source.twin(node)]
+        for value in self.source.reads[node]:
+            if (tensor := self.tensors.get(value)) is not None:
+                key.append((tensor.known_shape, tensor.dtype))
+            elif (array := self.from_shapes.get(value)) is not None:
+                key.append((array.shape, array.dtype, array.tobytes()))
+        if (result := self._of_twins.get(whole := tuple(key))) is None:
+            result = self._of_twins[whole] = work(self, node)
+        return cast(T, result)
 
     def known(self, value: ir.Value | None) -> Array | None:
         """The contents of a constant, or of a tensor that follows from the input shapes."""
@@ -109,7 +124,7 @@ class Lowering:
     def receive(self, value: ir.Value, tensor: Tensor) -> None:
         """Record a tensor that comes from outside the kernels."""
         self.tensors[value] = tensor
-        if tensor.dtype in ("uint8", "int8") and tensor.known_shape and np.all(tensor.known_shape):
+        if tensor.dtype in ("uint8", "int8") and tensor.known_shape and all(tensor.known_shape):
             self.quantized[value] = Quantized.integer(tensor)
 
     def look_up(self, value: ir.Value | None) -> LookUp | None:

@@ -37,7 +37,9 @@ def typed_step(name: str, operation: str, operands: list[Operand], y: Tensor) ->
     for x in (*operands, y):
         supported(str(x.dtype) in TYPES, f"The engine has no {x.dtype}.")
     padded = [(1,) * (rank - len(x.shape)) + x.shape for x in (*operands, y)]
-    merged = {own: _four_axes([own.shape(shape) for shape in padded]) for own in layouts_for(tensors, rank)}
+    merged = {
+        own: _four_axes([own.shape(shape) for shape in padded]) for own in layouts_for([x.shape for x in tensors], rank)
+    }
     choices = {(own, own): 0 for own, shapes in merged.items() if len(shapes[0]) == 4}
     supported(choices, "It broadcasts over too many axes.")
 

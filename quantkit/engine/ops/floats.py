@@ -3,6 +3,7 @@
 Each fixes the order of its roundings, so every CPU gives the same result.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -11,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from quantkit.engine.ops.formula import REDUCTIONS, Formula
-from quantkit.engine.ops.operator import Shape, frozen, image_shape, require
+from quantkit.engine.ops.operator import Shape, broadcast, frozen, image_shape, require
 from quantkit.engine.ops.window import Window
 from quantkit.numerics.affine import Array
 
@@ -58,35 +59,50 @@ class FloatConvolution:
 class FloatMap:
     """A formula of inputs that broadcast. Integers are read as floats.
 
-    A result of 8 or 16 bits must be whole and fit, and none has 32.
+    A result of 8 or 16 bits must be whole and fit, and none has 32. Maps that are spelled alike are equal.
     """
 
+    # A kernel has room for this many inputs and constants that differ along more than the last axis.
     MOST_TENSORS: ClassVar[int] = 5
 
     formula: Formula
     types: tuple[str, ...]
 
-    @classmethod
-    def fits(cls, formula: Formula) -> bool:
-        """Whether a kernel has room for the inputs, and the constants that differ along more than the last axis."""
-        inputs = {node.leaf for node in formula.parts if node.op == "input"}
-        large = [node for node in formula.parts if node.op == "constant" and node.leaf.size > node.leaf.shape[3]]
-        return len(inputs) + len(large) <= cls.MOST_TENSORS
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FloatMap) and (self._spelling, self.types) == (other._spelling, other.types)
+
+    def __hash__(self) -> int:
+        return hash(self._spelling)
+
+    @cached_property
+    def _spelling(self) -> tuple[Hashable, ...]:
+        """An array of constants counts as itself, whatever it holds."""
+        numbers = {node: number for number, node in enumerate(self.formula.parts)}
+        return tuple(
+            (node.op, node.leaf, *map(numbers.get, node.operands))
+            if node.op != "constant"
+            else (node.leaf.tobytes() if node.leaf.size == 1 else node)
+            for node in numbers
+        )
 
     @cached_property
     def reduces(self) -> bool:
         return any(node.op in REDUCTIONS for node in self.formula.parts)
 
-    def full_shape(self, *shapes: Shape) -> Shape:
-        """What the inputs and constants broadcast to."""
-        return np.broadcast_shapes(*shapes, *(node.leaf.shape for node in self.formula.parts if node.op == "constant"))
+    @cached_property
+    def constant_shapes(self) -> list[Shape]:
+        return [node.leaf.shape for node in self.formula.parts if node.op == "constant"]
 
     def output_shape(self, *shapes: Shape) -> Shape:
-        widths: dict[Formula, int] = {}
+        full = broadcast(*map(image_shape, shapes), *self.constant_shapes)
+        if not self.reduces:
+            return full
+        wide: set[Formula] = set()
         for node in self.formula.parts:
-            own = shapes[node.leaf] if node.op == "input" else np.shape(node.leaf)
-            widths[node] = 1 if node.op in REDUCTIONS else max((1, *own[3:], *map(widths.__getitem__, node.operands)))
-        return *self.full_shape(*map(image_shape, shapes))[:3], widths[self.formula]
+            own = shapes[node.leaf] if node.op == "input" else node.leaf.shape if node.op == "constant" else (1,)
+            if own[-1] > 1 or (node.op not in REDUCTIONS and not wide.isdisjoint(node.operands)):
+                wide.add(node)
+        return full if self.formula in wide else (*full[:3], 1)
 
     def reference(self, *inputs: Array) -> Array:
         return self.formula.evaluate(inputs).astype(self.types[-1])

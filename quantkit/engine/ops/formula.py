@@ -4,8 +4,7 @@ Values have four axes and broadcast against each other. A reduction works along 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ SUM_LANES = 16
 REDUCTIONS = ("sum", "largest", "least")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Formula:
     """A primitive of its `operands`, or a leaf: an "input" by its number, a "constant" array or a "literal" float."""
 
     op: str
     operands: tuple["Formula", ...] = ()
     leaf: Any = None
+    _parts: list["Formula"] | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def input(cls, index: int) -> "Formula":
@@ -48,19 +48,19 @@ class Formula:
     def __truediv__(self, other: "Term") -> "Formula":
         return apply("divide", self, other)
 
-    @cached_property
+    @property
     def parts(self) -> list["Formula"]:
         """Every node once, each after its operands."""
-        found: dict[Formula, None] = {}
+        if self._parts is None:
+            self._parts = list(self._operands_first({}))[:-1]
+        return [*self._parts, self]
 
-        def visit(node: Formula) -> None:
-            if node not in found:
-                for operand in node.operands:
-                    visit(operand)
-                found[node] = None
-
-        visit(self)
-        return list(found)
+    def _operands_first(self, found: dict["Formula", None]) -> dict["Formula", None]:
+        for operand in self.operands:
+            if operand not in found:
+                operand._operands_first(found)
+        found[self] = None
+        return found
 
     def with_inputs(self, replacements: Mapping[int, "Formula"] | Sequence["Formula"]) -> "Formula":
         """The formula with another one in the place of each input."""
@@ -69,7 +69,7 @@ class Formula:
             if node.op == "input":
                 new[node] = replacements[node.leaf]
             else:
-                new[node] = Formula(node.op, tuple(new[own] for own in node.operands)) if node.operands else node
+                new[node] = Formula(node.op, tuple(map(new.__getitem__, node.operands))) if node.operands else node
         return new[self]
 
     def evaluate(self, inputs: Sequence[Array]) -> Array:

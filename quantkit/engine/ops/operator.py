@@ -1,6 +1,7 @@
 """What every operator offers, and the checks that they share."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -57,8 +58,15 @@ def check_affine(*affines: Affine) -> None:
 
 def image_shape(shape: Shape) -> tuple[int, int, int, int]:
     """(batch, height, width, channels) of a tensor that must have four axes."""
-    require(len(shape) == 4, f"Expected a tensor with 4 axes, not one of shape {list(shape)}.")
+    if len(shape) != 4:
+        raise ModelError(f"Expected a tensor with 4 axes, not one of shape {list(shape)}.")
     return shape[0], shape[1], shape[2], shape[3]
+
+
+@lru_cache(1024)
+def broadcast(*shapes: Shape) -> Shape:
+    """numpy takes microseconds for this, and a plan asks for the same few shapes thousands of times."""
+    return np.broadcast_shapes(*shapes)
 
 
 def frozen(values: ArrayLike, dtype: DTypeLike | None = None) -> Array:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from quantkit.engine.ops.conversion import Dequantize, Quantize, as_formula
 from quantkit.engine.ops.floats import FloatMap
@@ -12,85 +13,107 @@ from quantkit.engine.ops.operator import Shape
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
 
 _MOST_PRIMITIVES = 160
+_ONE_ROW = 1, 1, 1
+
+
+class _Group(NamedTuple):
+    """Tasks that will be one kernel, in order, each with its formula unless it is an alias.
+
+    `reads` and `result` are the shapes that the kernel sees, and `width` the length of its rows. `tables` counts the
+    constants that differ between rows.
+    """
+
+    members: list[tuple[Task, Formula | None]]
+    reads: dict[Tensor, Shape]
+    result: Shape
+    width: int
+    primitives: int
+    tables: int
+    only_converts: bool
 
 
 def with_formulas_fused(tasks: list[Task], kept: Collection[Tensor]) -> list[Task]:
     """A formula takes in each one whose result it alone reads. `kept` tensors stay."""
     readers = Counter([*(tensor for task in tasks for tensor in set(task.inputs)), *kept])
     writers: dict[Tensor, Task] = {}
+    groups: dict[Tensor, _Group] = {}
+
+    def take_one_in(outer: _Group) -> _Group | None:
+        for tensor in outer.reads:
+            source, aliases = tensor, list[tuple[Task, Formula | None]]()
+            while readers[source] == 1 and source in writers and isinstance(writers[source].work, Alias):
+                aliases.insert(0, (writers[source], None))
+                (source,) = writers[source].inputs
+            inner = groups.get(source) if readers[source] == 1 else None
+            if inner and (joined := _joined(inner, aliases, outer, tensor)):
+                for shared in inner.reads.keys() & outer.reads.keys():
+                    readers[shared] -= 1
+                for gone in (source, *(alias.outputs[0] for alias, _ in aliases)):
+                    del writers[gone]
+                return joined
+        return None
+
     for task in tasks:
-        while found := next(filter(None, (_taken_in(task, x, writers, readers) for x in task.inputs)), None):
-            fused, gone = found
-            readers.subtract(tensor for own in (task, *gone) for tensor in set(own.inputs))
-            readers.update(fused.inputs)
-            for own in gone:
-                del writers[own.outputs[0]]
-            task = fused
+        group = _alone(task)
+        while group:
+            groups[task.outputs[0]], group = group, take_one_in(group)
         writers |= dict.fromkeys(task.outputs, task)
-    return list(dict.fromkeys(writers.values()))
+    return [
+        _as_task(groups[x]) if (x := task.outputs[0]) in groups else task for task in dict.fromkeys(writers.values())
+    ]
 
 
-def _taken_in(
-    task: Task, tensor: Tensor, writers: dict[Tensor, Task], readers: Counter[Tensor]
-) -> tuple[Task, list[Task]] | None:
-    """The task with the writer of one input inside it, and the tasks that this replaces."""
-    gone, source = [], tensor
-    while readers[source] == 1 and source in writers:
-        gone.append(writers[source])
-        if not isinstance(gone[-1].work, Alias):
-            break
-        (source,) = gone[-1].inputs
-    if not gone or not any(isinstance(getattr(own.work, "operator", None), FloatMap) for own in (task, gone[-1])):
-        return None
-    inner, outer = _as_formula(gone[-1]), _as_formula(task)
-    if inner is None or outer is None or task.inputs.count(tensor) > 1:
-        return None
-    position = task.inputs.index(tensor)
-    if (shapes := _aligned(inner, outer, position)) is None:
-        return None
-    operands = [*zip(gone[-1].inputs, shapes[0], strict=False), *zip(task.inputs, shapes[1], strict=False)]
-    del operands[len(gone[-1].inputs) + position]
-    unique = list(dict.fromkeys(operands))
-    leaves = [Formula.input(unique.index(operand)) for operand in operands]
-    first, others = leaves[: len(gone[-1].inputs)], leaves[len(gone[-1].inputs) :]
-    others.insert(position, inner[0].formula.with_inputs(first))
-    formula, inputs = outer[0].formula.with_inputs(others), tuple(x for x, _ in unique)
-    if len(formula.parts) > _MOST_PRIMITIVES or len(set(inputs)) < len(inputs) or not FloatMap.fits(formula):
-        return None
-    operator = FloatMap(formula, (*(str(x.dtype) for x in inputs), outer[0].types[-1]))
-    return replace(task, work=Kernel(operator, (*(shape for _, shape in unique), shapes[1][-1])), inputs=inputs), gone
-
-
-_Shaped = tuple[FloatMap, tuple[Shape, ...]]
-
-
-def _as_formula(task: Task) -> _Shaped | None:
-    operator = task.work.operator if isinstance(task.work, Kernel) else None
+def _alone(task: Task) -> _Group | None:
+    operator = given = task.work.operator if isinstance(task.work, Kernel) else None
     if isinstance(operator, Quantize | Dequantize) and not operator.channels_first:
         size = prod(task.kernel_shapes[0][1:])
         if isinstance(operator, Dequantize) or operator.rounding == "onnx" or operator.multiplied(size) == size:
             operator = as_formula(operator)
-    return (operator, task.kernel_shapes) if isinstance(operator, FloatMap) else None
-
-
-def _aligned(inner: _Shaped, outer: _Shaped, position: int) -> tuple[tuple[Shape, ...], tuple[Shape, ...]] | None:
-    """The shapes of both, with the same rows. None if the first would be computed more than once, or on other rows."""
-    written, read = inner[1][-1], outer[1][position]
-    widths = {own.full_shape(*shapes[:-1])[3] for own, shapes in (inner, outer)} - {1}
-    if written[3] != read[3] or read[:3] != outer[1][-1][:3] or len(widths) > 1:
+    if not isinstance(operator, FloatMap):
         return None
-    if written == read:
-        return inner[1], outer[1]
-    if regrouped := _with_rows(outer, written[:3]):
-        return inner[1], regrouped
-    return (regrouped, outer[1]) if (regrouped := _with_rows(inner, read[:3])) else None
+    (*shapes, result), formula = task.kernel_shapes, operator.formula
+    reads, constants = dict(zip(task.inputs, shapes, strict=True)), operator.constant_shapes
+    width, tables = max(shape[3] for shape in (*shapes, *constants)), sum(shape[:3] != _ONE_ROW for shape in constants)
+    return _Group([(task, formula)], reads, result, width, len(formula.parts), tables, operator is not given)
 
 
-def _with_rows(formula: _Shaped, rows: Shape) -> tuple[Shape, ...] | None:
+def _joined(inner: _Group, aliases: list[tuple[Task, Formula | None]], outer: _Group, tensor: Tensor) -> _Group | None:
+    """None if the first would be computed more than once or on other rows, or if a kernel has no room for both."""
+    read, primitives = outer.reads[tensor], inner.primitives + outer.primitives - 1
+    if (inner.only_converts and outer.only_converts) or primitives > _MOST_PRIMITIVES:
+        return None
+    if inner.result[3] != read[3] or read[:3] != outer.result[:3] or len({inner.width, outer.width} - {1}) > 1:
+        return None
+    if inner.result != read:
+        if regrouped := _with_rows(outer, inner.result[:3]):
+            outer = regrouped
+        elif regrouped := _with_rows(inner, read[:3]):
+            inner = regrouped
+        else:
+            return None
+    reads, tables = inner.reads | outer.reads, inner.tables + outer.tables
+    del reads[tensor]
+    if len(reads) + tables > FloatMap.MOST_TENSORS or any(reads[x] != shape for x, shape in inner.reads.items()):
+        return None
+    members = [*inner.members, *aliases, *outer.members]
+    return _Group(members, reads, outer.result, max(inner.width, outer.width), primitives, tables, False)
+
+
+def _with_rows(group: _Group, rows: Shape) -> _Group | None:
     """Where no operand tells the first three axes apart, they may be grouped in any way."""
-    (operator, shapes), one_row = formula, (1, 1, 1)
-    if any(shape[:3] not in (one_row, shapes[-1][:3]) for shape in shapes):
+    if group.tables or any(shape[:3] not in (_ONE_ROW, group.result[:3]) for shape in group.reads.values()):
         return None
-    if any(node.op == "constant" and node.leaf.shape[:3] != one_row for node in operator.formula.parts):
-        return None
-    return tuple(shape if shape[:3] == one_row else (*rows, shape[3]) for shape in shapes)
+    reads = {x: shape if shape[:3] == _ONE_ROW else (*rows, shape[3]) for x, shape in group.reads.items()}
+    return group._replace(reads=reads, result=(*rows, group.result[3]))
+
+
+def _as_task(group: _Group) -> Task:
+    last = group.members[-1][0]
+    if len(group.members) == 1:
+        return last
+    values = {tensor: Formula.input(index) for index, tensor in enumerate(group.reads)}
+    for task, formula in group.members:
+        operands = [values[x] for x in task.inputs]
+        values[task.outputs[0]] = formula.with_inputs(operands) if formula else operands[0]
+    operator = FloatMap(values[last.outputs[0]], tuple(str(x.dtype) for x in (*group.reads, *last.outputs)))
+    return replace(last, work=Kernel(operator, (*group.reads.values(), group.result)), inputs=tuple(group.reads))

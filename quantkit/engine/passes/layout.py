@@ -5,7 +5,7 @@ forward sweep picks for each step the layout that most of its inputs already hav
 as long as that saves a conversion. A tensor is converted once, for all the readers that need it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -40,58 +40,69 @@ class _Assignment:
     def __init__(self, plan: ExecutionPlan) -> None:
         self.chosen: dict[Step, Layouts] = {}
         self.written = dict.fromkeys(plan.inputs.values(), Layout.ORIGINAL)
-        self._readers = Counter((tensor, Layout.ORIGINAL) for tensor in plan.outputs.values())
+        self._readers: dict[Layout, dict[Tensor, int]] = {layout: defaultdict(int) for layout in Layout}
+        self._readers[Layout.ORIGINAL] |= dict.fromkeys(plan.outputs.values(), 1)
 
     def choose(self, step: Step, layouts: Layouts) -> None:
-        if step in self.chosen:
-            self._readers.subtract((tensor, self.chosen[step][0]) for tensor in step.inputs)
-        self.chosen[step] = layouts
-        self._readers.update((tensor, layouts[0]) for tensor in step.inputs)
-        self.written.update(dict.fromkeys(step.outputs, layouts[1]))
+        earlier, self.chosen[step] = self.chosen.get(step), layouts
+        for tensor in step.inputs:
+            self._readers[layouts[0]][tensor] += 1
+            if earlier:
+                self._readers[earlier[0]][tensor] -= 1
+        for tensor in step.outputs:
+            self.written[tensor] = layouts[1]
 
     def cost(self, step: Step, layouts: Layouts) -> int:
         """Choose the layouts, and count the step's own cost and the conversions of its tensors."""
         self.choose(step, layouts)
-        tensors = {tensor for tensor in (*step.inputs, *step.outputs) if tensor.has_two_layouts}
-        conversions = sum(self._readers[tensor, _OTHER[self.written[tensor]]] > 0 for tensor in tensors)
-        return step.action.choices[layouts] + CONVERSION_COST * conversions
+        cost = step.action.choices[layouts]
+        for tensor in {*step.inputs, *step.outputs}:
+            if tensor.has_two_layouts and self._readers[_OTHER[self.written[tensor]]][tensor]:
+                cost += CONVERSION_COST
+        return cost
 
 
-def _costs_downstream(plan: ExecutionPlan) -> dict[tuple[Tensor, Layout], int]:
+def _costs_downstream(plan: ExecutionPlan, steps: list[Step]) -> dict[tuple[Tensor, Layout], int]:
     """How much more its readers pay if a tensor is written in this layout: at most one conversion."""
     totals: dict[tuple[Tensor, Layout], int] = defaultdict(int)
     for tensor in plan.outputs.values():
-        totals[tensor, Layout.NHWC] += CONVERSION_COST
-    for step in reversed(plan.steps):
+        totals[tensor, Layout.NHWC] += CONVERSION_COST * tensor.has_two_layouts
+    for step in reversed(steps):
+        behind = dict.fromkeys(_OTHER, 0)
         for tensor in step.outputs:
-            least = min(totals[tensor, layout] for layout in Layout)
-            for layout in Layout:
-                totals[tensor, layout] = min(totals[tensor, layout] - least, CONVERSION_COST * tensor.has_two_layouts)
-        for layout in Layout:
-            cost = min(
-                own + CONVERSION_COST * (source != layout) + sum(totals[tensor, result] for tensor in step.outputs)
-                for (source, result), own in step.action.choices.items()
-            )
+            extra = {layout: totals[tensor, layout] - totals[tensor, other] for layout, other in _OTHER.items()}
+            for layout, cost in extra.items():
+                totals[tensor, layout] = min(max(cost, 0), CONVERSION_COST * tensor.has_two_layouts)
+                behind[layout] += totals[tensor, layout]
+        costs = [(source, own + behind[result]) for (source, result), own in step.action.choices.items()]
+        for layout in _OTHER:
+            cost = min([own + CONVERSION_COST * (source is not layout) for source, own in costs])
             for tensor in step.inputs:
                 totals[tensor, layout] += cost
     return totals
 
 
 def _settle(plan: ExecutionPlan) -> _Assignment:
-    assignment, downstream = _Assignment(plan), _costs_downstream(plan)
+    assignment, steps = _Assignment(plan), []
     for step in plan.steps:
+        if any(tensor.has_two_layouts for tensor in (*step.inputs, *step.outputs)):
+            steps.append(step)
+        else:
+            assignment.choose(step, min(step.action.choices, key=step.action.choices.__getitem__))
+    downstream = _costs_downstream(plan, steps)
+    for step in steps:
         costs = {
             layouts: assignment.cost(step, layouts) + sum(downstream[tensor, layouts[1]] for tensor in step.outputs)
             for layouts in step.action.choices
         }
         assignment.choose(step, min(costs, key=costs.__getitem__))
-    flexible = [step for step in plan.steps if len(step.action.choices) > 1]
+    flexible = [step for step in steps if len(step.action.choices) > 1]
     changed = True
     while changed:
         changed = False
         for step in flexible:
             current = assignment.chosen[step]
-            best = min((current, *step.action.choices), key=partial(assignment.cost, step))
+            best = min(dict.fromkeys((current, *step.action.choices)), key=partial(assignment.cost, step))
             assignment.choose(step, best)
             changed |= best != current
     return assignment
@@ -124,7 +135,7 @@ def assign_layouts(plan: ExecutionPlan) -> tuple[list[Task], dict[str, Tensor]]:
     converted: dict[Tensor, Tensor] = {}
 
     def held_as(tensor: Tensor, layout: Layout) -> Tensor:
-        if assignment.written[tensor] is layout or not tensor.has_two_layouts:
+        if not tensor.has_two_layouts or assignment.written[tensor] is layout:
             return tensor
         if tensor not in converted:
             tasks.append(_conversion(tensor, layout))
