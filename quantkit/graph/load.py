@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from quantkit.graph.edit import all_graphs, all_nodes, attribute, constant, is_o
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
 from quantkit.graph.patterns import integers
+from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.qdq import is_qdq, qoperator_of
 from quantkit.graph.read import from_proto, read_file
 from quantkit.graph.shapes import infer_shapes
@@ -140,7 +142,7 @@ def source_files(model: ir.Model) -> list[Path]:
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
     """The inputs that a sample must feed, with None for each free size."""
-    specs, file = [], tflite_file(model)
+    specs, file, pixels = [], tflite_file(model), recorded_pixels(model.metadata_props)
     for value in model.graph.inputs:
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"Input {value.name!r} is not a tensor. Export the model with tensors as inputs.")
@@ -150,7 +152,7 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
         else:
             levels = file.inputs[name_of(value)].levels if file else None
             specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape, True, _batch_axis(value), levels))
-    return specs
+    return [replace(spec, pixels=pixels.get(spec.name)) for spec in specs]
 
 
 def _batch_axis(value: ir.Value) -> int:
