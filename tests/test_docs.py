@@ -124,6 +124,12 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert (ROOT / name).exists() or any(source.endswith(f"/{name}") for source in sources), name
 
 
+def test_nothing_says_to_install_by_a_name_that_is_a_strangers_on_pypi():
+    files = [*(ROOT / page for page in PAGES + NOTEBOOKS), *(ROOT / "quantkit").rglob("*.py")]
+    by_name = re.compile(r"install\W+(-U\W+)?quantkit|quantkit\[\w+")
+    assert [path.name for path in files if by_name.search(path.read_text(encoding="utf-8"))] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page}" not in text_of("README.md")] == []
 

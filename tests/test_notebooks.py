@@ -60,6 +60,7 @@ def test_a_notebook_runs(name):
     assert run(name)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("weights")
 def test_the_real_network_runs_on_the_public_photos():
     assert "dB with exclude=" in run(REAL_NETWORK, SAMPLES=2, EFFORT="fast")

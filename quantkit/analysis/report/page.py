@@ -19,18 +19,13 @@ def write_report(
     job: OutputsJob,
     path: PathLike,
     inputs: Iterable[object],
-    reading: DataOptions | None = None,
+    reading: DataOptions,
 ) -> None:
     """Write the page atomically, and never over one of `inputs`. The `job`'s models run again on the worst samples."""
     run_float, drawn = Runtime().open(job.reference, arena=False).run, []
     for result, (model, runtime) in zip(results, job.candidates, strict=True):
         run = runtime.open(model, arena=False).run
-        drawn.append(
-            [
-                (worst, _drawn(job.scorer, worst, run_float, run, reading or DataOptions()))
-                for worst in result.worst_samples
-            ]
-        )
+        drawn.append([(worst, _drawn(job.scorer, worst, run_float, run, reading)) for worst in result.worst_samples])
     template = TEMPLATES.get_template("page.html")
     page = template.render(results=results, drawn=drawn, charts=charts, tables=tables, words=verdict)
     with atomic_write(path, inputs=inputs) as file:
