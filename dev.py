@@ -1,6 +1,6 @@
 """Sets up .venv on a machine that has only Python, then runs a task in it.
 
-python dev.py demo          quantize the sample model and compare it with the float one
+python dev.py demo          quantize the sample model, compare it with the float one, and compile it
 python dev.py test [ARGS]   run the tests in two processes, or pytest with ARGS
 python dev.py lint          ruff, mypy and import-linter
 python dev.py notebooks     run the notebooks and save their outputs
@@ -8,6 +8,7 @@ python dev.py notebooks     run the notebooks and save their outputs
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,14 @@ def demo():
     sample, output = "calibration/digits", "build/digits.int8.onnx"
     quantkit(f"quantize {sample}.onnx --data {sample}-calibration.npy --recipe {sample}.toml -o {output}")
     quantkit(f"compare {sample}.onnx {output} --data {sample}-evaluation.npy --labels {sample}-labels.txt")
+    quantkit(f"compile {output} --reference {sample}.onnx --check-program -o build/digits.o")
+    if (compiler := next(filter(shutil.which, ("cc", "gcc", "clang")), None)) is None:
+        print("\nA C compiler could now link build/digits_check.c and build/digits.o into a program.")
+        return
+    linking = f"{compiler} build/digits_check.c build/digits.o -o build/digits"
+    print(f"\n$ {linking} && build/digits", flush=True)
+    run(*linking.split())
+    run(ROOT / "build/digits")
 
 
 def test(arguments):

@@ -8,7 +8,7 @@ from quantkit.engine.kernels.code.cpus import Cpu
 
 
 class CpuidBits(NamedTuple):
-    """Bits of one result of x86's CPUID. Registers count from 0 for EAX to 3 for EDX."""
+    """Bits of one result of x86's CPUID. The register is 0 for EAX, 1 for EBX or 2 for ECX."""
 
     leaf: int
     subleaf: int

@@ -46,7 +46,6 @@ def object_file(name: str, table: CallTable, ports: Sequence[Port], platform: Pl
     """Only the kernels use the table's instruction set. The entry points run on any CPU of the platform."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(platform.triple).create_target_machine(opt=2, reloc="pic", codemodel="small")
     symbols = [f"{kernel.generator.__name__}.{index}" for index, kernel in enumerate(table.kernels)]
     kernels = {"runner": table.runner, **dict(zip(symbols, table.kernels, strict=True))}

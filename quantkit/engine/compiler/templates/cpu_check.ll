@@ -5,8 +5,29 @@
   br i1 %{{ label }}.set, label %{{ label }}.passed, label %no
 {{ label }}.passed:
 {%- endmacro %}
-{% set cpuid = 'call {i32, i32, i32, i32} asm sideeffect "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"' %}
-{% if arm_features and platform.system == "linux" %}
+{% if cpuid_bits %}
+; cpuid(leaf, subleaf, results). LLVM has no intrinsic for it, and llvmlite assembles only for the host's architecture.
+{% set code = [
+  "49 89 d0",    "mov r8, rdx",
+  "49 89 d9",    "mov r9, rbx",
+  "89 f8",       "mov eax, edi",
+  "89 f1",       "mov ecx, esi",
+  "0f a2",       "cpuid",
+  "41 89 00",    "mov [r8], eax",
+  "41 89 58 04", "mov [r8 + 4], ebx",
+  "41 89 48 08", "mov [r8 + 8], ecx",
+  "4c 89 cb",    "mov rbx, r9",
+][::2] | join(" ") %}
+define internal x86_64_sysvcc void @cpuid(i32, i32, ptr) noinline nounwind
+    prologue [{{ code.split() | length }} x i8] c"\{{ code | replace(" ", "\\") }}" {
+  ret void
+}
+
+define internal i64 @saved_registers() #0 "target-features"="+xsave" {
+  %bits = call i64 @llvm.x86.xgetbv(i32 0)
+  ret i64 %bits
+}
+{% elif arm_features and platform.system == "linux" %}
 declare i64 @getauxval(i64)
 {% elif arm_features and platform.system == "windows" %}
 declare i32 @IsProcessorFeaturePresent(i32)
@@ -18,21 +39,22 @@ declare i32 @sysctlbyname(ptr, ptr, ptr, ptr, i64)
 {% endif %}
 
 define internal i1 @has_instructions() #0 {
-  %answer = alloca i32
+  %answer = alloca [3 x i32]
   %size = alloca i64
 {% if cpuid_bits %}
   ; A leaf past the last one gives another's bits.
-  %first = {{ cpuid }}(i32 0, i32 0)
-  %last_leaf = extractvalue {i32, i32, i32, i32} %first, 0
+  call x86_64_sysvcc void @cpuid(i32 0, i32 0, ptr %answer)
+  %last_leaf = load i32, ptr %answer
   %enough = icmp uge i32 %last_leaf, 7
 {{ require("leaves", "i1", "%enough", 1) }}
 {% for bits in cpuid_bits %}
-  %leaf{{ loop.index }} = {{ cpuid }}(i32 {{ bits.leaf }}, i32 {{ bits.subleaf }})
-  %register{{ loop.index }} = extractvalue {i32, i32, i32, i32} %leaf{{ loop.index }}, {{ bits.register }}
+  call x86_64_sysvcc void @cpuid(i32 {{ bits.leaf }}, i32 {{ bits.subleaf }}, ptr %answer)
+  %place{{ loop.index }} = getelementptr i32, ptr %answer, i64 {{ bits.register }}
+  %register{{ loop.index }} = load i32, ptr %place{{ loop.index }}
 {{ require("cpuid" ~ loop.index, "i32", "%register" ~ loop.index, bits.mask) }}
 {% endfor %}
-  %saved = call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)
-{{ require("system", "i32", "%saved", saved_registers) }}
+  %saved = call i64 @saved_registers()
+{{ require("system", "i64", "%saved", saved_registers) }}
 {% endif %}
 {% for feature in arm_features %}
 {% set found = "%found" ~ loop.index %}
