@@ -68,8 +68,8 @@ def _say_facts(compiled: "Compiled") -> None:
     )
     for label, ports in (("Input", compiled.inputs), ("Output", compiled.outputs)):
         for port in ports:
-            has_levels = (port.scale, port.zero_point) != (1, 0)
-            _say_row(label, Port(**vars(port) | ({} if has_levels else {"scale": None})))
+            scale = None if (port.scale, port.zero_point) == (1, 0) else port.scale
+            _say_row(label, Port(port.name, port.shape, port.dtype, port.layout, scale, port.zero_point))
 
 
 def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Model] | None") -> str:

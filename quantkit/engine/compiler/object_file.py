@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -80,19 +79,15 @@ def _joined(constants: Sequence[Array]) -> tuple[bytearray, list[int]]:
 
     One that equals the start of another shares its bytes, as blank rows and tables of even offsets do.
     """
-    joined, offsets, starts = bytearray(), [], dict[bytes, int]()
-    contents = [array.tobytes() for array in constants]
-    # In this order, whatever starts with a constant comes just before it.
-    ordered = sorted(set(contents), reverse=True)
-    homes = dict(
-        zip(ordered, accumulate(ordered, lambda last, own: last if last.startswith(own) else own), strict=True)
-    )
-    for home in map(homes.__getitem__, contents):
-        if home not in starts:
-            joined += bytes(-len(joined) % ALIGNMENT)
-            starts[home] = len(joined)
-            joined += home
-        offsets.append(starts[home])
+    contents, homes, last = [array.tobytes() for array in constants], {}, b""
+    # In this order, a constant comes just after those that start with it.
+    for content in sorted(set(contents), reverse=True):
+        homes[content] = last = last if last.startswith(content) else content
+    joined, starts = bytearray(), {}
+    for home in dict.fromkeys(homes[content] for content in contents):
+        joined += bytes(-len(joined) % ALIGNMENT)
+        starts[home] = len(joined)
+        joined += home
     if len(joined) > _LARGEST_CONSTANTS:
         raise ModelError("The packed weights take over 2 GiB, which is more than linkers allow. Split the model.")
-    return joined + bytes(SLACK), offsets
+    return joined + bytes(SLACK), [starts[homes[content]] for content in contents]

@@ -11,10 +11,10 @@ from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
 from quantkit.graph.edit import attribute, is_op, name_of, rank
 from quantkit.graph.qdq import LEVEL_TYPES, affine_at, is_qdq
-from quantkit.graph.traits import ELEMENTWISE_OPS, REARRANGING_OPS
+from quantkit.graph.traits import ELEMENTWISE_OPS, POOL_OPS, REARRANGING_OPS, data_inputs
 from quantkit.numerics.affine import Affine
 
-_IMAGE_OPS = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "MaxPool", "SpaceToDepth")
+_IMAGE_OPS = ("Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "SpaceToDepth", *POOL_OPS)
 _KEEPING_AXES = ("Cast", "Concat", "Identity", "Pad", "Resize", "Slice", "Softmax", *ELEMENTWISE_OPS)
 
 
@@ -22,7 +22,8 @@ _KEEPING_AXES = ("Cast", "Concat", "Identity", "Pad", "Resize", "Slice", "Softma
 class Port:
     """A dense tensor in row-major order, whose real values are scale * (stored value - zero_point).
 
-    `layout` names the axes of an image, as in "NHWC", and is empty for anything else.
+    `layout` names the axes of an image, as in "NHWC", and is empty for anything else. Levels that have
+    several scales are given the scale 0.
     """
 
     name: str
@@ -36,9 +37,9 @@ class Port:
     def of(cls, value: ir.Value, shape: Shape, dtype: str, source: Source) -> "Port":
         """An input is described by the nodes that read it, and an output by those that compute it."""
         affines = set(_affines(value, dtype, source)) if dtype in LEVEL_TYPES else set()
-        affine = affines.pop() if len(affines) == 1 else None
+        maps = [(affine.scale, affine.zero_point) if affine else (0.0, 0) for affine in affines] or [(1.0, 0)]
         layout = _layout(value) if len(shape) == 4 else ""
-        return cls(name_of(value), shape, dtype, layout, *((affine.scale, affine.zero_point) if affine else (1.0, 0)))
+        return cls(name_of(value), shape, dtype, layout, *(maps[0] if len(maps) == 1 else (0.0, 0)))
 
     @property
     def count(self) -> int:
@@ -52,21 +53,21 @@ class Port:
 def _neighbours(value: ir.Value, onward: bool) -> Iterator[tuple[ir.Node, ir.Value]]:
     """The nodes that read a value or the one that computes it, each with the values on its other side."""
     if onward:
-        yield from ((node, output) for node in value.consumers() for output in node.outputs)
+        readers = (node for node in value.consumers() if value in data_inputs(node))
+        yield from ((node, output) for node in readers for output in node.outputs)
     elif (node := value.producer()) is not None:
-        yield from ((node, operand) for operand in node.inputs if operand is not None)
+        yield from ((node, operand) for operand in data_inputs(node))
 
 
 def _affines(end: ir.Value, dtype: str, source: Source) -> Iterator[Affine | None]:
     """The quantizers that its levels meet, past nodes that only move them."""
     pending, onward = [end], end.is_graph_input()
-    while pending:
-        value = pending.pop()
-        for node in value.consumers() if onward else filter(None, [value.producer()]):
+    for value in pending:
+        for node, other in _neighbours(value, onward):
             if is_qdq(node):
                 yield affine_at(node, 1, dtype, source.constants.array, LEVEL_TYPES)
-            elif is_op(node, "Concat", "MaxPool", *REARRANGING_OPS):
-                pending += node.outputs if onward else filter(None, node.inputs[:1])
+            elif is_op(node, "Concat", "MaxPool", *REARRANGING_OPS) and other not in pending:
+                pending.append(other)
 
 
 def _layout(end: ir.Value) -> str:

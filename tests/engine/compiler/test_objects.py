@@ -108,6 +108,20 @@ def test_bytes_copies_and_constants_keep_the_models_order(tmp_path):
     assert (x.scale, x.zero_point, y.scale, y.zero_point) == (0.25, -4, 0.5, -4)
 
 
+def test_levels_are_described_past_moves_unless_their_scales_differ(tmp_path):
+    model = parse(
+        """(uint8[2, 3] moved, uint8[3, 2] twice) => (float[3, 2] a, float[3, 2] b, float[3, 2] c) {
+            t = Transpose(moved)  a = DequantizeLinear(t, s, z)
+            b = DequantizeLinear(twice, s, z)  c = DequantizeLinear(twice, half, z)
+        }""",
+        s=np.float32(0.25),
+        half=np.float32(0.5),
+        z=np.uint8(9),
+    )
+    compiled = quantkit.compile(model, tmp_path / "net.o")
+    assert [(port.scale, port.zero_point) for port in compiled.inputs] == [(0.25, 9), (0, 0)]
+
+
 def test_each_rounding_equals_the_engines(tmp_path):
     model = qdq_model(
         "(float[1, 4, 9, 9] x) => (float[1, 8, 9, 9] y) { a = QDQ<4, 128>(x)  b = Conv(a, w)  y = QDQ<7, 128>(b) }",
@@ -137,7 +151,7 @@ def test_the_layout_is_the_one_that_the_convolutions_see(tmp_path):
 @pytest.mark.slow
 def test_an_object_holds_nothing_but_the_model(block, tmp_path, monkeypatch):
     """Bytes that packing leaves unset would differ from run to run, and would leak this process's memory."""
-    monkeypatch.setattr(np, "empty", lambda shape, dtype=float: np.full(shape, 0x5A, dtype))
+    monkeypatch.setattr(np, "empty", lambda shape, *more, **how: np.full(shape, 0x5A, *more, **how))
     shapes = {"x": block[1]["x"].shape}
     again = quantkit.compile(residual_block(), tmp_path / "net.o", shapes=shapes, threads=3, rounding="onnx")
     assert again.object_file.read_bytes() == block[0].compiled.object_file.read_bytes()

@@ -27,6 +27,18 @@ SYSTEM_CALLS = {
     "apple": {"___bzero", "_bzero", "_memset", "_sched_yield", "_sysctlbyname"},
     "windows": {"IsProcessorFeaturePresent", "SwitchToThread", "memset"},
 }
+# Stands in for net_run in the check program.
+SHARED_RUN = """
+#include <pthread.h>
+#include "net.h"
+int shared_run(void *arena, const NET_INPUT_0_TYPE *x, NET_OUTPUT_0_TYPE *y) {
+    pthread_t threads[NET_THREADS];
+    int status = net_begin(arena, x, y);
+    for (int i = 0; i < NET_THREADS; i++) pthread_create(&threads[i], 0, net_work, arena);
+    for (int i = 0; i < NET_THREADS; i++) pthread_join(threads[i], 0);
+    return status;
+}
+"""
 
 
 def small_model():
@@ -71,6 +83,19 @@ def test_arm64_equals_the_engine_and_an_older_core_gets_an_error(cpu, tmp_path):
     assert "equal the engine's" in output_of("qemu-aarch64", "-cpu", newer, program)
     if older:
         assert "lacks the instruction set" in output_of("qemu-aarch64", "-cpu", older, program, status=1)
+
+
+@pytest.mark.slow
+def test_arm64_runs_from_a_shared_library_on_several_threads(tmp_path):
+    options = {"platform": "linux-arm64", "shapes": {"x": (1, 3, 64, 64)}, "threads": 4, "check_program": True}
+    assert quantkit.compile(residual_block(), tmp_path / "net.o", **options).threads == 4
+    (tmp_path / "shared.c").write_text(SHARED_RUN)
+    for arguments in (
+        "-shared -Wl,-z,text,-z,defs shared.c net.o -o libnet.so",
+        f"{UNTIMED} -Dnet_run=shared_run net_check.c ./libnet.so -o check",
+    ):
+        output_of("aarch64-linux-gnu-gcc", *arguments.split(), cwd=tmp_path)
+    assert "equal the engine's" in output_of("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "check", cwd=tmp_path)
 
 
 @pytest.mark.slow

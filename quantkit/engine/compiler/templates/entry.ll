@@ -142,8 +142,8 @@ define internal void @yield(i64) #0 {
 {% if platform.system == "windows" %}
 ; Windows grows a stack only if its pages are touched in order, and a kernel's frame may span several.
 define internal void @grow_stack() #0 {
-  %pages = alloca [65536 x i8]
-{% for offset in range(65536 - 2048, -1, -2048) %}
+  %pages = alloca [32768 x i8]
+{% for offset in range(32768 - 2048, -1, -2048) %}
   %page{{ offset }} = getelementptr i8, ptr %pages, i64 {{ offset }}
   store volatile i8 0, ptr %page{{ offset }}
 {% endfor %}

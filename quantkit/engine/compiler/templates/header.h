@@ -21,7 +21,7 @@
 #include <stdint.h>
 
 /* Tensors are dense and row-major. LAYOUT names the axes of an image, and is empty for anything else.
-   A real value is SCALE * (stored value - ZERO_POINT). */
+   A real value is SCALE * (stored value - ZERO_POINT). SCALE is 0 if the model has several for the tensor. */
 #define {{ NAME }}_INPUTS {{ inputs | length }}
 #define {{ NAME }}_OUTPUTS {{ outputs | length }}
 
