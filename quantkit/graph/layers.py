@@ -16,11 +16,13 @@ from quantkit.graph.edit import (
     is_op,
     name_of,
     optional_input,
+    rank,
     required_input,
     sole_consumer,
 )
 from quantkit.graph.norms import follows_norm, is_pointwise_conv
 from quantkit.graph.qdq import qoperator_of
+from quantkit.graph.traits import LAYER_OPS, RECURRENT_OPS
 from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
 
@@ -37,6 +39,14 @@ def output_axis(node: ir.Node, weights_rank: int = 2) -> int:
     if "Conv" in node.op_type:
         return int("ConvTranspose" in node.op_type)
     return weights_rank - 1 - bool(attribute(node, "transB"))
+
+
+def stored_weights(node: ir.Node) -> dict[int, Array]:
+    """By position, the float32 weights of a layer or a recurrence, or the table whose rows a Gather looks up."""
+    looks_up = is_op(node, "Gather") and not attribute(node, "axis", 0) and rank(node.inputs[0]) == 2
+    places = (1,) if is_op(node, *LAYER_OPS) else (1, 2) if is_op(node, *RECURRENT_OPS) else (0,) if looks_up else ()
+    arrays = {index: constant(node.inputs[index]) for index in places if is_float(node.inputs[index])}
+    return {i: w for i, w in arrays.items() if w is not None and w.size and w.ndim > 1 and np.isfinite(w).all()}
 
 
 def why_not_a_layer(node: ir.Node) -> str | None:

@@ -45,12 +45,12 @@ class QuantizationOptions:
     exclude_ops: tuple[str, ...] = option((), "Leave all nodes of this type in float. May be repeated.", metavar="OP")
     min_sqnr: float | None = option(
         None,
-        "Give each part of the outputs this SQNR, by the fewest float layers or 16-bit tensors; or fail.",
+        "Give each part of the outputs this SQNR, by the cheapest upgrades; or fail.",
         metavar="DB",
     )
     max_drop: float | None = option(
         None,
-        "Lose no more of the task metric (with labels, top-1), by the fewest float layers or 16-bit tensors; or fail.",
+        "Lose no more of the task metric (with labels, top-1), by the cheapest upgrades; or fail.",
         metavar="POINTS",
         minimum=0,
     )
@@ -73,6 +73,11 @@ class QuantizationOptions:
             raise OptionError("int4 weights are symmetric, with a scale for each block. Leave out the --no- options.")
         if self.weights_only and (self.activations or self.symmetric_activations):
             raise OptionError("--weights-only leaves activations in float. Leave out the options for activations.")
+
+    @property
+    def has_channel_scales(self) -> bool:
+        """Whether weights may have a scale for each output channel."""
+        return self.symmetric_weights and self.per_channel is not False
 
     @property
     def has_usual_activations(self) -> bool:

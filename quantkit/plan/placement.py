@@ -10,6 +10,7 @@ from quantkit.graph.edit import is_op, sole_consumer
 from quantkit.graph.layers import Layer
 from quantkit.graph.traits import data_inputs
 from quantkit.plan.activations import IntegerActivation
+from quantkit.plan.upgrades import Kind
 
 
 class Role(Enum):
@@ -41,10 +42,16 @@ class Placement:
     unscaled: set[ir.Value] = field(default_factory=set)
     # On such a target, the nodes between layers that are float only for want of an integer form.
     formless: list[ir.Node] = field(default_factory=list)
+    # The tensors that must have 8 bits.
+    narrow: set[ir.Value] = field(default_factory=set)
+    # The tensors that have no static scale, since the layers that read them compute one at run time.
+    run_time_scales: dict[ir.Value, Kind] = field(default_factory=dict)
+    # The layers that do so although their input has a static scale for others. They read it as float nodes do.
+    rescaling: set[ir.Node] = field(default_factory=set)
 
     def operands(self, node: ir.Node) -> list[ir.Value]:
         """The inputs that a node reads as levels."""
-        return [] if self.roles.get(node) in (None, Role.CLAMP) else operands_of(node)
+        return [] if self.roles.get(node) in (None, Role.CLAMP) or node in self.rescaling else operands_of(node)
 
     def result(self, value: ir.Value) -> ir.Value:
         """A node's output after the clamp that is merged into it, if any."""
@@ -60,10 +67,6 @@ class Placement:
         """Whether an integer node computes the tensor, so that it never exists in float."""
         node = value.producer()
         return node in self.roles and not (is_op(node, "MatMul") and self.roles[node] is Role.LAYER)
-
-    def stays_narrow(self, value: ir.Value) -> bool:
-        """Whether the tensor takes the place of weights, in a product of two activations, and so must have 8 bits."""
-        return any(node in self.roles and is_op(node, "MatMul") and index == 1 for node, index in value.uses())
 
     def rounds(self, value: ir.Value) -> bool:
         """Whether quantizing this tensor loses anything. What is only moved has been rounded before."""

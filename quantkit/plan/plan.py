@@ -1,7 +1,6 @@
 """The plan of a quantized model: every scale, factor and encoding, before any weight is rounded."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -10,15 +9,18 @@ from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Affine, Array
 from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement
+from quantkit.plan.upgrades import Upgrades
 from quantkit.plan.weights import Encoding
 
-RunTimeScale = Literal["call", "token"]
 
 
 @dataclass(frozen=True)
 class Plan:
     """`factors` holds only the tensors that are rescaled, and `activations` those that run in integers, by output."""
 
+    # The float model that the plan is for. With copied channels, that is not the user's.
+    model: ir.Model
+    upgrades: Upgrades
     placement: Placement
     encodings: dict[Layer, Encoding]
     affines: dict[ir.Value, Affine] = field(default_factory=dict)
@@ -28,16 +30,14 @@ class Plan:
     # Whether the Convs of those activations may have a scale for each channel, and their gates a zero point.
     per_channel: bool = True
     symmetric: bool = False
-    # The tensors whose scale is computed at run time. Their entries in `affines` are not used.
-    run_time_scales: dict[ir.Value, RunTimeScale] = field(default_factory=dict)
-    # By name, the layers that compute in float but store their weights in so many bits.
+    # By name, the nodes that compute in float but store their weights in so many bits.
     stored_bits: dict[str, int] = field(default_factory=dict)
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
     tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
     channel_noise: dict[ir.Value, Array] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)
-    # By layer name: what is added to each output channel before it is rounded, in steps.
-    dither: dict[str, Array] = field(default_factory=dict)
+    # By the name of a layer with copied channels: how often it computes each of the original ones.
+    copies: dict[str, Array] = field(default_factory=dict)
 
     @property
     def noise(self) -> float:
@@ -46,7 +46,15 @@ class Plan:
 
     def source(self, layer: Layer) -> Affine | None:
         """The quantizer of the layer's input, if it has a static one."""
-        return None if layer.input in self.run_time_scales else self.affines.get(layer.input)
+        at_run_time = layer.input in self.placement.run_time_scales or layer.node in self.placement.rescaling
+        return None if at_run_time else self.affines.get(layer.input)
+
+    def dither(self, layer: Layer) -> Array | None:
+        """What is added to the copies of each output channel, so that they round at different places."""
+        counts, result = self.copies.get(layer.name), self.affines.get(self.placement.result(layer.output))
+        if counts is None or result is None:
+            return None
+        return np.concatenate([(np.arange(count) + 0.5) / count - 0.5 for count in counts]) * result.scale
 
     def output_factors(self, layer: Layer) -> Array:
         """[groups, outputs, 1]: what the layer's output channels are multiplied by."""
@@ -54,7 +62,7 @@ class Plan:
 
     def input_factors(self, layer: Layer) -> Array:
         """[groups, inputs]: what the layer's input channels were multiplied by."""
-        return self._factors(layer.input, (layer.groups, layer.weights.shape[2]))
+        return self._factors(layer.input if self.placement.operands(layer.node) else None, (layer.groups, layer.weights.shape[2]))
 
     def rescaled(self, layer: Layer) -> tuple[Array, Array | None]:
         """The float weights, as [groups, outputs, depth], and the bias that map rescaled inputs to rescaled outputs."""
@@ -63,5 +71,5 @@ class Plan:
         weights /= before[:, None]
         return weights, None if layer.bias is None else layer.bias * after.ravel()
 
-    def _factors(self, value: ir.Value, shape: tuple[int, ...]) -> Array:
-        return self.factors[value].reshape(shape) if value in self.factors else np.ones(shape, np.float32)
+    def _factors(self, value: ir.Value | None, shape: tuple[int, ...]) -> Array:
+        return self.factors[value].reshape(shape) if value and value in self.factors else np.ones(shape, np.float32)

@@ -1,5 +1,6 @@
 """The ways in which a file can buy precision, and what they cost."""
 
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -13,6 +14,29 @@ class Kind(Enum):
     COPIES = "copied channels"
     WIDE = "16 bits"
     FLOAT = "float"
+    WIDE_WEIGHTS = "16-bit stored weights"
+
+
+# Of two at one layer, the later one counts.
+RUN_TIME_SCALES = (Kind.CALL_SCALE, Kind.TOKEN_SCALE)
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """More precision at the node of this name. Copies come in blocks: the `block`-th is of these `channels`."""
+
+    kind: Kind
+    node: str
+    block: int = 0
+    channels: tuple[int, ...] = ()
+
+
+Upgrades = frozenset[Upgrade]
+
+
+def nodes_with(upgrades: Upgrades, kind: Kind) -> set[str]:
+    """The names of the nodes that have an upgrade of this kind."""
+    return {upgrade.node for upgrade in upgrades if upgrade.kind is kind}
 
 
 class Cost(NamedTuple):

@@ -15,7 +15,7 @@ from quantkit.plan.placement import Placement
 from quantkit.quantization import tuning
 from quantkit.quantization.equalization.channels import Channels
 from quantkit.quantization.equalization.noise import ActivationNoise
-from quantkit.quantization.ranges.clipping import ClippingRange
+from quantkit.quantization.ranges import ClippingRange
 from quantkit.targets.target import Target
 
 # A gate's bias is counted in steps of its input, and would overflow if those were tiny.

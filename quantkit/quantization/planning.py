@@ -22,7 +22,7 @@ from quantkit.quantization.equalization.factors import equalize, filling_factors
 from quantkit.quantization.equalization.gates import gate_factors, stretched
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
 from quantkit.quantization.equalization.signs import turned, upright_signs
-from quantkit.quantization.ranges.clipping import Seen, clipping_ranges
+from quantkit.quantization.ranges import Seen, clipping_ranges
 from quantkit.quantization.run_time import TokenRanges, token_inputs, with_run_time_scales
 from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
 from quantkit.targets.target import Target

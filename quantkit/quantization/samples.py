@@ -1,7 +1,7 @@
 """Keeps a bounded, evenly spread part of a stream of samples, and sets some aside to check on."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from quantkit.data.dataset import Batch
@@ -55,6 +55,8 @@ class Samples:
     validation: list[Batch]
     test: list[Batch]
     distinct: int
+    # The samples with the largest outputs. Where objects are rare, these are the ones that have any.
+    peaks: Sequence[Batch] = ()
 
     @classmethod
     def split(cls, batches: list[Batch]) -> "Samples":

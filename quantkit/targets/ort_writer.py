@@ -6,6 +6,7 @@ import onnx_ir as ir
 from quantkit.graph.activations import clamp_bounds
 from quantkit.graph.edit import attribute, is_op, name_of, required_input
 from quantkit.numerics.affine import Affine
+from quantkit.targets.qdq.storage import store_folded
 from quantkit.targets.qdq.writer import QdqWriter
 
 
@@ -28,6 +29,9 @@ class OrtWriter(QdqWriter):
         for node in self._plan.placement.float_reasons:
             if is_op(node, "Conv", "ConvTranspose", "Gemm") or is_odd_pool(node):
                 self._keep_apart(node)
+
+    def _store(self, node: ir.Node, bits: int) -> None:
+        store_folded(self._editor, node, bits)
 
     def _keep_apart(self, original: ir.Node) -> None:
         """Put a Sum of one input before the node: the one identity that ONNX Runtime does not look through."""

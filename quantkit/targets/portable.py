@@ -1,6 +1,7 @@
 """ONNX Runtime with its default options, on any CPU."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import onnx_ir as ir
@@ -12,14 +13,18 @@ from quantkit.graph.layout import is_preprocessed_input
 from quantkit.graph.norms import follows_norm, is_only_normalized
 from quantkit.numerics.affine import Array
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.plan.weights import UINT8, Encoding, WeightLevels
+from quantkit.plan.placement import Role
+from quantkit.plan.upgrades import FREE, RUN_TIME_SCALES, Cost, Kind
+from quantkit.plan.weights import UINT8, Encoding, QuantizedWeights, WeightLevels
 from quantkit.targets.ort_writer import OrtWriter, is_implied, is_odd_pool
-from quantkit.targets.qdq.token_layers import Tokens
+from quantkit.targets.qdq.token_layers import TokenLayer, Tokens
 from quantkit.targets.target import Target
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 still fits.
 _SEVEN_BIT = WeightLevels(64, "int8")
 _FEW_CHANNELS = 256
+# A longer sum could overflow int32, with no static scale to bound it by.
+_DEEPEST = 60_000
 
 
 class PortableWriter(OrtWriter):
@@ -34,6 +39,20 @@ class PortableWriter(OrtWriter):
                 self._keep_apart(node)
         for activation in placement.activations.values():
             self._read_once(activation)
+        scales, ranks = placement.run_time_scales, {value: len(shape) for value, shape in self._plan.shapes.items()}
+        self._tokens = {x: Tokens.at_run_time(self._editor, self._real[x], name_of(x), ranks[x], scales[x]) for x in scales}
+        found = ((layer, self._tokens_of(layer)) for layer in placement.layers)
+        self._token_layers = {layer: TokenLayer(self._editor, self._nodes[layer.name], x) for layer, x in found if x}
+
+    def stored_input(self, layer: Layer) -> ir.Value:
+        tokens = self._tokens.get(layer.input)
+        return tokens.rounded(self._editor) if tokens else super().stored_input(layer)
+
+    def set_weights(self, layer: Layer, weights: QuantizedWeights) -> None:
+        if layer in self._token_layers:
+            self._token_layers[layer].set_weights(self._plan.encodings[layer], weights)
+        else:
+            super().set_weights(layer, weights)
 
     def _read_once(self, activation: Activation) -> None:
         """Each reader of a DequantizeLinear gets its own copy, and SiLU is then not fused into one kernel."""
@@ -48,7 +67,7 @@ class PortableWriter(OrtWriter):
         """An integer Conv cannot end in float, but the matrix product that it stands for can."""
         if is_op(layer.node, "Conv") and layer.is_on_tokens and layer.input in self._levels:
             return Tokens.static(self._editor, self._levels[layer.input], layer.stored.ndim)
-        return super()._tokens_of(layer)
+        return self._tokens.get(layer.input)
 
     def _settle_clamp(self, original: ir.Value, clamp: ir.Node) -> None:
         """A clamp that its quantizer's range does not imply would push its layer back into float."""
@@ -73,7 +92,13 @@ class Portable(Target):
     writer = PortableWriter
     activations = "uint8"
     precise_weights = UINT8
-    scales_at_run_time = True
+    stored_bits = (8, 16)
+    costs = MappingProxyType({
+        Kind.FINER_WEIGHTS: Cost(1, 0),
+        Kind.CALL_SCALE: FREE,
+        Kind.TOKEN_SCALE: Cost(0, 75),
+        Kind.FLOAT: Cost(3, 50),
+    })
 
     def refusal(self, node: ir.Node) -> str | None:
         if is_op(node, "ConvTranspose"):
@@ -82,11 +107,16 @@ class Portable(Target):
             return "it costs little, and the norm after it would magnify its rounding"
         return None
 
-    def has_kernel(self, node: ir.Node) -> bool:
-        return not is_odd_pool(node)
+    def role(self, node: ir.Node) -> Role | None:
+        return None if is_odd_pool(node) else super().role(node)
 
-    def may_end_in_float(self, layer: Layer) -> bool:
-        return not is_op(layer.node, "Conv") or layer.is_on_tokens
+    def ends_in_float(self, layer: Layer, is_last: bool) -> bool:
+        return layer.is_on_tokens or (is_last and not is_op(layer.node, "Conv"))
+
+    def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
+        if kind in RUN_TIME_SCALES and not (Layer(node).is_on_tokens and Layer(node).stored.shape[1] < _DEEPEST):
+            return None
+        return super().cost(kind, node)
 
     def runs_as_gate(self, activation: Activation) -> bool:
         return len(activation.nodes) == 1 and is_op(activation.nodes[0], "HardSwish")

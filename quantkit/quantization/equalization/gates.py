@@ -14,7 +14,7 @@ from quantkit.graph.rescaling import STEPS_PER_OCTAVE
 from quantkit.numerics.affine import Array
 from quantkit.plan.placement import Placement, Role
 from quantkit.quantization.equalization.channels import upper_bound
-from quantkit.quantization.ranges.clipping import ClippingRange
+from quantkit.quantization.ranges import ClippingRange
 
 _LARGEST = 16
 

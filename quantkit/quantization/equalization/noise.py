@@ -17,7 +17,7 @@ from quantkit.numerics.affine import Array
 from quantkit.plan.weights import Encoding
 from quantkit.quantization import tuning
 from quantkit.quantization.equalization.channels import Channels
-from quantkit.quantization.ranges.clipping import ClippingRange
+from quantkit.quantization.ranges import ClippingRange
 
 RANGE_POWER = 16
 _TINY = 1e-300

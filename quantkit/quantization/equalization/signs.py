@@ -14,7 +14,7 @@ from quantkit.graph.edit import is_op
 from quantkit.numerics.affine import Array
 from quantkit.plan.placement import Placement, Role
 from quantkit.quantization.equalization.channels import Channels
-from quantkit.quantization.ranges.clipping import ClippingRange
+from quantkit.quantization.ranges import ClippingRange
 
 Ranges = Mapping[ir.Value, ClippingRange]
 

@@ -1,4 +1,4 @@
-"""Widens a placement for a target whose runtime should meet no float between the layers, and few at the ends."""
+"""Extends a placement for a target whose runtime should meet no float between the layers, and few at the ends."""
 
 from collections.abc import Container, Mapping
 
@@ -14,7 +14,7 @@ from quantkit.targets.target import Target
 Step = IntegerActivation | Role
 
 
-def widen(
+def extend(
     placement: Placement, graph: ir.Graph, target: Target, roles: Mapping[ir.Node, Role], free: Container[ir.Node]
 ) -> None:
     """Run in integers each path of float nodes that has integer forms all the way between two quantized tensors.
@@ -28,15 +28,13 @@ def widen(
     for node in reversed(graph):
         if node in steps and (is_op(node, *target.never_float) or not wanted.isdisjoint(node.outputs)):
             wanted.update(_take(placement, node, steps[node]))
-    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-    placement.tensors = dict.fromkeys(value for value in values if value in placement.tensors)
     if target.ends != "float":
         placement.unscaled.update(placement.tensors.keys() & {*graph.inputs, *graph.outputs})
 
 
 def _end_matmuls(placement: Placement) -> None:
     """A MatMul that cannot end in float is rounded after the Add of its bias."""
-    for layer in (layer for layer in placement.layers if layer.channels_last):
+    for layer in (layer for layer in placement.layers if layer.channels_last and layer.node not in placement.rescaling):
         reader, end = sole_consumer(layer.output), layer.output
         if reader is not None and is_op(reader, "Add") and variables(reader) == [end]:
             bias = next(value for value in data_inputs(reader) if value is not end)
@@ -82,7 +80,7 @@ def _step(
     found = target.integer_activation(node) if is_float(node.outputs[0]) else None
     if found and all(each in free for each in found.activation.nodes):
         return found, [found.input]
-    joins = is_op(node, "Add", "Mul") and len(variables(node)) == 2 and target.has_kernel(node)
+    joins = is_op(node, "Add", "Mul") and len(variables(node)) == 2 and target.role(node)
     return Role.ARITHMETIC if joins else None, variables(node)
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from quantkit.errors import OptionError, suggestion
 from quantkit.graph.edit import all_nodes, name_of, values_by_name
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.plan.upgrades import Kind
 from quantkit.quantization.placement.fragile import fragile_layers
 from quantkit.targets.target import Target
 
@@ -34,7 +35,7 @@ def excluded_nodes(
         if node.name in options.exclude and node.name not in remaining:
             chosen += _merged_into(node, tensors)
     refused = {name_of(node): reason for node in normalized.graph if (reason := target.refusal(node))}
-    fragile = fragile_layers(normalized.graph) if target.activations else {}
+    fragile = fragile_layers(normalized.graph) if target.activations and target.fragile is Kind.FLOAT else {}
     return fragile | refused | dict.fromkeys(chosen, "excluded")
 
 

@@ -21,15 +21,16 @@ from quantkit.graph.edit import (
 from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.traits import LAYER_OPS, IntegerForm, traits_of
 from quantkit.plan.placement import Placement, Role, operands_of
-from quantkit.quantization.placement.all_integer import widen, without_form
+from quantkit.plan.upgrades import Kind
+from quantkit.quantization.placement.all_integer import extend, without_form
 from quantkit.targets.target import Target
 
-_ROLES = {IntegerForm.ARITHMETIC: Role.ARITHMETIC, IntegerForm.MOVE: Role.MOVE}
 
 
-def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Placement:
+def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str], scales: Mapping[str, Kind] = {}) -> Placement:
     """Quantize the layers and what lies between them. `excluded` gives, by node name, why a node must stay float.
 
+    The layers named in `scales` read float, scale it at run time, and end in float.
     Whatever follows the last layers stays float. That is where detectors join boxes and scores, which no one scale
     could hold, and where little time is left to gain.
     """
@@ -44,10 +45,13 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
     near_integers: set[ir.Value] = set()
     after_layers: set[ir.Value] = set()
     for node in graph:
-        if node in layers and target.activations:
-            _add(placement, node, Role.LAYER, excluded, _ends_in_float(layers[node], target, before_layers))
-        elif node in layers:
+        if node in layers and (node.name in scales or not target.activations):
             placement.roles[node] = Role.LAYER
+            placement.rescaling.update([node] if target.activations else [])
+        elif layer := layers.get(node):
+            # A MatMul's bias is a separate float Add, so rounding before that would only add noise.
+            to_float = layer.channels_last or target.ends_in_float(layer, layer.output not in before_layers)
+            _add(placement, node, Role.LAYER, excluded, to_float)
         elif node in roles and _follows_integers(node, near_integers) and not wanted.isdisjoint(node.outputs):
             _add(placement, node, roles[node], excluded)
         elif node not in placement.roles:
@@ -59,10 +63,15 @@ def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str]) -> Place
         near_integers.update(v for v in (*variables(node), *node.outputs) if passes_on or v in placement.tensors)
     placement.layers = list(layers.values())
     if target.all_integer:
-        widen(placement, graph, target, roles, set(free))
+        extend(placement, graph, target, roles, set(free))
         placement.formless = [
             node for node in without_form(placement, graph, target, roles) if node.name not in excluded
         ]
+    _scale_at_run_time(placement, target, scales)
+    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    placement.tensors = dict.fromkeys(value for value in values if value in placement.tensors)
+    uses = ((value, use) for value in placement.tensors for use in value.uses() if use.node in placement.roles)
+    placement.narrow = {value for value, use in uses if target.narrow_operand(*use)}
     allowed = pointwise.intersection(placement.float_reasons, free)
     found = [activation_after(value, allowed) for value in placement.tensors]
     found += [
@@ -90,13 +99,6 @@ def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node]
     return "next to other float nodes" if node in capable else "no integer form"
 
 
-def _ends_in_float(layer: Layer, target: Target, before_layers: set[ir.Value]) -> bool:
-    if layer.channels_last:
-        return True  # Its bias is a separate float Add, so rounding here would only add noise.
-    on_tokens = layer.is_on_tokens and target.scales_at_run_time
-    return (on_tokens or layer.output not in before_layers) and target.may_end_in_float(layer)
-
-
 def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str, str], to_float: bool = False) -> None:
     placement.roles[node] = role
     placement.tensors.update(dict.fromkeys(operands_of(node)))
@@ -110,14 +112,15 @@ def _add(placement: Placement, node: ir.Node, role: Role, excluded: Mapping[str,
 
 
 def _role(node: ir.Node, target: Target) -> Role | None:
-    """The role of a node between layers, if it has an integer form."""
     on_tensors = all(is_float(value) and value.const_value is None for value in operands_of(node))
-    if not on_tensors or not target.has_kernel(node) or (is_op(node, "MaxPool") and len(node.outputs) > 1):
-        return None
-    if is_op(node, "Concat") and attribute(node, "axis") not in (1, 1 - (rank(node.outputs[0]) or 0)):
-        return Role.ARITHMETIC
-    if is_op(node, "Resize") and (attribute(node, "mode") == "cubic" or attribute(node, "extrapolation_value")):
-        return None
-    if is_op(node, "Pad") and (fill := optional_input(node, 2)) is not None:
-        return Role.MOVE if (array := constant(fill)) is not None and not array.any() else None
-    return Role.ARITHMETIC if is_op(node, *target.further_ops) else _ROLES.get(traits_of(node).integer_form)
+    return target.role(node) if on_tensors else None
+
+
+def _scale_at_run_time(placement: Placement, target: Target, scales: Mapping[str, Kind]) -> None:
+    """An input that no other node rounds can take factors. Otherwise its static scale is used, where that will do."""
+    static = set(placement.tensors)
+    for layer in (layer for layer in placement.layers if layer.node in placement.rescaling):
+        if layer.input not in static:
+            placement.tensors[layer.input], placement.run_time_scales[layer.input] = None, scales[layer.name]
+        if layer.input not in static or target.ends_in_float(layer, is_last=False):
+            placement.rescaling.remove(layer.node)

@@ -28,7 +28,8 @@ class LayerTarget(NamedTuple):
     total: Array
 
 
-LayerTargets = dict[Layer, list[LayerTarget]]
+# By layer name, for each sample.
+LayerTargets = dict[str, list[LayerTarget]]
 
 
 class TargetSampler:
@@ -50,7 +51,7 @@ class TargetSampler:
 
     def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
         """Take the batch's targets, if it is an expected one."""
-        if id(batch) not in self._numbers:
+        if id(batch) not in self._numbers or not self.layers:
             return
         number, rows = self._numbers[id(batch)], np.ceil(self._rows / len(self._batches)).astype(int)
         spread = np.arange(rows.max(initial=0)) + np.random.default_rng(number).random(rows.max(initial=0))
@@ -62,12 +63,12 @@ class TargetSampler:
 
     def finish(self, model: ir.Model, shapes: Mapping[str, Sequence[int]], pool: Executor) -> LayerTargets:
         """The targets, after running the batches that no pass has shown."""
-        unseen = [batch for number, batch in enumerate(self._batches) if number not in self._taken]
+        unseen = [batch for number, batch in enumerate(self._batches) if number not in self._taken and self.layers]
         for names in in_groups(self.tensors, shapes) if unseen else ():
             list(pool.map(partial(self._run, Session(model, names)), unseen))
-        by_batch = [self._taken[number] for number in range(len(self._batches))]
+        by_batch = [self._taken.get(number, {}) for number in range(len(self._batches))]
         return {
-            layer: [taken[name] for taken in by_batch] for layer, name in zip(self.layers, self.tensors, strict=True)
+            layer.name: [taken[name] for taken in by_batch] for layer, name in zip(self.layers, self.tensors, strict=True)
         }
 
     def _run(self, session: Session, batch: Batch) -> None:

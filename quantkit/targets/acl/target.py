@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -10,14 +11,14 @@ from quantkit.graph.edit import is_op
 from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Affine
 from quantkit.options.quantization import QuantizationOptions
-from quantkit.plan.placement import Placement
+from quantkit.plan.placement import Placement, Role
+from quantkit.plan.upgrades import Cost, Kind
 from quantkit.plan.weights import Encoding
 from quantkit.targets.acl import scales
 from quantkit.targets.acl.groups import split_groups
 from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
 from quantkit.targets.acl.writer import AclWriter
 from quantkit.targets.ort_writer import is_odd_pool
-from quantkit.targets.portable import Portable
 from quantkit.targets.target import ChannelGroup, Target
 
 
@@ -27,11 +28,8 @@ class Acl(Target):
     rounding = "acl"
     writer = AclWriter
     all_integer = True
-
-    @property
-    def rated_as(self) -> Target:
-        """With the same layers in float, the finer weights cannot make for a less accurate model."""
-        return Portable()
+    stored_bits = (8, 16)
+    costs = MappingProxyType({Kind.FLOAT: Cost(3, 50)})
 
     def check(self, options: QuantizationOptions) -> None:
         if options.activations == "uint8":
@@ -40,11 +38,11 @@ class Acl(Target):
     def refusal(self, node: ir.Node) -> str | None:
         return "the target has no integer kernel for it" if is_op(node, "ConvTranspose") else None
 
-    def has_kernel(self, node: ir.Node) -> bool:
-        return not is_odd_pool(node)
+    def role(self, node: ir.Node) -> Role | None:
+        return None if is_odd_pool(node) else super().role(node)
 
-    def may_end_in_float(self, layer: Layer) -> bool:
-        return layer.groups == 1
+    def ends_in_float(self, layer: Layer, is_last: bool) -> bool:
+        return is_last and layer.groups == 1
 
     def affine(
         self, rounded: Sequence[ir.Value], covering: Affine, placement: Placement, earlier: Mapping[ir.Value, Affine]

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from quantkit.graph.edit import name_of, optional_input, required_input
 from quantkit.graph.editor import Editor
 from quantkit.graph.patterns import to_channel_first, to_channel_last
-from quantkit.plan.plan import RunTimeScale
+from quantkit.plan.upgrades import Kind
 from quantkit.plan.weights import Encoding, QuantizedWeights
 
 _AXES_ARE_INPUTS_FROM_OPSET = 18
@@ -58,11 +58,11 @@ class Tokens:
         return cls(moved, required_input(quantizer, 1), required_input(quantizer, 2), rank)
 
     @classmethod
-    def at_run_time(cls, editor: Editor, x: ir.Value, name: str, rank: int, kind: RunTimeScale) -> "Tokens":
+    def at_run_time(cls, editor: Editor, x: ir.Value, name: str, rank: int, kind: Kind) -> "Tokens":
         """From float values."""
         add, divisor = _Nodes(editor, name), None
         x = add.channels_last(x, rank)
-        if kind == "token":
+        if kind is Kind.TOKEN_SCALE:
             if x.graph is not None and x.graph.opset_imports[""] < _AXES_ARE_INPUTS_FROM_OPSET:
                 largest = add("ReduceMax", add("Abs", x), axes=[rank - 1])
             else:

@@ -30,7 +30,7 @@ def give_weights(
         offset = grid.zero_point + (128 if encoding.levels.dtype == "uint8" else 0)
         levels = layer.as_stored((weights.levels + offset).astype(encoding.levels.dtype))
         node.replace_input_with(
-            1, _dequantized(editor, f"{name}_weight", levels, scale, offset, layer.output_axis, node)
+            1, dequantized(editor, f"{name}_weight", levels, scale, offset, layer.output_axis, node)
         )
     if weights.bias is not None and (source is None or encoding.float_bias):
         node.replace_input_with(2, editor.constant(f"{name}_bias", weights.bias.astype(np.float32)))
@@ -44,7 +44,7 @@ def depthwise_weights(
     """The weights and bias of a 1x1 depthwise Conv that computes `slope * x + offset`. By channel, that is exact."""
     levels, scale = pointwise_levels(slope, offset, source, per_channel)
     bias = int32_bias(editor, name, np.broadcast_to(offset, len(slope)), np.float32(source.scale) * scale, None)
-    return [_dequantized(editor, f"{name}_weight", levels.reshape(-1, *(1,) * (rank - 1)), scale, 0, 0, None), bias]
+    return [dequantized(editor, f"{name}_weight", levels.reshape(-1, *(1,) * (rank - 1)), scale, 0, 0, None), bias]
 
 
 def pointwise_levels(slope: Array, offset: Array | float, source: Affine, per_channel: bool) -> tuple[Array, Array]:
@@ -58,13 +58,13 @@ def pointwise_levels(slope: Array, offset: Array | float, source: Affine, per_ch
 def averaging_weights(editor: Editor, name: str, shape: tuple[int, ...], weight: float) -> ir.Value:
     """Filters that have this weight everywhere."""
     scale = np.array(weight / _GATE_LEVEL, np.float32)
-    return _dequantized(editor, f"{name}_weight", np.full(shape, _GATE_LEVEL, np.int8), scale, 0, 0, None)
+    return dequantized(editor, f"{name}_weight", np.full(shape, _GATE_LEVEL, np.int8), scale, 0, 0, None)
 
 
 def quantized_constant(editor: Editor, name: str, array: Array, dtype: LevelType) -> ir.Value:
     """A constant operand, under one scale."""
     affine = Affine.covering(array.min(), array.max(), dtype)
-    return _dequantized(
+    return dequantized(
         editor, name, affine.quantize(array), np.array(affine.scale, np.float32), affine.zero_point, 0, None
     )
 
@@ -81,12 +81,13 @@ def round_trip(editor: Editor, value: ir.Value, affine: Affine, name: str) -> tu
 def int32_bias(editor: Editor, name: str, bias: Array, scale: Array, before: ir.Node | None) -> ir.Value:
     """A bias in steps of `scale`."""
     levels = np.clip(np.rint(bias.astype(float) / scale), -_LARGEST_BIAS, _LARGEST_BIAS).astype(np.int32)
-    return _dequantized(editor, f"{name}_bias", levels, scale, None, 0, before)
+    return dequantized(editor, f"{name}_bias", levels, scale, None, 0, before)
 
 
-def _dequantized(
+def dequantized(
     editor: Editor, name: str, levels: Array, scale: Array, zero_point: int | None, axis: int, before: ir.Node | None
 ) -> ir.Value:
+    """A constant, as levels behind a DequantizeLinear."""
     inputs = [editor.constant(f"{name}_quantized", levels), editor.constant(f"{name}_scale", scale)]
     if zero_point is not None:
         inputs.append(editor.constant(f"{name}_zero_point", np.full(scale.shape, zero_point, levels.dtype)))

@@ -13,8 +13,7 @@ from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
 from quantkit.targets.qdq.activations import ActivationWriter
 from quantkit.targets.qdq.norm_gains import fold_into_norm
-from quantkit.targets.qdq.storage import store_as_integers
-from quantkit.targets.qdq.token_layers import TokenLayer, Tokens
+from quantkit.targets.qdq.storage import store_dequantized
 from quantkit.targets.qdq.weight_nodes import give_weights, round_trip
 
 
@@ -22,7 +21,8 @@ class QdqWriter:
     """A model whose activations are quantized. Each layer then gets its weights through `set_weights`.
 
     A tensor keeps its name, and is followed by its quantizer. Only at the model's inputs and outputs, where the name
-    must stay with the true values, does the quantizer read another name.
+    must stay with the true values, does the quantizer read another name. A layer that scales its input at run time
+    reads it in float, and has a float bias.
     """
 
     def __init__(self, source: ir.Model, plan: Plan) -> None:
@@ -32,16 +32,12 @@ class QdqWriter:
         self._recorded: dict[ir.Value, Array] = {}
         self._levels: dict[ir.Value, ir.Value] = {}
         self._real: dict[ir.Value, ir.Value] = {}
-        self._tokens: dict[ir.Value, Tokens] = {}
-        self._token_layers: dict[Layer, TokenLayer] = {}
         for value in plan.placement.tensors:
             if step := plan.activations.get(value):
                 node = self._nodes[name_of(step.activation.nodes[-1])]
                 ActivationWriter(self._editor, plan, step, node, self._real[step.input]).write()
             self._quantize(value, plan.placement.comes_as_levels(value) or step is not None)
         for layer in plan.placement.layers:
-            if tokens := self._tokens_of(layer):
-                self._token_layers[layer] = TokenLayer(self._editor, self._nodes[layer.name], tokens)
             if layer.output in plan.factors and layer.output not in plan.affines:
                 self._restore(layer)
         self._adapt()
@@ -51,33 +47,27 @@ class QdqWriter:
 
     def stored_input(self, layer: Layer) -> ir.Value:
         """The levels that a layer reads, or the real values where it has no static scale."""
-        if layer.input in self._tokens:
-            return self._tokens[layer.input].rounded(self._editor)
-        return self._levels.get(layer.input) or self._values[name_of(layer.input)]
+        if self._plan.source(layer):
+            return self._levels[layer.input]
+        return self._editor.add("Identity", f"{layer.name}_input", self._nodes[layer.name].inputs[:1])
 
     def set_weights(self, layer: Layer, weights: QuantizedWeights) -> None:
         """Put a layer's quantized weights and bias in place of its float ones."""
         plan = self._plan
-        result = plan.affines.get(plan.placement.result(layer.output))
-        if layer.name in plan.dither and result and weights.bias is not None:
-            weights = replace(weights, bias=weights.bias + plan.dither[layer.name] * result.scale)
-        if layer in self._token_layers:
-            self._token_layers[layer].set_weights(plan.encodings[layer], weights)
-        else:
-            give_weights(
-                self._editor, self._nodes[layer.name], layer, plan.encodings[layer], weights, plan.source(layer)
-            )
+        if (dither := plan.dither(layer)) is not None and weights.bias is not None:
+            weights = replace(weights, bias=weights.bias + dither)
+        give_weights(self._editor, self._nodes[layer.name], layer, plan.encodings[layer], weights, plan.source(layer))
 
     def finished(self) -> ir.Model:
         """The model, without the float weights that it no longer uses."""
         for name, bits in self._plan.stored_bits.items():
-            store_as_integers(self._editor, self._nodes[name], bits)
+            self._store(self._nodes[name], bits)
         remove_unused(self.model.graph)
         return self.model
 
-    def _tokens_of(self, layer: Layer) -> Tokens | None:
-        """The input of a layer that a Gemm or Conv between quantizers cannot express."""
-        return self._tokens.get(layer.input)
+    def _store(self, node: ir.Node, bits: int) -> None:
+        """Keep the weights of a float node in so many bits."""
+        store_dequantized(self._editor, node, bits)
 
     def _adapt(self) -> None:
         """A target's last changes to the graph, whose layers have no weights yet."""
@@ -98,8 +88,8 @@ class QdqWriter:
         rescaled = value if is_rescaled or factors is None else self._times(value, factors, original, rank, "rescaled")
         if placement.before_clamp(original) is not original and (clamp := value.producer()) is not None:
             self._settle_clamp(original, clamp)
-        if kind := self._plan.run_time_scales.get(original):
-            real, self._tokens[original] = rescaled, Tokens.at_run_time(self._editor, rescaled, name, rank, kind)
+        if original in placement.run_time_scales:
+            real = rescaled
         else:
             self._levels[original], real = self._round_trip(rescaled, self._plan.affines[original], name)
         self._real[original], true = real, value

@@ -1,4 +1,4 @@
-"""All that the quantizer learns from its one pass over the samples, beside the calibration table."""
+"""Keeps what the later steps need of the calibration pass, which spares them passes of their own."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from threading import Lock
@@ -19,12 +19,12 @@ _MOST_PARTS = 6
 _SIGNS = np.array([[-1.0], [1.0]])
 
 
-class Survey:
-    """A witness of the calibration pass. It keeps some samples, and takes reconstruction targets from them."""
+class Recorder:
+    """Keeps some samples, notes which have the largest outputs, and takes the targets for fitting from them."""
 
-    def __init__(self, limit: int, parts: Sequence[Part], sampler: TargetSampler | None) -> None:
-        self.samples, self.sampler = Samples.split([]), sampler
-        self.tensors: Sequence[str] = [*(part.output for part in parts), *(sampler.tensors if sampler else ())]
+    def __init__(self, limit: int, parts: Sequence[Part], sampler: TargetSampler) -> None:
+        self.samples, self._sampler = Samples.split([]), sampler
+        self.tensors: Sequence[str] = [*(part.output for part in parts), *sampler.tensors]
         self._reservoir, self._lock = Reservoir(limit), Lock()
         self._is_tested: dict[int, bool] = {}
         ranked = sorted(parts, key=lambda part: not part.is_probability)
@@ -38,14 +38,12 @@ class Survey:
         self.samples = Samples.split(self._reservoir.batches)
         self._is_tested = {id(batch): False for batch in self.samples.used}
         self._is_tested |= {id(batch): True for batch in self.samples.test}
-        if self.sampler:
-            self.sampler.expect(self.samples.used)
+        self._sampler.expect(self.samples.used)
         yield from self._reservoir.batches
 
     def see(self, batch: Batch, values: Mapping[str, Array], observed: Mapping[str, Observation]) -> None:
         """Take note of one batch."""
-        if self.sampler:
-            self.sampler.see(batch, values)
+        self._sampler.see(batch, values)
         is_tested = self._is_tested.get(id(batch))
         with self._lock:
             if not is_tested:
@@ -55,14 +53,15 @@ class Survey:
 
     @property
     def peaks(self) -> list[Batch]:
-        """The samples with the largest outputs. Where objects are rare, these are the ones that have any."""
+        """The samples with the largest outputs."""
         ranked = (peaks[rank][1] for rank in range(_PEAKS_OF_SCORES) for peaks in self._peaks.values() if peaks[rank:])
         return list({id(batch): batch for batch in ranked}.values())[:_MOST_PEAKS]
 
-    def extents(self, tensor: str) -> tuple[Array, Array] | None:
+    @property
+    def extents(self) -> dict[str, tuple[Array, Array]]:
         """[2, channels]: how far the test samples went below and above zero, and how far the other kept ones did."""
-        tested, others = (self._extents[side].get(tensor) for side in (True, False))
-        return None if tested is None or others is None or tested.shape != others.shape else (tested, others)
+        pairs = {name: (own, self._extents[False].get(name, own)) for name, own in self._extents[True].items()}
+        return {name: pair for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
 
     def _rank(self, batch: Batch, values: Mapping[str, Array]) -> None:
         for part, peaks in self._peaks.items():

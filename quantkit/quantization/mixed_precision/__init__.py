@@ -1,1 +1,0 @@
-"""Which layers or tensors get more precision than 8 bits."""

@@ -1,1 +1,0 @@
-"""The clipping range of each channel."""

@@ -1,0 +1,1 @@
+"""Which nodes get more precision than 8 bits."""

@@ -1,0 +1,27 @@
+"""Says in how many bits the file keeps the weights of float layers, of recurrences, and look-up tables."""
+
+from collections.abc import Container
+
+from quantkit.graph.edit import name_of
+from quantkit.graph.layers import stored_weights
+from quantkit.plan.placement import Placement
+from quantkit.quantization import tuning
+from quantkit.quantization.placement.placed import Placed
+
+# Fewer weights would save too few bytes for any added error.
+FEWEST_STORED = 8192
+
+
+def stored_bits(placed: Placed, placement: Placement, wide: Container[str]) -> dict[str, int]:
+    """By node name. Nodes that the user excludes, or that 8 bits would ruin, keep their exact weights."""
+    target, widths = placed.target, placed.target.stored_bits
+    nodes = (n for n in placement.float_reasons if placed.excluded.get(name_of(n)) in (None, target.refusal(n)))
+    sizes = {node: sum(array.size for array in stored_weights(node).values()) for node in nodes if widths}
+    # Nothing is known of the noise of weights that were never to be multiplied as integers.
+    unrated = {node for node in sizes if node not in placed.plain.roles}
+    few = sum(map(sizes.__getitem__, unrated)) < tuning.SLIGHT_SIZE * sum(x.stored.size for x in placed.plain.layers)
+    return {
+        name_of(node): max(widths) if node.name in wide or (few and node in unrated) else min(widths)
+        for node, size in sizes.items()
+        if size >= (FEWEST_STORED if placement.layers else 1)
+    }
