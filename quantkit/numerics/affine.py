@@ -41,8 +41,8 @@ class Affine:
 
     @classmethod
     def covering(cls, low: float, high: float, dtype: LevelType, symmetric: bool = False) -> "Affine":
-        """The finest map that holds [low, high] and represents zero exactly."""
-        low, high = min(float(low), 0.0), max(float(high), 0.0)
+        """The finest map that holds [low, high] and represents zero exactly. No runtime gives int16 a zero point."""
+        low, high, symmetric = min(float(low), 0.0), max(float(high), 0.0), symmetric or dtype == "int16"
         first, steps = level_range(dtype)[0], steps_of(dtype)
         scale = max(-low, high) / (steps // 2) if symmetric else (high - low) / steps
         # An all-zero tensor is exact under any scale, but its readers count their bias in steps of that scale.

@@ -11,8 +11,10 @@ from quantkit.graph.edit import attribute, constant, dims, is_op, private_produc
 from quantkit.graph.patterns import per_channel, with_constant
 from quantkit.numerics.affine import Affine, Array, LevelType, level_range
 
-# x * Sigmoid(slope * x + offset) is SiLU itself, and is within 0.021 of GELU and 0.032 of Mish.
-_SIGMOID_GATES = {"SiLU": (1.0, 0.0), "Gelu": (1.702, 0.0), "Mish": (1.26, 0.57)}
+# x * Sigmoid(slope * x + offset) is SiLU itself, and is within 0.032 of Mish. GELU's gate has thinner tails, so
+# its Sigmoid is stretched past 0 and 1, and clipped. That is within 0.007, and without it within 0.021.
+_SIGMOID_GATES = {"SiLU": (1.0, 0.0), "Gelu": (1.6646, 0.0), "Mish": (1.26, 0.57)}
+_GELU_STRETCH = 0.00916
 
 
 def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
@@ -21,7 +23,13 @@ def pinned_affine(node: ir.Node | None, dtype: LevelType) -> Affine | None:
     count = high - low + 1
     if is_op(node, "Tanh"):
         return Affine(2 / count, low + count // 2, dtype)
-    return Affine(1 / count, low, dtype) if is_op(node, "Sigmoid", "Softmax") else None
+    return _below_one(dtype) if is_op(node, "Sigmoid", "Softmax") else None
+
+
+def _below_one(dtype: LevelType) -> Affine:
+    """From 0 to a step below 1."""
+    zero_point = Affine.covering(0, 1, dtype).zero_point
+    return Affine(1 / (level_range(dtype)[1] - zero_point + 1), zero_point, dtype)
 
 
 class Form(Enum):
@@ -31,6 +39,7 @@ class Form(Enum):
     HARD_GATE = auto()  # x times a gate that such a Conv makes and its quantizer clips. The factors pass through.
     SIGMOID_GATE = auto()  # x times the Sigmoid of such a Conv. The factors pass through.
     HOMOGENEOUS = auto()  # One op with f(a x) = a f(x), so the factors pass through.
+    NORM = auto()  # A norm, and the move that puts its channels on axis 1. Its gain gives the output any factors.
     PLAIN = auto()  # One op, which needs the true values.
 
 
@@ -43,6 +52,8 @@ class IntegerActivation:
     slope: Array | float = 1.0
     offset: Array | float = 0.0
     bounds: tuple[float, float] | None = None
+    # How far a Sigmoid is stretched below 0 and above 1, by one more Conv.
+    stretch: float = 0.0
 
     @property
     def input(self) -> ir.Value:
@@ -62,13 +73,15 @@ class IntegerActivation:
         """The ends that can take no factors."""
         if self.form is Form.PLAIN:
             return [self.input, self.output]
+        if self.form is Form.NORM:
+            return [self.input]
         return [] if self.bounds in (None, (0, np.inf)) else [self.output]
 
     def gate_affine(self, dtype: LevelType) -> Affine | None:
         """The quantizer of the gate, if the form has one."""
-        low, high = level_range(dtype)
-        steps = {Form.HARD_GATE: high - low, Form.SIGMOID_GATE: high - low + 1}.get(self.form)
-        return Affine(float(np.float32(1 / steps)), low, dtype) if steps else None
+        if self.form is Form.HARD_GATE or self.stretch:
+            return Affine.covering(0, 1, dtype)
+        return _below_one(dtype) if self.form is Form.SIGMOID_GATE else None
 
 
 def hard_swish(activation: Activation) -> IntegerActivation:
@@ -85,7 +98,8 @@ def integer_activation(node: ir.Node) -> IntegerActivation | None:
         if is_op(node, "HardSwish"):
             return hard_swish(alone)
         if is_op(node, "Gelu", "Mish"):
-            return IntegerActivation(alone, Form.SIGMOID_GATE, *_SIGMOID_GATES[node.op_type])
+            stretch = _GELU_STRETCH if is_op(node, "Gelu") else 0
+            return IntegerActivation(alone, Form.SIGMOID_GATE, *_SIGMOID_GATES[node.op_type], stretch=stretch)
         if found := _spelled_gate(node) or _linear(node):
             return found
     # An output may declare other names for its free sizes, so only a constant that can broadcast is held to the shape.
