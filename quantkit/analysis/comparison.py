@@ -148,8 +148,9 @@ class _Study:
 
     def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
         feed, simulated = self.samples.few[0].feed, runtime.is_simulated
-        speed = None if simulated else measure_speed(self.runnable, candidate.model, runtime, feed)
-        share = speed.integer_share if speed else runtime.open(candidate.model).integer_share(feed)
+        runner = runtime.open(candidate.model)
+        speed = None if simulated else measure_speed(self.runnable, runner, runtime, feed)
+        share = speed.integer_share if speed else runner.integer_share(feed)
         layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
         return Comparison(
             model=candidate.name,

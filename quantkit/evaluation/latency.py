@@ -9,7 +9,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from quantkit.data.dataset import Feed
-from quantkit.evaluation.runtimes import Runtime
+from quantkit.evaluation.runtimes import Runner, Runtime
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 50
 
@@ -27,9 +27,8 @@ class Speed(NamedTuple):
         return self.float_latency_ms / self.latency_ms
 
 
-def measure_speed(reference: ir.Model, model: ir.Model, runtime: Runtime, feed: Feed, seconds: float = 1.0) -> Speed:
+def measure_speed(reference: ir.Model, runner: Runner, runtime: Runtime, feed: Feed, seconds: float = 1.0) -> Speed:
     """The models take turns, so that a busy machine slows both alike: for `seconds`, but at least three times."""
-    runner = runtime.open(model)
     share, runs = runner.integer_share(feed), [runner.run, Runtime().open(reference).run]
     # A thread's own clock stops while others have the CPU, but it misses a GPU, and is coarse on Windows.
     clock = time.perf_counter if runtime.leaves_thread or sys.platform == "win32" else time.thread_time

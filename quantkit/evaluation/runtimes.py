@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantkit.data.dataset import Batch, Feed
 from quantkit.errors import OptionError
+from quantkit.evaluation import npu
 from quantkit.evaluation.npu import Npu
 from quantkit.graph.edit import name_of
 from quantkit.graph.session import EXACT_KERNELS, Session
@@ -64,6 +65,11 @@ class Runtime:
     def for_file(cls, file: File, reference: ir.Model) -> "Runtime":
         """For a file that has just been made from the float `reference`."""
         return cls.of(file.model, Settings())
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        """Why a device cannot be used here, if it cannot."""
+        return None
 
     @property
     def for_pieces(self) -> "Runtime":
@@ -166,7 +172,11 @@ class QnnRuntime(Runtime):
 
     @classmethod
     def of(cls, model: ir.Model, settings: Settings) -> Runtime:
-        return cls(Npu(model))
+        return cls(Npu(model, settings.comparison.soc_model))
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        return None if npu.is_installed() else "its simulator is not installed (`pip install onnxruntime-qnn`)"
 
     @property
     def for_pieces(self) -> Runtime:

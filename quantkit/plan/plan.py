@@ -1,6 +1,7 @@
 """The plan of a quantized model: every scale, factor and encoding, before any weight is rounded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -33,11 +34,15 @@ class Plan:
     # By name, the nodes that compute in float but store their weights in so many bits.
     stored_bits: dict[str, int] = field(default_factory=dict)
     # The output noise that each rounding is estimated to cause, as a share of the output's energy.
-    tensor_noise: dict[ir.Value, float] = field(default_factory=dict)
     channel_noise: dict[ir.Value, Array] = field(default_factory=dict)
     weight_noise: dict[Layer, float] = field(default_factory=dict)
     # By the name of a layer with copied channels: how often it computes each of the original ones.
     copies: dict[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def tensor_noise(self) -> dict[ir.Value, float]:
+        """That of each tensor's channels together."""
+        return {value: float(own.sum()) for value, own in self.channel_noise.items()}
 
     @property
     def noise(self) -> float:

@@ -31,7 +31,7 @@ def activation_forms(
 ) -> dict[ir.Value, IntegerActivation]:
     """By output: the activations that were placed in integers, and the hard-swishes that are faster as gates."""
     # A gate has a weight scale for each channel, and an output range of [0, 1].
-    allowed = options.symmetric_weights and options.per_channel is not False and not options.symmetric_activations
+    allowed = options.has_channel_scales and not options.symmetric_activations
     gates = (a for a in placement.activations.values() if allowed and target.runs_as_gate(a))
     return {a.output: hard_swish(a) for a in gates if _can_gate(a, ranges, shapes)} | placement.integer_activations
 
@@ -65,8 +65,9 @@ def without_idle_families(
     forms: Collection[IntegerActivation],
 ) -> tuple[Channels, Array]:
     """Factors cost a Mul next to float nodes, and a Conv before a Sigmoid. Drop those that gain nearly nothing."""
-    plain, equalized = activations.by_tensor(np.ones_like(factors)), activations.by_tensor(factors)
-    negligible = tuning.NEGLIGIBLE * sum(equalized.values())
+    sides = (activations.by_tensor(each) for each in (np.ones_like(factors), factors))
+    plain, equalized = ({value: own.sum() for value, own in side.items()} for side in sides)
+    negligible = tuning.WORTH_A_NODE * sum(equalized.values())
     gated = {
         end for each in forms if each.output not in placement.integer_activations for end in (each.input, each.output)
     }

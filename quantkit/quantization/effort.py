@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from quantkit.plan.upgrades import Kind
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -13,15 +15,15 @@ class Effort:
     samples: int = 128
     probes: int = 8
     # A small model gets more passes, up to this many values of its tensors in all.
-    probed_values: int = 50_000_000
+    probed_values: int = 100_000_000
     # Whether the range method is `auto` unless one is named. Otherwise it is `minmax`.
     trims_outliers: bool = True
     headroom: bool = True
     trims_flat_ends: bool = True
     equalizing_rounds: int = 40
-    # The most of the multiply-adds that may use slower, finer weights, and that may stay float.
-    precise_share: float = 0.08
-    float_share: float = 0.08
+    stretches_gates: bool = True
+    turns_channels: bool = True
+    upgrades: tuple[Kind, ...] = tuple(Kind)
     fits: bool = True
     refits: bool = True
     feeds_errors_on: bool = True
@@ -31,10 +33,8 @@ class Effort:
     block: int = 1280
     # Each row of weights is rounded with its largest ones clipped to these shares too, and the best is kept.
     weight_clips: tuple[float, ...] = ()
-    # What speed is worth against accuracy, as a multiple of the prices in tuning.py.
-    speed_price: float = 1.0
-    # Whether the noisiest channels are computed several times and averaged, even in a model that is good without.
-    copies_channels: bool = False
+    # What time is worth against accuracy, as a multiple of the price in tuning.py.
+    price: float = 1.0
 
 
 EFFORTS = {
@@ -55,8 +55,6 @@ EFFORTS = {
         rows=12288,
         block=4608,
         weight_clips=(0.85, 0.7, 0.55),
-        precise_share=0.35,
-        speed_price=0.25,
-        copies_channels=True,
+        price=0.25,
     ),
 }

@@ -1,6 +1,7 @@
 """Keeps a bounded, evenly spread part of a stream of samples, and sets some aside to check on."""
 
 import heapq
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -71,6 +72,13 @@ class Samples:
             tested, rest = [], batches
         held = -(-len(rest) // _HELD_OUT_ONE_IN) if len(rest) > 1 else 0
         return cls(rest[held:], rest[:held], [batches[index] for index in tested], sum(counts))
+
+    @classmethod
+    def for_testing(cls, batches: Iterable[Batch]) -> "Samples":
+        """For a model that no sample shapes."""
+        reservoir = Reservoir(2 * FEWEST_TO_JUDGE)
+        deque(reservoir.overflow(batches), 0)
+        return cls([], [], reservoir.batches, sum(near_duplicates(reservoir.batches)[1]))
 
     def within_memory(self, largest_tensor_bytes: int, limit: int) -> "Samples":
         """Fitting holds a few tensors of every batch at once, so very large ones leave room for fewer batches."""

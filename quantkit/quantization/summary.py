@@ -1,27 +1,39 @@
 """What a quantization came to, in a few lines."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
+from quantkit.data.dataset import Feed
 from quantkit.errors import ModelError
 from quantkit.evaluation.grade import GRADES
 from quantkit.evaluation.latency import measure_speed
 from quantkit.evaluation.results import Evaluation, Grade, Metric
+from quantkit.evaluation.runtimes import RUNTIMES, Runtime
 from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.qdq import activation_bits
 from quantkit.graph.save import saved_bytes
 from quantkit.graph.traits import LAYER_OPS
-from quantkit.quantization.checks.checker import Check, runtime_of
-from quantkit.quantization.quantizer import Candidate, Quantizer
+from quantkit.plan.plan import Plan
+from quantkit.plan.upgrades import Kind, nodes_with
+from quantkit.quantization.calibration import Calibration
+from quantkit.quantization.checks.candidate import Candidate
+from quantkit.quantization.checks.checker import Check, Checker, Written
+from quantkit.quantization.checks.device import try_on_device
+from quantkit.quantization.job import Job
+from quantkit.quantization.opening import shapes_of
 from quantkit.quantization.samples import FEWEST_TO_JUDGE
 from quantkit.quantization.sensitivity.measure import stand_in_feeds
-from quantkit.targets.target import ForeignFile
+from quantkit.quantization.workload import Workload
+from quantkit.targets.file import Port
 
+# Float nodes of one type are named if they take this share of the model's time together.
+_TIME_SHOWN = 0.01
 _NAMES_SHOWN = 5
 _TIMED_SECONDS = 0.1
 
@@ -41,14 +53,18 @@ class Summary:
     """What was not measured is None.
 
     `sqnr_db` is a bound for the worst part of the outputs on new samples. `int8_share` and `speedup` are those of the
-    runtime, on this machine. `metric` and `grade` rest on `checked_samples`, which are `held_out` if none shaped
-    the model. `tensor_bits` has the width of each activation that has a static scale.
+    file in its runtime, on this machine. `metric` and `grade` rest on `checked_samples`, which are `held_out` if none
+    shaped the model. `upgrades` counts the nodes that have each kind, and `tensor_bits` has the width of each
+    activation that has a static scale.
     """
 
     target: str
     float_bytes: int
     quantized_bytes: int
-    float_nodes: tuple[FloatNode, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    float_nodes: tuple[FloatNode, ...] = ()
+    upgrades: Mapping[str, int] = field(default_factory=dict)
     int8_share: float | None = None
     speedup: float | None = None
     grade: Grade | None = None
@@ -60,66 +76,115 @@ class Summary:
     shape_changes: int = 0
     notes: tuple[str, ...] = ()
     tensor_bits: Mapping[str, int] = field(default_factory=dict, repr=False)
-    _texts: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _rows: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         share = "not measured" if self.int8_share is None else f"{100 * self.int8_share:.1f}% of the multiply-adds"
-        sizes = f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"
-        rows = {"Target": self.target, "Size": sizes, "In int8": share, **self._texts}
-        by_reason: dict[str, list[FloatNode]] = {}
-        for node in self.float_nodes:
-            by_reason.setdefault(node.reason, []).append(node)
-        groups = [f"{_listed(nodes)}: {reason}" for reason, nodes in by_reason.items()] or ["nothing"]
-        lines = [*rows.items(), *(("" if index else "In float", group) for index, group in enumerate(groups))]
-        return "\n".join(f"{label:10}{text}" for label, text in (*lines, *(("Note", note) for note in self.notes)))
+        rows = [
+            ("Target", self.target),
+            ("Size", f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"),
+            *(("Input", str(port)) for port in self.inputs),
+            *(("Output", str(port)) for port in self.outputs),
+            ("In int8", share),
+            *self._rows,
+            *(("Note", note) for note in self.notes),
+        ]
+        return "\n".join(f"{label:10}{text}" for label, text in rows)
+
+    def _with(self, *rows: tuple[str, str], **fields: Any) -> "Summary":
+        return replace(self, _rows=(*self._rows, *rows), **fields)
 
 
-def summarize(original: ir.Model, quantizer: Quantizer, candidate: Candidate, file: ForeignFile | None) -> Summary:
-    """The summary of a finished model."""
-    options, check, reasons = quantizer.options, candidate.check, candidate.plan.placement.float_reasons
-    target, kept = quantizer.target, {node.name for node in candidate.model.graph}
-    nodes = [FloatNode(name_of(n), n.op_type, reason, is_op(n, *LAYER_OPS)) for n, reason in reasons.items()]
-    nodes = [node for node in nodes if node.name in kept and (node.has_weights or not options.weights_only)]
-    bits = activation_bits(candidate.model.graph)
+def summarize(
+    given: ir.Model, candidate: Candidate, checker: Checker | None, calibration: Calibration | None, job: Job
+) -> Summary:
+    """The summary of the file that was made of the `given` model. It times the file, or tries it on its device."""
+    written, file, options = candidate.written, candidate.written.file, job.options
     summary = Summary(
-        target=f"int{options.weight_bits} weights, float activations" if options.weights_only else target.name,
-        float_bytes=saved_bytes(original),
-        quantized_bytes=len(file.contents) if file else saved_bytes(candidate.model),
-        float_nodes=tuple(nodes),
-        tensor_bits=bits,
-        notes=candidate.notes + (file.notes if file else target.notes(candidate.model, bool(nodes))),
+        target=f"int{options.weight_bits} weights, float activations" if options.weights_only else written.target.name,
+        float_bytes=saved_bytes(given),
+        quantized_bytes=len(file.contents) if file.contents else saved_bytes(file.model),
+        inputs=file.inputs,
+        outputs=file.outputs,
+        int8_share=0.0 if options.weights_only else None,
+        tensor_bits=activation_bits(written.model.graph),
+        notes=candidate.notes + file.notes,
     )
-    texts = {"16-bit": _wide(bits)} if target.wide_activations else {}
-    if check is None or quantizer.checker is None or not target.runs_here:
-        summary = replace(summary, int8_share=_share_without_samples(quantizer, candidate))
+    samples = (*checker.batches, *checker.samples.used) if checker else ()
+    feeds = [b.feed for b in samples if shapes_of(b.feed) == written.shapes or not written.target.fixes_shapes]
+    table = calibration and calibration.table
+    feed = next(iter(feeds or (stand_in_feeds(file.model, table, 1) if table else ())), None)
+    if RUNTIMES[written.target.runtime].is_device:
+        text, share = try_on_device(written, checker, feed, job)
+        summary = summary._with(("Device", text), int8_share=share)
+    elif feed is not None:
+        summary = _timed(summary, given, written, feed, job) if feeds else summary._with(int8_share=written.runner.integer_share(feed))
+    if checker and candidate.check:
+        summary = _checked(summary, candidate.check, checker.samples.distinct, options.has_budget)
     else:
-        runtime, feed = replace(quantizer.checker.runtime, exact=False), quantizer.survey.samples.used[0].feed
-        quantizer.progress("Timing", 0, None)
-        try:
-            speed = measure_speed(original, candidate.model, runtime, feed, _TIMED_SECONDS)
-        except ModelError:  # A model with custom ops runs only in its normal form.
-            speed = measure_speed(quantizer.checker.reference, candidate.model, runtime, feed, _TIMED_SECONDS)
-        summary = replace(summary, int8_share=speed.integer_share, speedup=speed.speedup)
-        slower, where = ", so slower" * (speed.speedup < 1), runtime.title
-        texts["Speed"] = f"{speed.speedup:.2f}x float{slower}, here in {where} on one thread"
-    if check is None:
-        return replace(summary, _texts=texts | {"Error": "not measured; `quantkit compare` measures it on samples"})
-    held_out = _tests_suffice(check) and not options.has_budget
+        summary = summary._with(("Error", "not measured; `quantkit compare` measures it on samples"))
+    if candidate.rounded and calibration:
+        summary = _planned(summary, candidate.rounded.plan, calibration.workload, options.weights_only)
+    return summary._with(*file.rows)
+
+
+def _timed(summary: Summary, given: ir.Model, written: Written, feed: Feed, job: Job) -> Summary:
+    job.progress("Timing", 0, None)
+    runtime = written.runtime
+    try:
+        speed = measure_speed(given, written.runner, runtime, feed, _TIMED_SECONDS)
+    except ModelError:  # A model with custom ops runs only in its normal form.
+        speed = measure_speed(written.reference, written.runner, runtime, feed, _TIMED_SECONDS)
+    against = f", against {Runtime.title}" * (runtime.title != Runtime.title)
+    text = f"{speed.speedup:.2f}x float{', so slower' * (speed.speedup < 1)}, here in {runtime.title} on one thread"
+    return summary._with(("Speed", text + against), int8_share=speed.integer_share, speedup=speed.speedup)
+
+
+def _checked(summary: Summary, check: Check, distinct: int, has_budget: bool) -> Summary:
+    held_out = _tests_suffice(check) and not has_budget
     shown = check.tested if check.tested is not None and held_out else check.graded
     top1 = shown.classification and shown.classification.top1
-    texts["Grade"] = _grade(check.graded.grade, shown, held_out)
-    texts["Error"] = _error(check, quantizer.survey.samples.distinct)
-    return replace(
-        summary,
-        grade=check.graded.grade,
+    return summary._with(
+        ("Grade", _grade(check, shown, held_out)),
+        ("Error", _error(check, distinct)),
+        grade=check.grade,
         metric=shown.metric,
         sqnr_db=check.sqnr_db,
         top1_drop=top1.drop if top1 else None,
         checked_samples=shown.samples,
         held_out=held_out,
         shape_changes=shown.shape_changes,
-        _texts=texts,
     )
+
+
+def _planned(summary: Summary, plan: Plan, workload: Workload, weights_only: bool) -> Summary:
+    """With what the plan leaves in float, and its upgrades."""
+    placement = plan.placement
+    in_gates = {node for step in plan.activations.values() for node in step.activation.nodes}
+    found = ((n, why) for n, why in placement.float_reasons.items() if n not in in_gates)
+    nodes = [FloatNode(name_of(node), node.op_type, reason, is_op(node, *LAYER_OPS)) for node, reason in found]
+    nodes = [node for node in nodes if node.has_weights or not weights_only]
+    times, by_reason = defaultdict[str, float](float), defaultdict[str, list[FloatNode]](list)
+    for node in nodes:
+        times[node.op_type] += workload.time(node.name)
+    for node in (node for node in nodes if node.has_weights or times[node.op_type] >= _TIME_SHOWN):
+        by_reason[node.reason].append(node)
+    groups = [f"{_listed(own)}: {reason}" for reason, own in by_reason.items()]
+    groups = groups or ["nothing that takes time" if nodes else "nothing"]
+
+    in_float = {node.name for node in nodes}
+    names = {kind: nodes_with(plan.upgrades, kind) for kind in Kind}
+    names = {k: own if k in (Kind.FLOAT, Kind.WIDE_WEIGHTS) else own - in_float for k, own in names.items()}
+    names[Kind.CALL_SCALE] -= names[Kind.TOKEN_SCALE]
+    upgrades = {kind.value: len(own) for kind, own in names.items() if own}
+    rows = [("Upgrades", ", ".join(f"{kind} at {counted(n, 'node')}" for kind, n in upgrades.items()))] * bool(upgrades)
+    rows += [("16-bit", _wide(summary.tensor_bits))] * (16 in summary.tensor_bits.values())
+    rows += [("" if index else "In float", group) for index, group in enumerate(groups)]
+    share, work = summary.int8_share, workload.macs
+    if share is None and sum(work.values()):
+        share = sum(work[name_of(node)] for node in placement.roles) / sum(work.values())
+    notes = ("Only the weights are quantized, so the file is smaller but no faster.",) * (not placement.layers and not weights_only)
+    return summary._with(*rows, float_nodes=tuple(nodes), upgrades=upgrades, int8_share=share, notes=summary.notes + notes)
 
 
 def _tests_suffice(check: Check) -> bool:
@@ -130,19 +195,9 @@ def _tests_suffice(check: Check) -> bool:
     return tested.metric.drop is not None or graded.metric.drop is None
 
 
-def _share_without_samples(quantizer: Quantizer, candidate: Candidate) -> float | None:
-    if quantizer.options.weights_only:
-        return 0.0
-    if not quantizer.target.runs_here:
-        total, integer = sum(quantizer.macs.values()), candidate.plan.placement.roles
-        return sum(quantizer.macs[node] for node in integer) / total if total else None
-    feeds = stand_in_feeds(quantizer.model, quantizer.table, 1) if quantizer.table else []
-    return runtime_of(quantizer.target).open(candidate.model).integer_share(feeds[0]) if feeds else None
-
-
 def _wide(bits: Mapping[str, int]) -> str:
     wide = [name for name, width in bits.items() if width > 8]
-    return f"{len(wide)} of {len(bits)} activation tensors" + f": {', '.join(_first_few(wide))}" * bool(wide)
+    return f"{len(wide)} of {len(bits)} activation tensors: {', '.join(_first_few(wide))}"
 
 
 def _first_few(names: list[str]) -> list[str]:
@@ -150,12 +205,12 @@ def _first_few(names: list[str]) -> list[str]:
     return [*map(repr, names[:_NAMES_SHOWN]), *more]
 
 
-def _grade(grade: Grade, shown: Evaluation, held_out: bool) -> str:
+def _grade(check: Check, shown: Evaluation, held_out: bool) -> str:
     samples = counted(shown.samples, "held-out sample" if held_out else "calibration sample")
-    sentences = [f"{grade}, on {samples}.", *[shown.metric.text] * (shown.metric.drop is not None)]
+    sentences = [f"{check.grade}, on {samples}.", shown.metric.text, check.doubt * (check.grade != check.graded.grade)]
     if shown.shape_changes:
         sentences.append(f"An output changed its length in {shown.shape_changes} of them.")
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))
 
 
 def _error(check: Check, distinct: int) -> str:
@@ -163,6 +218,8 @@ def _error(check: Check, distinct: int) -> str:
     if (worst := evaluation.worst_part) is None:
         return "no SQNR, since the outputs are class numbers"
     figure = f"{worst.sqnr_db:.1f} dB" + f" for {worst.name!r}" * (len(evaluation.parts) > 1)
+    if check.sqnr_db is None and check.tested and check.tested.per_sample[..., 0].any(axis=0).all():
+        return "no SQNR, since the rows that are selected change places; go by the grade"
     if check.sqnr_db is None and check.tested:
         shown = f" The samples with the largest outputs gave {figure}" * math.isfinite(worst.sqnr_db)
         return f"cannot be told, since an output is zero on all held-out samples; give more that fill it.{shown}"

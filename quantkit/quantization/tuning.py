@@ -29,25 +29,15 @@ LEFT_BY_ERROR_FEEDBACK = 0.5
 DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
 NEIGHBOUR_CORRELATION = 0.8
 
-# The price of speed. A change that removes less than this share of the noise is not worth a node or a slower kernel.
-NEGLIGIBLE, WORTH_A_LAST_MUL = 0.002, 0.01
-# Finer weights go to layers whose share of the noise is this many times their share of the work.
-NOISE_FOR_WORK = 1.5
-# A scale for each token takes as long as this many multiply-adds for each value of a layer's input and of its output.
-# It has to gain this many dB for doubling the time of all layers, and in proportion for less.
-TOKEN_MACS, TOKEN_DB = (100, 50), 5.0
-# Unasked, layers stay float only in a model that is estimated to be poorer than 23 dB, and only if that gains 1 dB
-# more than the 0.4 dB that each percent of the work in float is charged.
-POOR_NOISE, WORTHWHILE_DB, DB_FOR_ALL_WORK = 0.005, 1.0, 40.0
-# In a better model, up to 40 dB, they do if they cause nine tenths of the noise.
-HARMLESS_NOISE, NEARLY_ALL_DB = 1e-4, 10.0
-# Unasked, up to a fifth of the activation tensors get 16 bits, and up to half if the result is then poorer than 18 dB.
-# Each percent of them must gain 0.02 dB.
-USUALLY_WIDE, MOST_WIDE, DB_FOR_MOST_WIDE, DB_FOR_ALL_WIDE = 0.2, 0.5, 18.0, 2.0
-# A float layer keeps 8-bit weights if they cause no more than this share of the noise.
-STORED_NOISE = 0.02
-# A float layer costs conversions on both sides, however little it multiplies.
-LEAST_WORK = 0.005
-# Where no layer may stay float, a block of copied channels must remove this many times its share of the time in noise,
-# and this much at least.
-NOISE_FOR_COPIES, WORTH_COPIES = 0.75, 0.03
+# Upgrades. Doubling a model's time, or its size, has to gain this many dB.
+PRICE_DB = 6.0
+# Noise is counted as if this much were added to it, so that little is paid for more than 30 dB.
+HARMLESS_NOISE = 1e-3
+# An int8 node takes this many multiply-adds' time for each value that it reads or writes, and for this many at least.
+MACS_A_VALUE, FEWEST_VALUES = 25, 2000
+# A Mul for channel factors has to remove this share of the noise.
+WORTH_A_NODE = 0.002
+# Weights of unknown noise are stored in 16 bits if they are less than this share of the integer ones.
+SLIGHT_SIZE = 0.1
+# The check overrules the estimate where it finds this many times the noise.
+SURPRISE = 4

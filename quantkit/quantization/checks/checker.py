@@ -1,31 +1,65 @@
-"""Scores quantized models on the quantizer's own samples, in the arithmetic of the target."""
+"""Step 6: writes a quantized model's file, and scores it in the target's runtime on samples that were set aside."""
 
 import math
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.data.dataset import Batch
+from quantkit.data.dataset import Batch, Feed
+from quantkit.errors import DeviceError, ModelError
+from quantkit.evaluation.grade import part_grade
 from quantkit.evaluation.parts import Part
-from quantkit.evaluation.results import Evaluation
-from quantkit.evaluation.runtimes import EngineRuntime, Run, Runtime
+from quantkit.evaluation.results import Evaluation, Grade
+from quantkit.evaluation.runtimes import RUNTIMES, Run, Runner, Runtime
 from quantkit.evaluation.scorer import Score, Scorer
-from quantkit.graph.session import Session
+from quantkit.graph.fixing import Shapes
+from quantkit.graph.session import EXACT_KERNELS, Session
 from quantkit.numerics.affine import Array
-from quantkit.numerics.metrics import decibels
-from quantkit.options.engine import EngineOptions
-from quantkit.plan.plan import Plan
-from quantkit.quantization.checks.clipping import with_unseen_clipping
-from quantkit.quantization.samples import FEWEST_TO_JUDGE
-from quantkit.quantization.survey import Survey
+from quantkit.numerics.metrics import ErrorEnergy, decibels
+from quantkit.quantization.job import Job
+from quantkit.quantization.opening import shapes_of
+from quantkit.quantization.samples import FEWEST_TO_JUDGE, Samples
+from quantkit.targets.file import File
 from quantkit.targets.target import Target
 
 _BATCHES_AT_ONCE = 16
+# A file is wrong if it is this far below its own QDQ model, and poorer than the second figure.
+_WRONG_BY_DB, _WRONG_BELOW_DB = 10, 20
+
+
+@dataclass(frozen=True)
+class Written:
+    """The file of a QDQ model, and its runtime. For a device, that is ONNX Runtime with the device's arithmetic."""
+
+    model: ir.Model
+    target: Target
+    reference: ir.Model
+    shapes: Shapes
+    _for_other_shapes: dict[str, "Written"] = field(default_factory=dict)
+
+    @cached_property
+    def file(self) -> File:
+        return self.target.file(self.model, self.shapes)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        own = RUNTIMES[self.target.runtime]
+        return Runtime(exact=True) if own.is_device else own.for_file(self.file, self.reference)
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.runtime.open(self.file.model)
+
+    def run_for(self, feed: Feed) -> Run:
+        """What runs the file. Where that has other shapes than the feed, it is written once more for those."""
+        if not self.target.fixes_shapes or (shapes := shapes_of(feed)) == self.shapes:
+            return self.runner.run
+        other = Written(self.model, self.target, self.reference, shapes)
+        return self._for_other_shapes.setdefault(repr(shapes), other).runner.run
 
 
 @dataclass(frozen=True)
@@ -33,76 +67,107 @@ class Check:
     """`graded` is on the test samples and those with the largest outputs, and `tested` on the test samples alone.
 
     `sqnr_db` is what new samples should reach at least. There is none if the test samples lack what it would measure.
-    Nor is there without any, and `graded` is then on samples that shaped the model.
+    Nor is there without any, and `graded` is then on samples that shaped the model. A model with a `doubt` is not close.
     """
 
     graded: Evaluation
     tested: Evaluation | None = None
     sqnr_db: float | None = None
+    doubt: str = ""
 
+    @property
+    def grade(self) -> Grade:
+        return "different" if self.doubt and self.graded.grade == "close" else self.graded.grade
 
-def runtime_of(target: Target) -> Runtime:
-    """What runs the target's files, with the same result on every CPU."""
-    return EngineRuntime(EngineOptions()) if target.runtime == "engine" else Runtime(exact=True)
+    @property
+    def noise(self) -> float:
+        """As a plan estimates it: each part's noise over its energy, summed."""
+        return sum(10 ** (-max(part.sqnr_db, -100) / 10) for part in self.graded.parts)
 
 
 @dataclass(frozen=True)
 class Checker:
-    """Holds models to the float `reference`."""
+    """Holds files to the `reference` model."""
 
     reference: ir.Model
     scorer: Scorer
-    runtime: Runtime
-    survey: Survey
-    pool: Executor
-
-    def evaluate(self, model: ir.Model, batches: Iterable[Batch]) -> Evaluation:
-        """The model's figures on these batches."""
-        return self._score(self.runtime.open(model).run, batches).result()
-
-    def check(self, model: ir.Model, plan: Plan) -> Check:
-        """The grade of a model, and a bound on its SQNR."""
-        samples, peaks, run = self.survey.samples, self.survey.peaks, self.runtime.open(model).run
-        if not samples.test:
-            batches = {id(batch): batch for batch in (*samples.used[-FEWEST_TO_JUDGE:], *peaks)}
-            return Check(self._score(run, list(batches.values())).result())
-        doubts = {part: list[float]() for part in self.scorer.parts if part.is_probability and self.scorer.classes}
-        score = self._score(run, samples.test, doubts)
-        tested = score.result()
-        score.merge(self._score(run, peaks))
-        energies = tested.per_sample.copy()
-        if clipping := with_unseen_clipping(self.reference, plan, self.survey):
-            energies[..., 1] += (
-                self._score(Session(clipping, arena=False).run, samples.test).result().per_sample[..., 1]
-            )
-        by_part = zip(self.scorer.parts, energies.swapaxes(0, 1), strict=True)
-        bounds = [sqnr_bound(own, float(np.mean(sorted(doubts.get(part, [0]))))) for part, own in by_part]
-        graded = score.result()
-        # Where objects are rare, the test samples may have nothing in an output that others fill.
-        shown, filled = (each.per_sample[..., 0].any(axis=0) for each in (tested, graded))
-        tells = filled.any() and np.array_equal(shown, filled)
-        return Check(graded, tested, min(bounds) if tells else None)
+    samples: Samples
+    job: Job
 
     @cached_property
-    def float_session(self) -> Session:
-        """The reference, opened."""
-        return Session(self.reference)
+    def batches(self) -> list[Batch]:
+        """Those that a file is graded on."""
+        some = self.samples.test or self.samples.used[-FEWEST_TO_JUDGE:]
+        return list({id(batch): batch for batch in (*some, *self.samples.peaks)}.values())
 
-    def _score(self, run: Run, batches: Iterable[Batch], doubts: Mapping[Part, list[float]] | None = None) -> Score:
-        run_float = self.float_session.run
+    def check(self, written: Written, clipping: ir.Model | None = None) -> Check:
+        """`clipping` is the reference with the clipping that new samples will meet, and the test samples were spared."""
+        self.job.progress("Checking the file", 0, None)
+        parts, test = self.scorer.parts, self.samples.test
+        if not test or self.samples.distinct == 1:
+            doubt = "One sample is too few to call the model close." * (self.samples.distinct == 1)
+            return Check(self.evaluate(written, self.batches), doubt=doubt)
+        ties = {part: list[float]() for part in parts if part.is_probability and self.scorer.classes}
+        score = self._score(written, test, ties)
+        tested = score.result()
+        score.merge(self._score(written, self.batches[len(test) :]))
+        graded, energies = score.result(), tested.per_sample.copy()
+        if clipping:
+            energies[..., 1] += self.evaluate(Session(clipping, arena=False).run, test).per_sample[..., 1]
+        by_part = zip(parts, energies.swapaxes(0, 1), strict=True)
+        bounds = {part: sqnr_bound(own, float(np.mean(sorted(ties.get(part, [0]))))) for part, own in by_part}
+        broken = [part for part, bound in bounds.items() if _is_broken(part, bound)]
+        # Where objects are rare, the test samples may have nothing in an output that others fill.
+        shown, filled = (each.per_sample[..., 0].any(axis=0) for each in (tested, graded))
+        # Rows that change places are a large error by position, which says nothing of the file.
+        if not (filled.any() and np.array_equal(shown, filled)) or any(part.selected for part in broken):
+            return Check(graded, tested)
+        return Check(graded, tested, min(bounds.values()), "New samples may be far off." * bool(broken))
 
-        def score(batch: Batch) -> Score:
-            expected, actual, one = run_float(batch.feed), run(batch.feed), self.scorer.new_score()
+    def evaluate(self, model: Written | Run, batches: Iterable[Batch]) -> Evaluation:
+        """The figures on these batches."""
+        return self._score(model, batches).result()
+
+    def hold_to(self, model: Written | Run, found: Evaluation, batches: Sequence[Batch], where: str) -> Evaluation:
+        """Raise an error if what was `found` somewhere is far below what the model gives, which is returned."""
+        expected = self.evaluate(model, batches)
+        for part, theirs, ours in zip(self.scorer.parts, found.parts, expected.parts, strict=True):
+            harmless = part.selected or (part.is_probability and theirs.largest_error < 0.05)
+            if theirs.sqnr_db < min(ours.sqnr_db - _WRONG_BY_DB, _WRONG_BELOW_DB) and not harmless:
+                raise DeviceError(
+                    f"The file does not compute in {where} what it should: output {part.name!r} has "
+                    f"{theirs.sqnr_db:.1f} dB there, and {ours.sqnr_db:.1f} dB in the quantized model that it was made "
+                    "of. Nothing is written. Try another --target, or keep the op at fault float with --exclude-ops."
+                )
+        return expected
+
+    @cached_property
+    def _reference(self) -> Session:
+        return Session(self.reference, config=EXACT_KERNELS)
+
+    def _score(
+        self, model: Written | Run, batches: Iterable[Batch], ties: Mapping[Part, list[float]] | None = None
+    ) -> Score:
+        run_reference = self._reference.run
+
+        def score(batch: Batch, run: Run) -> Score:
+            expected, actual, one = run_reference(batch.feed), run(batch.feed), self.scorer.new_score()
             one.add(batch, expected, actual)
-            for part, found in (doubts or {}).items():
+            for part, found in (ties or {}).items():
                 found.append(_noise_at_a_tie(part.of(expected[part.output]), part.of(actual[part.output])))
             return one
 
         total, stream = self.scorer.new_score(), iter(batches)
         while chunk := list(islice(stream, _BATCHES_AT_ONCE)):
-            for one in self.pool.map(score, chunk):
+            runs = [model.run_for(batch.feed) if isinstance(model, Written) else model for batch in chunk]
+            for one in self.job.pool.map(score, chunk, runs):
                 total.merge(one)
         return total
+
+
+def _is_broken(part: Part, sqnr_db: float) -> bool:
+    signal, noise = np.ones(1), np.full(1, 10 ** (-np.clip(sqnr_db, -100, 100) / 20))
+    return part_grade(part, ErrorEnergy.of(signal, signal + noise)) == "broken"
 
 
 def _noise_at_a_tie(expected: Array, actual: Array) -> float:

@@ -11,15 +11,15 @@ from quantkit.graph.edit import name_of, values_by_name
 from quantkit.graph.editor import Editor
 from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
-from quantkit.quantization.survey import Survey
+from quantkit.quantization.calibration import Calibration
 
 
-def with_unseen_clipping(model: ir.Model, plan: Plan, survey: Survey) -> ir.Model | None:
+def with_unseen_clipping(plan: Plan, calibration: Calibration) -> ir.Model | None:
     """A copy of the float model that clips as the plan would have without the test samples; None if it would not."""
-    limits = {value: own for value in plan.affines if (own := _limits(value, plan, survey)) is not None}
+    limits = {value: own for value in plan.affines if (own := _limits(value, plan, calibration)) is not None}
     if not limits:
         return None
-    model = model.clone()
+    model = plan.model.clone()
     editor, values = Editor(model), values_by_name(model.graph)
     for original, (below, above) in limits.items():
         clipped = value = values[name_of(original)]
@@ -36,10 +36,10 @@ def with_unseen_clipping(model: ir.Model, plan: Plan, survey: Survey) -> ir.Mode
     return model
 
 
-def _limits(value: ir.Value, plan: Plan, survey: Survey) -> Array | None:
+def _limits(value: ir.Value, plan: Plan, calibration: Calibration) -> Array | None:
     """[2, channels]: each range, less what the test samples added to it. Infinite where that clips nothing more."""
-    extents, factors = survey.extents(name_of(value)), plan.factors.get(value, np.ones(1))
-    if extents is None or not plan.placement.rounds(value) or value in plan.run_time_scales:
+    extents, factors = calibration.extents.get(name_of(value)), plan.factors.get(value, np.ones(1))
+    if extents is None or not plan.placement.rounds(value) or value in plan.placement.run_time_scales:
         return None
     tested, others = (
         side if side.shape[1] == len(factors) else side.max(1, keepdims=True, initial=0) for side in extents

@@ -30,14 +30,18 @@ def filling_factors(channels: Channels, activations: ActivationNoise) -> Array:
 
 def equalize(
     start: Array,
+    kept: Array,
     channels: Channels,
     activations: ActivationNoise,
     layers: Sequence[WeightNoise],
     bounds: Mapping[ir.Value, float],
     rounds: int,
 ) -> Array:
-    """The factors. `bounds` holds the tops of the Clips that a saturating quantizer has to stand in for."""
-    factors = start
+    """The factors, of which the `kept` ones stay at their start.
+
+    `bounds` holds the tops of the Clips that a saturating quantizer has to stand in for.
+    """
+    factors, layers = start, [layer for layer in layers if not all(kept[own].all() for own in layer.numbers)]
     # A low power moves the factors fast, and a high one then fills each grid to its ends.
     for power in np.geomspace(RANGE_POWER / 2, RANGE_POWER * 6, rounds):
         terms = GradientTerms(np.zeros(channels.count), np.zeros(channels.count))
@@ -47,10 +51,10 @@ def equalize(
         slight = 1e-9 * (terms.raised + terms.lowered) + 1e-300
         # Each factor moves to where the two terms of its gradient would balance if the others stood still.
         factors = factors * ((terms.lowered + slight) / (terms.raised + slight)) ** (1 / (max(power, RANGE_POWER) + 2))
-        factors[0] = 1
+        factors[kept] = start[kept]
         factors = _saturating_in_time(factors, channels, activations, bounds)
     factors = recordable(np.clip(_centred(factors, channels), 1 / _LARGEST, _LARGEST)).astype(float)
-    return _saturating_in_time(factors, channels, activations, bounds, exact=True)
+    return _saturating_in_time(np.where(kept, recordable(start), factors), channels, activations, bounds, exact=True)
 
 
 def _centred(factors: Array, channels: Channels) -> Array:

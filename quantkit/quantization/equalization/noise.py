@@ -65,14 +65,9 @@ class ActivationNoise:
         step = (self.ends(factors).sum(axis=0) / self._steps)[self.grid_numbers] / factors[self.numbers]
         return np.asarray(self._sensitivity * np.square(step) / 12)
 
-    def by_tensor_and_channel(self, factors: Array) -> dict[ir.Value, Array]:
+    def by_tensor(self, factors: Array) -> dict[ir.Value, Array]:
         """The same, cut by tensor."""
         return dict(zip(self._values, np.split(self.by_channel(factors), self._tensor_starts[1:]), strict=True))
-
-    def by_tensor(self, factors: Array) -> dict[ir.Value, float]:
-        """The output noise that each tensor's rounding causes."""
-        noise = np.add.reduceat(self.by_channel(factors), self._tensor_starts)
-        return dict(zip(self._values, noise.tolist(), strict=True))
 
     def add_gradient(self, factors: Array, terms: GradientTerms, power: float) -> None:
         """A larger factor makes its own channel's step finer, and every channel's coarser if it stretches the grid."""
@@ -98,7 +93,7 @@ class WeightNoise:
         """The `numbers` of the input's and output's factors, `variance` and `sensitivity` are by group."""
         taps = layer.weights.shape[3]
         self._per_channel = encoding.per_channel
-        self._inputs, self._outputs = numbers
+        self._inputs, self._outputs = self.numbers = numbers
         self._variance = variance * taps
         self._sensitivity = sensitivity * tuning.LEFT_BY_ERROR_FEEDBACK / (12 * encoding.levels.limit**2)
         # Powers are taken once, of the weights under the starting factors, where float32 can hold them.

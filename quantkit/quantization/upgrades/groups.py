@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
+from quantkit.plan.activations import Form
 from quantkit.plan.placement import Placement, Role
 from quantkit.quantization.equalization.channels import partition
 
@@ -21,7 +22,7 @@ def rounded_together(placement: Placement, through_activations: bool) -> Iterato
     for step in placement.integer_activations.values():
         for value in (step.input, step.output):
             touching[value] += step.activation.nodes
-        tied += [[step.input, step.output]] * through_activations
+        tied += [[step.input, step.output]] * (through_activations and step.form is not Form.NORM)
     for tensors in partition(placement.tensors, tied):
         yield tensors, list(dict.fromkeys(node for value in tensors for node in touching[value]))
 

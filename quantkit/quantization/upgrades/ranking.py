@@ -1,4 +1,4 @@
-"""Ranks upgrades by the noise that they remove for their cost, and takes those that are worth one price."""
+"""Ranks upgrades by the noise that they remove for their cost, and says what a choice of them is worth."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from quantkit.plan.upgrades import Upgrade, Upgrades
+from quantkit.plan.upgrades import Kind, Upgrade, Upgrades, nodes_with
 from quantkit.quantization import tuning
 
 
@@ -46,6 +46,10 @@ class Choice(NamedTuple):
     noise: float
     cost: float
 
+    @property
+    def nodes_in_float(self) -> set[str]:
+        return nodes_with(self.upgrades, Kind.FLOAT)
+
     def worth(self, price: float) -> float:
         """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
         return -10 * math.log10(self.noise + tuning.HARMLESS_NOISE) - price * self.cost
@@ -83,8 +87,3 @@ def ranked(offers: Offers, given: Upgrades = frozenset()) -> Iterator[Choice]:
             rates[needs] = -math.inf if needs <= chosen else rate(needs - chosen)
         if not (extra := max(rates, key=rates.__getitem__, default=chosen) - chosen):
             return
-
-
-def worthwhile(offers: Offers, price: float) -> Upgrades:
-    """The start of the ranking that is worth most. `price` is in dB for doubling the model's time."""
-    return max(ranked(offers), key=lambda choice: choice.worth(price)).upgrades

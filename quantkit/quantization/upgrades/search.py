@@ -1,85 +1,52 @@
-"""Searches for the fewest float layers, or 16-bit tensors, that make a model good enough."""
+"""Goes further down the ranking until a file is good enough, in a bounded number of tries."""
 
-from collections.abc import Callable, Hashable, Iterator
-from itertools import takewhile
+from collections.abc import Callable
+from typing import NamedTuple
 
-from quantkit.quantization.mixed_precision.greedy import Promotion
-from quantkit.quantization.mixed_precision.precision import precision_of
-from quantkit.quantization.quantizer import Candidate, Quantizer
+from quantkit.plan.upgrades import Upgrades
+from quantkit.quantization.checks.candidate import Candidate
+from quantkit.quantization.upgrades.ranking import Choice, Offers, ranked
 
-# Every try is a whole quantization, so only this many of the chosen are tried back at 8 bits.
-_MOST_RETURNS = 8
-
-# What gets more precision.
-Choice = tuple[Hashable, ...]
-# Returns the candidate, perhaps with notes, if it is good enough.
-Judge = Callable[[Candidate], Candidate | None]
+# Each try is steps 4 to 6, so that a search takes less than four times an ordinary run.
+TRIES = 5
+# A file that passes by no more dB than this, or whose cost is this near to that of one that fails, ends the search.
+_NEAR_DB, _NEAR_COST = 1.0, 0.02
 
 
-class _HarmOrder:
-    """The most harmful first, ranked only as far as they are asked for."""
+class Try(NamedTuple):
+    """A file, what its upgrades cost, and about how many dB it is short of good enough."""
 
-    def __init__(self, growing: Iterator[Promotion[Hashable]]) -> None:
-        self._growing, self._ranked = growing, tuple[Hashable, ...]()
-
-    def first(self, wanted: int) -> Choice:
-        while len(self._ranked) < wanted:
-            self._ranked = next(self._growing).chosen
-        return self._ranked[:wanted]
+    candidate: Candidate
+    cost: float
+    missing_db: float
 
 
-class Search:
-    """Builds and judges each choice once. `reason` is what the summary says of float layers."""
-
-    def __init__(self, quantizer: Quantizer, judge: Judge, reason: str) -> None:
-        self._quantizer, self._judge, self._reason = quantizer, judge, reason
-        self.precision = precision_of(quantizer)
-        self._order = _HarmOrder(self.precision.ranked())
-        self._passed: dict[frozenset[Hashable], bool] = {}
-        self._best: Candidate | None = None
-
-    def among_the_worst(self) -> Candidate | None:
-        """The model that promotes the fewest of the worst, if they cost no more than a close model is worth."""
-        precision, first = self.precision, self._order.first
-        counts = range(1, precision.most + 1)
-        affordable = takewhile(lambda n: precision.share(first(n)) <= precision.share_for_close, counts)
-        self._shortest_start(first, len(list(affordable)))
-        return self._best
-
-    def among_all(self) -> Candidate | None:
-        """Grow the choice in order of harm until the model passes, then return what was not needed."""
-        count, most = self.precision.count, self.precision.most
-        if not self._passes(()) and count:
-            chosen = self._shortest_start(self._order.first, most) or ()
-            if not chosen and most < count:
-                chosen = self._sparing_another(self._order.first(count))
-            for each in chosen[-2::-1][:_MOST_RETURNS]:
-                chosen = fewer if self._passes(fewer := _without(chosen, each)) else chosen
-        return self._best
-
-    def _passes(self, chosen: Choice) -> bool:
-        if (key := frozenset(chosen)) not in self._passed:
-            accepted = self._judge(self._quantizer.build(self.precision.plan(chosen, self._reason)))
-            self._passed[key], self._best = accepted is not None, accepted or self._best
-        return self._passed[key]
-
-    def _shortest_start(self, first: Callable[[int], Choice], most: int) -> Choice | None:
-        """The fewest of the `first` that pass, by doubling and then bisection."""
-        failing, tried = 0, 1
-        while tried <= most and not self._passes(first(tried)):
-            failing, tried = tried, min(2 * tried, most) if tried < most else most + 1
-        while tried <= most and tried - failing > 1:
-            middle = (failing + tried) // 2
-            failing, tried = (failing, middle) if self._passes(first(middle)) else (middle, tried)
-        return first(tried) if tried <= most else None
-
-    def _sparing_another(self, ranked: Choice) -> Choice:
-        """The order is an estimate, so the layer that it ranks as the most harmless may be the one that must go."""
-        choices = (_without(ranked, spared) for spared in ranked[-2::-1][:_MOST_RETURNS])
-        passing = next(filter(self._passes, choices), ())
-        suspects = passing[-1:] + passing[:-1]
-        return self._shortest_start(lambda wanted: suspects[:wanted], len(suspects)) or ()
+# Makes a choice's file from an earlier one, and says how it fared.
+Attempt = Callable[[Choice, Try], Try | None]
 
 
-def _without(chosen: Choice, spared: Hashable) -> Choice:
-    return tuple(other for other in chosen if other != spared)
+def search(offers: Offers, given: Upgrades, first: Try, attempt: Attempt) -> list[Try]:
+    """All tries. Each aims by the estimate, from where the last failure was measured to be. The last takes all."""
+    choices, tries = list(ranked(offers, given)), [first]
+    failing, failure, passing = 0, first, len(choices)
+    while failure.missing_db > 0 and passing - failing > 1 and len(tries) <= TRIES:
+        between = range(failing + 1, passing)
+        if passing < len(choices):
+            middle = (choices[failing].cost + choices[passing].cost) / 2
+            at = min(between, key=lambda index: abs(choices[index].cost - middle))
+        else:
+            # The estimate has been too hopeful once for each failure, so it is trusted less each time.
+            wanted = choices[failing].noise / 10 ** ((failure.missing_db + _NEAR_DB / 2) * len(tries) / 10)
+            at = next((i for i in between if choices[i].noise <= wanted and len(tries) < TRIES), between[-1])
+        if (result := attempt(choices[at], failure)) is None:
+            del choices[at:]
+            passing = min(passing, at)
+            continue
+        tries.append(result)
+        if result.missing_db > 0:
+            failing, failure = at, result
+        elif result.missing_db > -_NEAR_DB or choices[at].cost - choices[failing].cost < _NEAR_COST:
+            break
+        else:
+            passing = at
+    return tries

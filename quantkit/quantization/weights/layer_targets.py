@@ -27,6 +27,13 @@ class LayerTarget(NamedTuple):
     values: Array
     total: Array
 
+    def copied(self, counts: Array | None) -> "LayerTarget":
+        """For a layer that computes each channel so many times."""
+        if counts is None:
+            return self
+        shape = (self.shape[0], int(counts.sum()), *self.shape[2:])
+        return LayerTarget(shape, self.places, self.values.repeat(counts, axis=1), self.total.repeat(counts))
+
 
 # By layer name, for each sample.
 LayerTargets = dict[str, list[LayerTarget]]

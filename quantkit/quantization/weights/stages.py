@@ -16,7 +16,7 @@ _TASKS = 8
 
 
 def run_in_stages(
-    graph: ir.Graph, stops: Sequence[ir.Value], feeds: Sequence[Feed], pool: Executor
+    graph: ir.Graph, stops: Sequence[ir.Value], feeds: Sequence[Feed], pool: Executor, exact: bool
 ) -> Iterator[list[Array]]:
     """Each stop's value for every feed. Nodes run only when a stop needs them, with the weights that they then have."""
     states = [dict(feed) for feed in feeds]
@@ -27,7 +27,7 @@ def run_in_stages(
             made = [name_of(value) for node in nodes for value in node.outputs]
             kept = {name for name in (*made, *states[0]) if last_read.get(name, -1) > index or name == stop.name}
             needed = [*_dequantizers(nodes, original), *nodes]
-            session = Session.of_nodes(needed, [name for name in made if name in kept], config=EXACT_KERNELS)
+            session = Session.of_nodes(needed, [name for name in made if name in kept], config=EXACT_KERNELS if exact else {})
             list(pool.map(partial(_advance, session, kept), (states[task::_TASKS] for task in range(_TASKS))))
         yield [state[name_of(stop)] for state in states]
 

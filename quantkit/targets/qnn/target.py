@@ -1,6 +1,7 @@
 """What Qualcomm's NPU takes through ONNX Runtime's QNN provider."""
 
 from collections.abc import Collection
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -11,8 +12,10 @@ from quantkit.graph.editor import Editor
 from quantkit.graph.fixing import Shapes, require_shapes, with_fixed_shapes
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.activations import Form, IntegerActivation
-from quantkit.plan.placement import Placement
+from quantkit.plan.placement import Placement, Role
+from quantkit.plan.upgrades import Cost, Kind
 from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
+from quantkit.targets.file import File
 from quantkit.targets.ort_writer import is_odd_pool
 from quantkit.targets.qnn.respelling import respell
 from quantkit.targets.qnn.writer import QnnWriter
@@ -20,6 +23,7 @@ from quantkit.targets.target import ChannelGroup, Target
 
 # The functions of one tensor that the NPU computes by a table, beside those that every integer target has.
 _TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sqrt")
+_ARITHMETIC = ("Identity", "InstanceNormalization", "LayerNormalization", "MatMul", "ReduceMax", "ReduceMean", "ReduceMin", "Softmax", "Sub")
 
 
 class Qnn(Target):
@@ -29,21 +33,11 @@ class Qnn(Target):
     wide_activations = "uint16"
     opset = 21
     all_integer = True
-    further_ops = (
-        "Identity",
-        "InstanceNormalization",
-        "LayerNormalization",
-        "MatMul",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "Softmax",
-        "Sub",
-    )
+    runtime = "qnn"
+    fixes_shapes = True
     never_float = ("Elu", "Gelu", "HardSigmoid")
     ends = "integer"
-    folds_weights = False
-    runs_here = False
+    costs = MappingProxyType({Kind.WIDE: Cost(0.3, 8)})
 
     def check(self, options: QuantizationOptions) -> None:
         if options.activations == "int8":
@@ -54,18 +48,15 @@ class Qnn(Target):
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
         require_shapes(model, shapes, "The NPU needs fixed shapes.")
 
-    def finish(self, model: ir.Model, shapes: Shapes) -> ir.Model:
+    def file(self, model: ir.Model, shapes: Shapes) -> File:
         respell(fixed := with_fixed_shapes(model, shapes))
-        return fixed
+        return File.of(fixed)
 
-    def notes(self, model: ir.Model, has_float_nodes: bool) -> tuple[str, ...]:
-        notes = [f"Input {value.name!r} has the fixed shape {value.shape}." for value in model.graph.inputs]
-        if has_float_nodes:
-            notes.append("The float nodes stay on the CPU, unless the NPU can take them in float16.")
-        return (*notes, "The figures are from this CPU. `quantkit compare --runtime qnn` gives the NPU's.")
+    def role(self, node: ir.Node) -> Role | None:
+        return Role.ARITHMETIC if is_op(node, *_ARITHMETIC) else None if is_odd_pool(node) else super().role(node)
 
-    def has_kernel(self, node: ir.Node) -> bool:
-        return not is_odd_pool(node)
+    def narrow_operand(self, node: ir.Node, index: int) -> bool:
+        return is_op(node, "MatMul") and index == 1
 
     def integer_activation(self, node: ir.Node) -> IntegerActivation | None:
         if is_op(node, *_TABLES) or (is_op(node, "Concat", "Div", "Sub") and _has_constants(node)):

@@ -1,0 +1,40 @@
+"""A file that has been checked."""
+
+from dataclasses import dataclass
+
+from quantkit.evaluation.runtimes import Runtime
+from quantkit.plan.plan import Plan
+from quantkit.quantization import tuning
+from quantkit.quantization.calibration import Calibration
+from quantkit.quantization.checks.checker import Check, Checker, Written
+from quantkit.quantization.checks.clipping import with_unseen_clipping
+from quantkit.quantization.weights.sequential import Rounded
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file, and how it fared on the samples if there are any. One that was only converted has no `rounded`."""
+
+    written: Written
+    check: Check | None
+    rounded: Rounded | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_worse_than_planned(self) -> bool:
+        """Whether the check has found far more noise than the plan estimates."""
+        estimate = self.rounded.plan.noise if self.rounded else 0
+        return self.check is not None and self.check.noise > tuning.SURPRISE * (estimate + tuning.HARMLESS_NOISE)
+
+
+def check_file(written: Written, checker: Checker | None, rounded: Rounded | None, calibration: Calibration | None) -> Candidate:
+    """More precision is no cure for a fault of the writer, so a poor file is also held to its own QDQ model."""
+    if checker is None:
+        return Candidate(written, None, rounded)
+    clipping = with_unseen_clipping(rounded.plan, calibration) if rounded and calibration else None
+    candidate = Candidate(written, check := checker.check(written, clipping), rounded)
+    if written.file.model is not written.model or written.file.contents:
+        if candidate.is_worse_than_planned or check.grade == "broken":
+            as_planned = Runtime(exact=True).open(written.model).run
+            checker.hold_to(as_planned, check.graded, checker.batches, written.runtime.title)
+    return candidate

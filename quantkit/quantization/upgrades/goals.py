@@ -1,0 +1,126 @@
+"""What a search is for: the user's budget, or else a file that is not broken."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from quantkit.data.dataset import Batch
+from quantkit.errors import BudgetError
+from quantkit.evaluation.results import Evaluation, Metric
+from quantkit.quantization.checks.candidate import Candidate
+from quantkit.quantization.checks.checker import Check, Checker
+from quantkit.quantization.upgrades.ranking import Choice
+from quantkit.quantization.upgrades.search import Try
+
+# Metrics that count hits. With fewer misses than this to spend, luck decides whether a model meets a budget.
+_COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
+# A drop of this many points is as bad as broken, on samples too few to prove it.
+_SUSPECT_DROP = 25
+# Where a grade says only that a file falls short, it is taken to lack what it lacks to this SQNR, and this much at least.
+_CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
+
+
+@dataclass(frozen=True)
+class Unbroken:
+    """A broken file is given upgrades until it is close. Of those that are not broken, the one worth most is kept."""
+
+    price: float
+
+    def judge(self, candidate: Candidate, is_first: bool = False) -> tuple[Candidate, float]:
+        """The candidate, and about how many dB it lacks."""
+        check = candidate.check
+        if check is None or check.grade == "close" or (is_first and not _is_broken(check)):
+            return candidate, 0 if is_first else -_LEAST_MISSING_DB
+        return candidate, max(_CLOSE_DB - max(check.graded.sqnr_db or 0, 0), _LEAST_MISSING_DB)
+
+    def why(self, failure: Try) -> str:
+        return f"The file is {failure.candidate.check and failure.candidate.check.grade}"
+
+    def best(self, tries: list[Try]) -> Candidate:
+        first = tries[0].candidate
+        if first.check is None or not tries[0].missing_db:
+            return first
+        checks = [(each, check) for each in tries if (check := each.candidate.check) and not _is_broken(check)]
+        if not checks and first.check.grade != "broken":
+            return first
+        if not checks:
+            raise BudgetError(
+                f"The quantized model is broken, and no upgrade that the target has mends it. "
+                f"{_damage(first.check.graded)} Check that the samples are typical and preprocessed as in training, "
+                "and --task. To accept it all the same, state what is enough with --min-sqnr or --max-drop."
+            )
+        best, _ = max(checks, key=lambda pair: Choice(frozenset(), pair[1].noise, pair[0].cost).worth(self.price))
+        note = f"The first result was {first.check.grade}. {_damage(first.check.graded)} It took more upgrades to mend."
+        return replace(best.candidate, notes=(note,))
+
+
+def _is_broken(check: Check) -> bool:
+    return check.grade == "broken" or (check.grade == "different" and (check.graded.metric.drop or 0) > _SUSPECT_DROP)
+
+
+def _damage(evaluation: Evaluation) -> str:
+    worst = evaluation.worst_part
+    figures = [evaluation.metric.text] * (evaluation.metric.drop is not None)
+    return " ".join([*figures, *([f"Output {worst.name!r} had {worst.sqnr_db:.1f} dB."] if worst else [])])
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The cheapest file that meets --min-sqnr and --max-drop on all `batches`, which must allow several passes."""
+
+    checker: Checker
+    batches: Iterable[Batch]
+    min_sqnr: float | None
+    max_drop: float | None
+
+    def judge(self, candidate: Candidate, is_first: bool = False) -> tuple[Candidate, float]:
+        """The candidate as graded on all batches, and about how many dB it lacks."""
+        assert candidate.check is not None
+        check = replace(candidate.check, graded=self.checker.evaluate(candidate.written, self.batches))
+        missing, doubt = [] if self.min_sqnr is None else [self.min_sqnr - _sqnr(check)], self._doubt(check.graded.metric)
+        if self.max_drop is not None:
+            drop = _drop(check.graded.metric)
+            if doubt and drop > self.max_drop:
+                raise BudgetError(f"The drop is {drop:.3g} points, but {doubt} Give more samples, or a larger --max-drop.")
+            # A drop grows about as the error does.
+            missing.append(20 * math.log10((drop + 0.01) / (self.max_drop + 0.01)))
+        notes = (f"The budget is met, but {doubt}",) if doubt else ()
+        return replace(candidate, check=check, notes=notes), max(missing)
+
+    def why(self, failure: Try) -> str:
+        return f"The budget is missed by about {failure.missing_db:.1f} dB"
+
+    def best(self, tries: list[Try]) -> Candidate:
+        if passing := [each for each in tries if each.missing_db <= 0]:
+            return min(passing, key=lambda each: each.cost).candidate
+        check, reached = min(tries, key=lambda each: each.missing_db).candidate.check, []
+        if check and self.min_sqnr is not None:
+            reached.append(f"{_sqnr(check):.1f} dB against --min-sqnr {self.min_sqnr:g}")
+        if check and self.max_drop is not None:
+            reached.append(f"a drop of {_drop(check.graded.metric):.3g} points against --max-drop {self.max_drop:g}")
+        raise BudgetError(
+            f"No choice of upgrades that was tried meets the budget. The best had {' and '.join(reached)}. "
+            "Loosen the budget, or keep the float model."
+        )
+
+    def _doubt(self, metric: Metric) -> str:
+        """Why the samples cannot resolve the budget, if they cannot."""
+        if self.max_drop is None or metric.kind not in _COUNTING_KINDS or not metric.units:
+            return ""
+        if self.max_drop * metric.units >= 100 * _FEWEST_MISSES:
+            return ""
+        unit = "samples" if metric.kind == "classification" else "boxes"
+        finest = 100 * _FEWEST_MISSES / metric.units
+        needs = f"it needs {math.ceil(100 * _FEWEST_MISSES / self.max_drop):,}" if self.max_drop else "no number can"
+        return f"{metric.units:,} {unit} resolve only {finest:.2g} points, not --max-drop {self.max_drop:g}: {needs}."
+
+
+def _sqnr(check: Check) -> float:
+    """The samples that shaped a model flatter it, so the bound for new ones counts too."""
+    return min((each for each in (check.graded.sqnr_db, check.sqnr_db) if each is not None), default=-math.inf)
+
+
+def _drop(metric: Metric) -> float:
+    if metric.drop is None:
+        raise BudgetError(f"--max-drop cannot be measured. {metric.text} Give samples that show more.")
+    return max(round(metric.drop, 9), 0)
