@@ -13,7 +13,7 @@ from quantkit.analysis.diagnostics.npu import npu_notes
 from quantkit.analysis.diagnostics.outputs import output_warnings
 from quantkit.analysis.diagnostics.saturation import saturation_warnings
 from quantkit.analysis.layerwise.layers import layer_errors
-from quantkit.analysis.models import NamedModel, aligned, check_comparable
+from quantkit.analysis.models import NamedModel, aligned, check_comparable, reference_for
 from quantkit.analysis.outputs import OutputsJob
 from quantkit.analysis.results import Comparison, LayerError
 from quantkit.analysis.samples import Samples, open_samples
@@ -68,7 +68,8 @@ def compare(
     """
     groups = resolve(options, DataOptions, ComparisonOptions, EngineOptions, EvaluationOptions)
     reading, settings, engine, judging = groups
-    reference, candidates = aligned(NamedModel.of(float_model, "float model"), _candidates(quantized))
+    candidates = _candidates(quantized)
+    reference, candidates = aligned(reference_for(float_model, candidates), candidates)
     runtimes = _runtimes(candidates, settings, engine, options)
     for candidate in candidates:
         check_comparable(reference, candidate)
@@ -148,9 +149,8 @@ class _Study:
 
     def result(self, candidate: NamedModel, runtime: Runtime, evaluation: Evaluation) -> Comparison:
         feed, simulated = self.samples.few[0].feed, runtime.is_simulated
-        runner = runtime.open(candidate.model)
-        speed = None if simulated else measure_speed(self.runnable, runner, runtime, feed)
-        share = speed.integer_share if speed else runner.integer_share(feed)
+        speed = None if simulated else measure_speed(self.runnable, candidate.model, runtime, feed)
+        share = speed.integer_share if speed else runtime.open(candidate.model).integer_share(feed)
         layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
         return Comparison(
             model=candidate.name,

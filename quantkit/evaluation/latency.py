@@ -27,8 +27,12 @@ class Speed(NamedTuple):
         return self.float_latency_ms / self.latency_ms
 
 
-def measure_speed(reference: ir.Model, runner: Runner, runtime: Runtime, feed: Feed, seconds: float = 1.0) -> Speed:
-    """The models take turns, so that a busy machine slows both alike: for `seconds`, but at least three times."""
+def measure_speed(reference: ir.Model, model: ir.Model, runtime: Runtime, feed: Feed, seconds: float = 1.0, runner: Runner | None = None) -> Speed:
+    """The models take turns, so that a busy machine slows both alike: for `seconds`, but at least three times.
+
+    `runner` is the model in its runtime, if that is open already.
+    """
+    runner = runner or runtime.open(model)
     share, runs = runner.integer_share(feed), [runner.run, Runtime().open(reference).run]
     # A thread's own clock stops while others have the CPU, but it misses a GPU, and is coarse on Windows.
     clock = time.perf_counter if runtime.leaves_thread or sys.platform == "win32" else time.thread_time

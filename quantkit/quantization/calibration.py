@@ -8,6 +8,7 @@ from quantkit.calibration.migration import migrated
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Dataset
 from quantkit.graph.edit import name_of
+from quantkit.graph.pixels import pixel_tensors
 from quantkit.numerics.affine import Array
 from quantkit.options.calibration import CalibrationOptions
 from quantkit.quantization.job import Job
@@ -48,7 +49,9 @@ def calibrate(
         total = opened.batches.count if isinstance(opened.batches, Dataset) else None
         stream, report = recorder.stream(opened.batches), lambda stage, done, _: job.progress(stage, done, total)
         measured = build_table("", placed.model, stream, options, tensors, report, witness=recorder)
-        table = table or measured
+        # A table has the model's input as it was before it was made to take the camera's bytes.
+        pixels = {v.name: measured.tensors[v.name] for v in pixel_tensors(placed.model) if v.name in measured.tensors}
+        table = replace(table, tensors={**table.tensors, **pixels}) if table else measured
     if table is not None:
         placed, table = _prepared(placed, migrated(table, placed.model.graph))
     workload = Workload.of(placed.model, opened.first.feed if opened.first else None, table)

@@ -59,7 +59,7 @@ def open_samples(
     """Labels are read only where they are asked for. Without samples, shapes are those of the model or the table."""
     model, data, reading = source.model, source.data, source.reading
     if data is None:
-        stated = {name_of(value): stated_shape(value, table) for value in model.graph.inputs}
+        stated = {name_of(value): stated_shape(value, table) or _one_sample(value) for value in model.graph.inputs}
         return Opened(_normalized(model, None), {name: shape for name, shape in stated.items() if shape is not None})
     specs, most = input_specs(model), EFFORTS[options.effort].most_read
     wants_labels = options.max_drop is not None or reading.labels is not None
@@ -88,6 +88,12 @@ def open_samples(
         batches = dataset = open_dataset(data, specs, reading, scorer.classes if wants_labels else None)
     batches = list(batches) if options.has_budget and dataset.count is None else batches
     return Opened(normalized, shapes, batches, first, scorer)
+
+
+def _one_sample(value: ir.Value) -> tuple[int, ...] | None:
+    """The shape of an input of which only the batch is free."""
+    sizes = [size for size in list(value.shape or ())[1:] if isinstance(size, int)]
+    return (1, *sizes) if value.shape and len(sizes) == len(value.shape) - 1 else None
 
 
 def _normalized(model: ir.Model, feed: Feed | None) -> ir.Model:

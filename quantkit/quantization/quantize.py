@@ -86,7 +86,6 @@ def quantize(
     """
     groups = DataOptions, CalibrationOptions, QuantizationOptions, EvaluationOptions
     reading, ranging, chosen, judging = resolve(options, *groups)
-    chosen = replace(chosen, io_type=chosen.io_type or "float32")
     target = choose_target(chosen, output, options.get("target") is not None)
     source = open_source(model, data, reading, chosen, target)
     _check_sources(source, calibration, chosen, options)
@@ -97,8 +96,7 @@ def quantize(
         check_kind(output, target.suffix)
     table = CalibrationTable.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
     if table is not None:
-        table.check(load(model) if chosen.outputs else source.model)
-    set_input_shapes(source.model, named_shapes(chosen.shape, list(map(name_of, source.model.graph.inputs))))
+        table.check(load(model))
     opened = open_samples(source, table, target, chosen, judging, metric)
     report = releasing_memory(progress) if opened.is_large else progress or (lambda *_: None)
 
@@ -128,14 +126,14 @@ def _six_steps(
     first = check_file(Written(rounded.model, placed.target, placed.model, opened.shapes), checker, rounded, calibration)
 
     best = good_enough(first, planner, checker, opened.batches) if checker else first
-    return summarize(source.model, best, checker, calibration, job), best.written.file
+    return summarize(source, best, checker, calibration, job), best.written.file
 
 
 def _converted(source: Source, opened: Opened, target: Target, job: Job) -> tuple[Summary, File]:
     """A model that has its scales and integer weights needs only the last step."""
     checker = opened.scorer and Checker(source.model, opened.scorer, Samples.for_testing(opened.batches), job)
     candidate = check_file(Written(source.model, target, source.model, opened.shapes), checker, None, None)
-    return summarize(source.model, candidate, checker, None, job), candidate.written.file
+    return summarize(source, candidate, checker, None, job), candidate.written.file
 
 
 def _check_sources(source: Source, table: object, options: QuantizationOptions, given: dict[str, Any]) -> None:

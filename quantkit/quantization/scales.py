@@ -9,7 +9,8 @@ import onnx_ir as ir
 from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.edit import dims, name_of
 from quantkit.graph.layers import Layer
-from quantkit.graph.pixels import recorded_pixels
+from quantkit.graph.levels import signed
+from quantkit.graph.pixels import pixel_tensors
 from quantkit.graph.rescaling import recordable
 from quantkit.numerics.affine import Affine, Array, LevelType, level_range, steps_of
 from quantkit.options.quantization import QuantizationOptions
@@ -39,7 +40,7 @@ def with_scales(
     if not placement.tensors:
         noises = _weight_noises(plan, table, sensitivity.channels, {}, np.ones(1))
         return replace(plan, weight_noise={layer: noise.total(np.ones(1)) for layer, noise in noises.items()})
-    types, pixels = _types(plan, target, options), recorded_pixels(plan.model.metadata_props)
+    types, pixels = _types(plan, target, options), pixel_tensors(plan.model)
     shapes = {value: table.tensors[name_of(value)].shape for value in placement.tensors}
     wide = {value for value, dtype in types.items() if dtype == target.wide_activations}
     ranges = clipping_ranges(placement, table, sensitivity.channels, effort, wide if target.wide_activations else None)
@@ -49,7 +50,7 @@ def with_scales(
     forms = activation_forms(placement, target, options, ranges, shapes)
 
     channels = trace_channels(placement, table.tensors, forms.values())
-    channels = channels.without(f for f in channels.families if not effort.equalizing_rounds or any(v.name in pixels for v in f))
+    channels = channels.without(f for f in channels.families if not effort.equalizing_rounds or not pixels.keys().isdisjoint(f))
     channels = channels if options.has_channel_scales else without_depthwise_factors(channels, forms.values())
     stretches = target.all_integer and options.has_channel_scales and effort.equalizing_rounds and effort.stretches_gates
     gated = gate_factors(placement, ranges, channels.factor_numbers) if stretches else {}
@@ -72,8 +73,8 @@ def with_scales(
         above = min([above, *(bounds[value] * rescaled[value].min() for value in grid if value in bounds and value in rescaled)])
         covering = Affine.covering(-below, above, types[grid[0]], options.symmetric_activations)
         affine = target.affine(list(filter(placement.rounds, grid)), covering, placement, affines)
-        for given in (pixels[name_of(value)].affine for value in grid if value.name in pixels):
-            affine = Affine(given.scale, given.zero_point + level_range(affine.dtype)[0], affine.dtype)
+        if pixels.keys() >= set(grid):
+            affine = signed(pixels[grid[0]]) if affine.dtype == "int8" else affine
         affines |= dict.fromkeys(grid, affine)
     rescaled |= {value: own * rescaled.get(value, 1) for value, own in gated.items()}
     plan = replace(
@@ -84,7 +85,7 @@ def with_scales(
         activations=forms,
         per_channel=options.has_channel_scales,
         symmetric=options.symmetric_activations,
-        channel_noise=activations.by_tensor(factors),
+        channel_noise={value: own for value, own in activations.by_tensor(factors).items() if value not in pixels},
         weight_noise={layer: noise.total(factors) for layer, noise in layers.items()},
     )
     return _with_level_rows(plan)

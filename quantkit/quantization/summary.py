@@ -29,6 +29,7 @@ from quantkit.quantization.job import Job
 from quantkit.quantization.opening import shapes_of
 from quantkit.quantization.samples import FEWEST_TO_JUDGE
 from quantkit.quantization.sensitivity.measure import stand_in_feeds
+from quantkit.quantization.sources.source import Source
 from quantkit.quantization.workload import Workload
 from quantkit.targets.file import Port
 
@@ -96,19 +97,19 @@ class Summary:
 
 
 def summarize(
-    given: ir.Model, candidate: Candidate, checker: Checker | None, calibration: Calibration | None, job: Job
+    source: Source, candidate: Candidate, checker: Checker | None, calibration: Calibration | None, job: Job
 ) -> Summary:
-    """The summary of the file that was made of the `given` model. It times the file, or tries it on its device."""
+    """The summary of the file that was made of the source. It times the file, or tries it on its device."""
     written, file, options = candidate.written, candidate.written.file, job.options
     summary = Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else written.target.name,
-        float_bytes=saved_bytes(given),
+        float_bytes=saved_bytes(source.model),
         quantized_bytes=len(file.contents) if file.contents else saved_bytes(file.model),
         inputs=file.inputs,
         outputs=file.outputs,
         int8_share=0.0 if options.weights_only else None,
         tensor_bits=activation_bits(written.model.graph),
-        notes=candidate.notes + file.notes,
+        notes=source.notes + candidate.notes + file.notes,
     )
     samples = (*checker.batches, *checker.samples.used) if checker else ()
     feeds = [b.feed for b in samples if shapes_of(b.feed) == written.shapes or not written.target.fixes_shapes]
@@ -118,7 +119,7 @@ def summarize(
         text, share = try_on_device(written, checker, feed, job)
         summary = summary._with(("Device", text), int8_share=share)
     elif feed is not None:
-        summary = _timed(summary, given, written, feed, job) if feeds else summary._with(int8_share=written.runner.integer_share(feed))
+        summary = _timed(summary, source.model, written, feed, job) if feeds else summary._with(int8_share=written.runner.integer_share(feed))
     if checker and candidate.check:
         summary = _checked(summary, candidate.check, checker.samples.distinct, options.has_budget)
     else:
@@ -132,9 +133,9 @@ def _timed(summary: Summary, given: ir.Model, written: Written, feed: Feed, job:
     job.progress("Timing", 0, None)
     runtime = written.runtime
     try:
-        speed = measure_speed(given, written.runner, runtime, feed, _TIMED_SECONDS)
+        speed = measure_speed(given, written.model, runtime, feed, _TIMED_SECONDS, written.runner)
     except ModelError:  # A model with custom ops runs only in its normal form.
-        speed = measure_speed(written.reference, written.runner, runtime, feed, _TIMED_SECONDS)
+        speed = measure_speed(written.reference, written.model, runtime, feed, _TIMED_SECONDS, written.runner)
     against = f", against {Runtime.title}" * (runtime.title != Runtime.title)
     text = f"{speed.speedup:.2f}x float{', so slower' * (speed.speedup < 1)}, here in {runtime.title} on one thread"
     return summary._with(("Speed", text + against), int8_share=speed.integer_share, speedup=speed.speedup)

@@ -62,7 +62,7 @@ class Target:
     # Those of them that are taken only for a budget, or for a model that is broken without.
     last_resorts: ClassVar[tuple[Kind, ...]] = ()
     # What doubling the peak of the activations counts as, in multiples of the model's time.
-    memory_cost: ClassVar[float] = 0
+    memory_cost: float = 0
     # What the layers get that 8 bits would ruin.
     fragile: ClassVar[Kind] = Kind.FLOAT
     precise_weights: ClassVar[WeightLevels] = INT8
