@@ -27,7 +27,14 @@ class Speed(NamedTuple):
         return self.float_latency_ms / self.latency_ms
 
 
-def measure_speed(reference: ir.Model, model: ir.Model, runtime: Runtime, feed: Feed, seconds: float = 1.0, runner: Runner | None = None) -> Speed:
+def measure_speed(
+    reference: ir.Model,
+    model: ir.Model,
+    runtime: Runtime,
+    feed: Feed,
+    seconds: float = 1.0,
+    runner: Runner | None = None,
+) -> Speed:
     """The models take turns, so that a busy machine slows both alike: for `seconds`, but at least three times.
 
     `runner` is the model in its runtime, if that is open already.

@@ -14,7 +14,6 @@ from quantkit.plan.upgrades import Upgrades
 from quantkit.plan.weights import Encoding
 
 
-
 @dataclass(frozen=True)
 class Plan:
     """`factors` holds only the tensors that are rescaled, and `activations` those that run in integers, by output."""
@@ -67,7 +66,9 @@ class Plan:
 
     def input_factors(self, layer: Layer) -> Array:
         """[groups, inputs]: what the layer's input channels were multiplied by."""
-        return self._factors(layer.input if self.placement.operands(layer.node) else None, (layer.groups, layer.weights.shape[2]))
+        return self._factors(
+            layer.input if self.placement.operands(layer.node) else None, (layer.groups, layer.weights.shape[2])
+        )
 
     def rescaled(self, layer: Layer) -> tuple[Array, Array | None]:
         """The float weights, as [groups, outputs, depth], and the bias that map rescaled inputs to rescaled outputs."""

@@ -1,13 +1,11 @@
 """Step 4: for any choice of upgrades, makes the plan whose estimated output noise is least."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
 from quantkit.graph.edit import name_of
-from quantkit.graph.layers import Layer
 from quantkit.plan.placement import Role
 from quantkit.plan.plan import Plan
 from quantkit.plan.upgrades import FREE, RUN_TIME_SCALES, Cost, Kind, Upgrade, Upgrades, nodes_with
@@ -38,8 +36,12 @@ class Planner:
         """What the target asks for an upgrade at a node, if it has it there and the options allow it."""
         placed, options = self.calibration.placed, self.job.options
         fits_node = kind not in _OF_LAYERS or placed.plain.roles.get(node) is Role.LAYER
-        overruled = options.activations if kind is Kind.WIDE else kind in RUN_TIME_SCALES and not options.has_usual_activations
-        return placed.target.cost(kind, node) if fits_node and not overruled and kind in self.job.effort.upgrades else None
+        overruled = (
+            options.activations if kind is Kind.WIDE else kind in RUN_TIME_SCALES and not options.has_usual_activations
+        )
+        return (
+            placed.target.cost(kind, node) if fits_node and not overruled and kind in self.job.effort.upgrades else None
+        )
 
     @cached_property
     def plain(self) -> Plan:
@@ -64,7 +66,11 @@ class Planner:
         if key not in self._scaled:
             self._scaled[key] = self._with_scales(key, earlier)
         plan, finer = self._scaled[key], placed.target.precise_weights
-        encodings, noise, names = dict(plan.encodings), dict(plan.weight_noise), nodes_with(upgrades, Kind.FINER_WEIGHTS)
+        encodings, noise, names = (
+            dict(plan.encodings),
+            dict(plan.weight_noise),
+            nodes_with(upgrades, Kind.FINER_WEIGHTS),
+        )
         for layer in (layer for layer in encodings if layer.name in names):
             noise[layer] *= (encodings[layer].levels.limit / finer.limit) ** 2
             encodings[layer] = replace(encodings[layer], levels=finer)
@@ -80,6 +86,8 @@ class Planner:
             placed, sensitivity = replace(placed, model=model), replace(sensitivity, channels=channels)
         placement = placed.placement(upgrades)
         ends_in_float = {layer: placement.result(layer.output) not in placement.tensors for layer in placement.layers}
-        encodings = {layer: placed.target.encoding(layer, self.job.options, end) for layer, end in ends_in_float.items()}
+        encodings = {
+            layer: placed.target.encoding(layer, self.job.options, end) for layer, end in ends_in_float.items()
+        }
         plan = Plan(placed.model, upgrades, placement, encodings, copies=copies)
         return with_scales(plan, placed.target, table, sensitivity, self.job, earlier) if table else plan

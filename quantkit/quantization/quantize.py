@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from quantkit.data.progress import Progress
 from quantkit.errors import OptionError
 from quantkit.evaluation.tasks.means import MetricFunction
 from quantkit.files import PathLike, atomic_write, check_kind, check_output
-from quantkit.graph.edit import name_of
-from quantkit.graph.fixing import named_shapes, set_input_shapes
 from quantkit.graph.load import ModelSource, is_quantized, load, source_files
 from quantkit.graph.save import save, to_proto
 from quantkit.options.calibration import CalibrationOptions
@@ -24,8 +22,8 @@ from quantkit.options.declare import resolve
 from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.parallel.workers import thread_count
-from quantkit.quantization.calibration import Calibration, calibrate
-from quantkit.quantization.checks.candidate import Candidate, check_file
+from quantkit.quantization.calibration import calibrate
+from quantkit.quantization.checks.candidate import check_file
 from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.job import Job
@@ -114,7 +112,12 @@ def quantize(
 
 
 def _six_steps(
-    source: Source, opened: Opened, target: Target, table: CalibrationTable | None, ranging: CalibrationOptions, job: Job
+    source: Source,
+    opened: Opened,
+    target: Target,
+    table: CalibrationTable | None,
+    ranging: CalibrationOptions,
+    job: Job,
 ) -> tuple[Summary, File]:
     """Those of docs/architecture.md. The last three are repeated, with more upgrades, if the file falls short."""
     placed = place_model(source.model, opened.normalized, target, job.options, opened.shapes)
@@ -123,7 +126,9 @@ def _six_steps(
     plan = first_plan(planner := Planner(calibration, sensitivity, job))
     rounded = round_weights(plan, calibration, job)
     checker = opened.scorer and Checker(placed.model, opened.scorer, calibration.samples, job)
-    first = check_file(Written(rounded.model, placed.target, placed.model, opened.shapes), checker, rounded, calibration)
+    first = check_file(
+        Written(rounded.model, placed.target, placed.model, opened.shapes), checker, rounded, calibration
+    )
 
     best = good_enough(first, planner, checker, opened.batches) if checker else first
     return summarize(source, best, checker, calibration, job), best.written.file

@@ -1,6 +1,6 @@
 """Gives a plan its channel factors and its scales, and estimates the noise that each rounding then causes."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from quantkit.graph.layers import Layer
 from quantkit.graph.levels import signed
 from quantkit.graph.pixels import pixel_tensors
 from quantkit.graph.rescaling import recordable
-from quantkit.numerics.affine import Affine, Array, LevelType, level_range, steps_of
+from quantkit.numerics.affine import Affine, Array, LevelType, steps_of
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.placement import Placement
 from quantkit.plan.plan import Plan
@@ -50,9 +50,13 @@ def with_scales(
     forms = activation_forms(placement, target, options, ranges, shapes)
 
     channels = trace_channels(placement, table.tensors, forms.values())
-    channels = channels.without(f for f in channels.families if not effort.equalizing_rounds or not pixels.keys().isdisjoint(f))
+    channels = channels.without(
+        f for f in channels.families if not effort.equalizing_rounds or not pixels.keys().isdisjoint(f)
+    )
     channels = channels if options.has_channel_scales else without_depthwise_factors(channels, forms.values())
-    stretches = target.all_integer and options.has_channel_scales and effort.equalizing_rounds and effort.stretches_gates
+    stretches = (
+        target.all_integer and options.has_channel_scales and effort.equalizing_rounds and effort.stretches_gates
+    )
     gated = gate_factors(placement, ranges, channels.factor_numbers) if stretches else {}
     rounded = {v: stretched(own, gated.get(v, 1)) for v, own in ranges.items() if placement.rounds(v)}
     signs = upright_signs(channels, rounded, placement) if effort.turns_channels else np.ones(channels.count)
@@ -70,7 +74,9 @@ def with_scales(
     affines: dict[ir.Value, Affine] = {}
     for grid, (below, above) in zip(channels.grids, activations.ends(factors).T, strict=True):
         # The quantizer stands in for a Clip on rescaled channels.
-        above = min([above, *(bounds[value] * rescaled[value].min() for value in grid if value in bounds and value in rescaled)])
+        above = min(
+            [above, *(bounds[value] * rescaled[value].min() for value in grid if value in bounds and value in rescaled)]
+        )
         covering = Affine.covering(-below, above, types[grid[0]], options.symmetric_activations)
         affine = target.affine(list(filter(placement.rounds, grid)), covering, placement, affines)
         if pixels.keys() >= set(grid):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -119,7 +119,11 @@ def summarize(
         text, share = try_on_device(written, checker, feed, job)
         summary = summary._with(("Device", text), int8_share=share)
     elif feed is not None:
-        summary = _timed(summary, source.model, written, feed, job) if feeds else summary._with(int8_share=written.runner.integer_share(feed))
+        summary = (
+            _timed(summary, source.model, written, feed, job)
+            if feeds
+            else summary._with(int8_share=written.runner.integer_share(feed))
+        )
     if checker and candidate.check:
         summary = _checked(summary, candidate.check, checker.samples.distinct, options.has_budget)
     else:
@@ -184,8 +188,12 @@ def _planned(summary: Summary, plan: Plan, workload: Workload, weights_only: boo
     share, work = summary.int8_share, workload.macs
     if share is None and sum(work.values()):
         share = sum(work[name_of(node)] for node in placement.roles) / sum(work.values())
-    notes = ("Only the weights are quantized, so the file is smaller but no faster.",) * (not placement.layers and not weights_only)
-    return summary._with(*rows, float_nodes=tuple(nodes), upgrades=upgrades, int8_share=share, notes=summary.notes + notes)
+    notes = ("Only the weights are quantized, so the file is smaller but no faster.",) * (
+        not placement.layers and not weights_only
+    )
+    return summary._with(
+        *rows, float_nodes=tuple(nodes), upgrades=upgrades, int8_share=share, notes=summary.notes + notes
+    )
 
 
 def _tests_suffice(check: Check) -> bool:

@@ -40,7 +40,9 @@ class PortableWriter(OrtWriter):
         for activation in placement.activations.values():
             self._read_once(activation)
         scales, ranks = placement.run_time_scales, {value: len(shape) for value, shape in self._plan.shapes.items()}
-        self._tokens = {x: Tokens.at_run_time(self._editor, self._real[x], name_of(x), ranks[x], scales[x]) for x in scales}
+        self._tokens = {
+            x: Tokens.at_run_time(self._editor, self._real[x], name_of(x), ranks[x], scales[x]) for x in scales
+        }
         found = ((layer, self._tokens_of(layer)) for layer in placement.layers)
         self._token_layers = {layer: TokenLayer(self._editor, self._nodes[layer.name], x) for layer, x in found if x}
 
@@ -93,12 +95,14 @@ class Portable(Target):
     activations = "uint8"
     precise_weights = UINT8
     stored_bits = (8, 16)
-    costs = MappingProxyType({
-        Kind.FINER_WEIGHTS: Cost(1, 0),
-        Kind.CALL_SCALE: FREE,
-        Kind.TOKEN_SCALE: Cost(0, 75),
-        Kind.FLOAT: Cost(3, 50),
-    })
+    costs = MappingProxyType(
+        {
+            Kind.FINER_WEIGHTS: Cost(1, 0),
+            Kind.CALL_SCALE: FREE,
+            Kind.TOKEN_SCALE: Cost(0, 75),
+            Kind.FLOAT: Cost(3, 50),
+        }
+    )
 
     def refusal(self, node: ir.Node) -> str | None:
         if is_op(node, "ConvTranspose"):

@@ -12,7 +12,9 @@ from tests.graph.support import parse, run
 def test_each_type_covers_its_range_and_rounds_as_onnx_does(dtype, steps, symmetric):
     affine = Affine.covering(-1.0, 3.0, dtype, symmetric)
     assert affine.steps == steps
-    np.testing.assert_allclose(affine.bounds, (-3 if symmetric or dtype == "int16" else -1, 3), atol=1.01 * affine.scale)
+    np.testing.assert_allclose(
+        affine.bounds, (-3 if symmetric or dtype == "int16" else -1, 3), atol=1.01 * affine.scale
+    )
 
     x = np.linspace(-4, 4, 999, dtype=np.float32)
     text = f"(float[999] x) => ({dtype}[999] y) {{ y = QuantizeLinear(x, scale, zero) }}"

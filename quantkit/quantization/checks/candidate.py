@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from quantkit.evaluation.runtimes import Runtime
-from quantkit.plan.plan import Plan
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.checks.checker import Check, Checker, Written
@@ -27,7 +26,9 @@ class Candidate:
         return self.check is not None and self.check.noise > tuning.SURPRISE * (estimate + tuning.HARMLESS_NOISE)
 
 
-def check_file(written: Written, checker: Checker | None, rounded: Rounded | None, calibration: Calibration | None) -> Candidate:
+def check_file(
+    written: Written, checker: Checker | None, rounded: Rounded | None, calibration: Calibration | None
+) -> Candidate:
     """More precision is no cure for a fault of the writer, so a poor file is also held to its own QDQ model."""
     if checker is None:
         return Candidate(written, None, rounded)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.data.dataset import Batch, Feed
-from quantkit.errors import DeviceError, ModelError
+from quantkit.errors import DeviceError
 from quantkit.evaluation.grade import part_grade
 from quantkit.evaluation.parts import Part
 from quantkit.evaluation.results import Evaluation, Grade

@@ -24,7 +24,9 @@ def try_on_device(written: Written, checker: Checker | None, feed: Feed | None, 
     if checker and batches:
         found = checker.evaluate(runner.run, batches)
         expected = checker.hold_to(written, found, batches, where)
-        figures = f"{found.sqnr_db or 0:.1f} dB on {len(batches)} samples, which have {expected.sqnr_db or 0:.1f} on this CPU"
+        figures = (
+            f"{found.sqnr_db or 0:.1f} dB on {len(batches)} samples, which have {expected.sqnr_db or 0:.1f} on this CPU"
+        )
         text += f": {figures}" * bool(found.parts)
     elif feed:
         runner.run(feed)

@@ -6,25 +6,20 @@ import onnx_ir as ir
 
 from quantkit.graph.activations import activation_after, clamp_bounds, pointwise_nodes, variables
 from quantkit.graph.edit import (
-    attribute,
     bodies,
-    constant,
     is_float,
     is_op,
     name_of,
-    optional_input,
-    rank,
     sole_consumer,
     values_leading_to,
     values_read,
 )
 from quantkit.graph.layers import Layer, why_not_a_layer
-from quantkit.graph.traits import LAYER_OPS, IntegerForm, traits_of
+from quantkit.graph.traits import LAYER_OPS
 from quantkit.plan.placement import Placement, Role, operands_of
 from quantkit.plan.upgrades import Kind
 from quantkit.quantization.placement.all_integer import extend, without_form
 from quantkit.targets.target import Target
-
 
 
 def place(graph: ir.Graph, target: Target, excluded: Mapping[str, str], scales: Mapping[str, Kind] = {}) -> Placement:

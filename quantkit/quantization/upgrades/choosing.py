@@ -24,7 +24,9 @@ def first_plan(planner: Planner) -> Plan:
     plain, job = planner.plain, planner.job
     if not (plain.placement.layers or plain.stored_bits):
         reasons = (f"{describe(n)}: {why}" for n, why in plain.placement.float_reasons.items() if is_op(n, *LAYER_OPS))
-        found = next((f"Its layers all stay float, as does {r}." for r in reasons), "It has no layers outside If or Loop.")
+        found = next(
+            (f"Its layers all stay float, as does {r}." for r in reasons), "It has no layers outside If or Loop."
+        )
         raise ModelError(f"The model has nothing to quantize. {found} Check the samples, or keep the float model.")
     if not planner.sensitivity.channels:
         return plain
@@ -51,7 +53,9 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
             return None  # That would be the float model.
         job.progress(f"{goal.why(failure)}; trying upgrades that cost {choice.cost:.0%} more time", 0, None)
         rounded, like = round_weights(plan, calibration, job, earlier), first.written
-        candidate = check_file(Written(rounded.model, like.target, like.reference, like.shapes), checker, rounded, calibration)
+        candidate = check_file(
+            Written(rounded.model, like.target, like.reference, like.shapes), checker, rounded, calibration
+        )
         candidate, missing_db = goal.judge(candidate)
         return Try(candidate, choice.cost, missing_db)
 

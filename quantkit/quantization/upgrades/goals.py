@@ -77,11 +77,16 @@ class Budget:
         """The candidate as graded on all batches, and about how many dB it lacks."""
         assert candidate.check is not None
         check = replace(candidate.check, graded=self.checker.evaluate(candidate.written, self.batches))
-        missing, doubt = [] if self.min_sqnr is None else [self.min_sqnr - _sqnr(check)], self._doubt(check.graded.metric)
+        missing, doubt = (
+            [] if self.min_sqnr is None else [self.min_sqnr - _sqnr(check)],
+            self._doubt(check.graded.metric),
+        )
         if self.max_drop is not None:
             drop = _drop(check.graded.metric)
             if doubt and drop > self.max_drop:
-                raise BudgetError(f"The drop is {drop:.3g} points, but {doubt} Give more samples, or a larger --max-drop.")
+                raise BudgetError(
+                    f"The drop is {drop:.3g} points, but {doubt} Give more samples, or a larger --max-drop."
+                )
             # A drop grows about as the error does.
             missing.append(20 * math.log10((drop + 0.01) / (self.max_drop + 0.01)))
         notes = (f"The budget is met, but {doubt}",) if doubt else ()

@@ -60,7 +60,10 @@ class _Lister:
                 scaled = {node: self._offer(kind, node) for node in nodes}
                 if any(scaled.values()):
                     read = [name_of(Layer(node).input) for node in nodes if scaled[node] and node.inputs[0] in tensors]
-                    now = max((shares.get((name_of(v), k), 1) for v in tensors if (k := placement.run_time_scales.get(v))), default=1)
+                    now = max(
+                        (shares.get((name_of(v), k), 1) for v in tensors if (k := placement.run_time_scales.get(v))),
+                        default=1,
+                    )
                     left = min(sum(shares.get((name, kind), 1) for name in set(read)) / now, 1)
                     needs = [scaled[node] or self._offer(Kind.FLOAT, node) for node in nodes]
                     yield _remedy(needs, dict.fromkeys(noisy, left))
@@ -98,7 +101,9 @@ class _Lister:
         growth = {Kind.WIDE: 1, Kind.FINER_WEIGHTS: 0}.get(kind, 3) * work.values[upgrade.node]
         memory = self._target.memory_cost * max((work.alive[upgrade.node] + growth) / work.peak - 1, 0)
         taken = upgrade in self._plan.upgrades
-        self.expenses[upgrade] = Expense(0) if taken else Expense(work.time(upgrade.node, cost), size / self._bytes, memory)
+        self.expenses[upgrade] = (
+            Expense(0) if taken else Expense(work.time(upgrade.node, cost), size / self._bytes, memory)
+        )
         return upgrade
 
     def _is_stored(self, node: ir.Node) -> bool:

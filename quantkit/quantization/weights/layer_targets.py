@@ -75,7 +75,8 @@ class TargetSampler:
             list(pool.map(partial(self._run, Session(model, names)), unseen))
         by_batch = [self._taken.get(number, {}) for number in range(len(self._batches))]
         return {
-            layer.name: [taken[name] for taken in by_batch] for layer, name in zip(self.layers, self.tensors, strict=True)
+            layer.name: [taken[name] for taken in by_batch]
+            for layer, name in zip(self.layers, self.tensors, strict=True)
         }
 
     def _run(self, session: Session, batch: Batch) -> None:

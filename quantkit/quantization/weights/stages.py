@@ -27,7 +27,9 @@ def run_in_stages(
             made = [name_of(value) for node in nodes for value in node.outputs]
             kept = {name for name in (*made, *states[0]) if last_read.get(name, -1) > index or name == stop.name}
             needed = [*_dequantizers(nodes, original), *nodes]
-            session = Session.of_nodes(needed, [name for name in made if name in kept], config=EXACT_KERNELS if exact else {})
+            session = Session.of_nodes(
+                needed, [name for name in made if name in kept], config=EXACT_KERNELS if exact else {}
+            )
             list(pool.map(partial(_advance, session, kept), (states[task::_TASKS] for task in range(_TASKS))))
         yield [state[name_of(stop)] for state in states]
 

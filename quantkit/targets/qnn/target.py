@@ -23,7 +23,17 @@ from quantkit.targets.target import ChannelGroup, Target
 
 # The functions of one tensor that the NPU computes by a table, beside those that every integer target has.
 _TABLES = ("Abs", "Elu", "Exp", "Gelu", "Neg", "Sqrt")
-_ARITHMETIC = ("Identity", "InstanceNormalization", "LayerNormalization", "MatMul", "ReduceMax", "ReduceMean", "ReduceMin", "Softmax", "Sub")
+_ARITHMETIC = (
+    "Identity",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "MatMul",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "Softmax",
+    "Sub",
+)
 
 
 class Qnn(Target):
