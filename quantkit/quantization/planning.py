@@ -6,6 +6,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from quantkit.graph.edit import name_of
+from quantkit.numerics.affine import Array
 from quantkit.plan.placement import Role
 from quantkit.plan.plan import Plan
 from quantkit.plan.upgrades import FREE, RUN_TIME_SCALES, Cost, Kind, Upgrade, Upgrades, nodes_with
@@ -78,7 +79,12 @@ class Planner:
         return replace(plan, upgrades=upgrades, encodings=encodings, weight_noise=noise, stored_bits=stored)
 
     def _with_scales(self, upgrades: Upgrades, earlier: Plan | None) -> Plan:
-        placed, table, sensitivity, copies = self.calibration.placed, self.calibration.table, self.sensitivity, {}
+        placed, table, sensitivity, copies = (
+            self.calibration.placed,
+            self.calibration.table,
+            self.sensitivity,
+            dict[str, Array](),
+        )
         in_float = nodes_with(upgrades, Kind.FLOAT)
         blocks = frozenset(each for each in upgrades if each.kind is Kind.COPIES and each.node not in in_float)
         if blocks and table:

@@ -122,10 +122,10 @@ def _six_steps(
     """Those of docs/architecture.md. The last three are repeated, with more upgrades, if the file falls short."""
     placed = place_model(source.model, opened.normalized, target, job.options, opened.shapes)
     calibration = calibrate(placed, opened, table, ranging, job)
-    sensitivity = measure(calibration, opened.scorer and opened.scorer.parts, job)
+    sensitivity = measure(calibration, opened.scorer.parts if opened.scorer else None, job)
     plan = first_plan(planner := Planner(calibration, sensitivity, job))
     rounded = round_weights(plan, calibration, job)
-    checker = opened.scorer and Checker(placed.model, opened.scorer, calibration.samples, job)
+    checker = Checker(placed.model, opened.scorer, calibration.samples, job) if opened.scorer else None
     first = check_file(
         Written(rounded.model, placed.target, placed.model, opened.shapes), checker, rounded, calibration
     )
@@ -136,7 +136,7 @@ def _six_steps(
 
 def _converted(source: Source, opened: Opened, target: Target, job: Job) -> tuple[Summary, File]:
     """A model that has its scales and integer weights needs only the last step."""
-    checker = opened.scorer and Checker(source.model, opened.scorer, Samples.for_testing(opened.batches), job)
+    checker = Checker(source.model, opened.scorer, Samples.for_testing(opened.batches), job) if opened.scorer else None
     candidate = check_file(Written(source.model, target, source.model, opened.shapes), checker, None, None)
     return summarize(source, candidate, checker, None, job), candidate.written.file
 

@@ -142,7 +142,9 @@ def _timed(summary: Summary, given: ir.Model, written: Written, feed: Feed, job:
         speed = measure_speed(written.reference, written.model, runtime, feed, _TIMED_SECONDS, written.runner)
     against = f", against {Runtime.title}" * (runtime.title != Runtime.title)
     text = f"{speed.speedup:.2f}x float{', so slower' * (speed.speedup < 1)}, here in {runtime.title} on one thread"
-    return summary._with(("Speed", text + against), int8_share=speed.integer_share, speedup=speed.speedup)
+    faster = "`quantkit compile` turns the file into an object for C and C++, which is usually faster than float"
+    rows = [("Speed", text + against), *[("", faster)] * (speed.speedup < 1 and bool(summary.tensor_bits))]
+    return summary._with(*rows, int8_share=speed.integer_share, speedup=speed.speedup)
 
 
 def _checked(summary: Summary, check: Check, distinct: int, has_budget: bool) -> Summary:
@@ -186,7 +188,7 @@ def _planned(summary: Summary, plan: Plan, workload: Workload, weights_only: boo
     rows += [("16-bit", _wide(summary.tensor_bits))] * (16 in summary.tensor_bits.values())
     rows += [("" if index else "In float", group) for index, group in enumerate(groups)]
     share, work = summary.int8_share, workload.macs
-    if share is None and sum(work.values()):
+    if share is None and any(work.values()):
         share = sum(work[name_of(node)] for node in placement.roles) / sum(work.values())
     notes = ("Only the weights are quantized, so the file is smaller but no faster.",) * (
         not placement.layers and not weights_only

@@ -33,6 +33,8 @@ NEIGHBOUR_CORRELATION = 0.8
 PRICE_DB = 6.0
 # Noise is counted as if this much were added to it, so that little is paid for more than 30 dB.
 HARMLESS_NOISE = 1e-3
+# Unasked, float layers may take this share of the multiply-adds.
+MOST_FLOAT = 0.08
 # An int8 node takes this many multiply-adds' time for each value that it reads or writes, and for this many at least.
 MACS_A_VALUE, FEWEST_VALUES = 25, 2000
 # A Mul for channel factors has to remove this share of the noise.

@@ -99,7 +99,7 @@ class Portable(Target):
         {
             Kind.FINER_WEIGHTS: Cost(1, 0),
             Kind.CALL_SCALE: FREE,
-            Kind.TOKEN_SCALE: Cost(0, 75),
+            Kind.TOKEN_SCALE: Cost(0, 35),
             Kind.FLOAT: Cost(3, 50),
         }
     )

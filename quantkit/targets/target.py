@@ -143,3 +143,15 @@ class Target:
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         """What an upgrade costs at an integer node, or None if the runtime does not have it there."""
         return self.costs.get(kind)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.runtime != "qnn"
+
+
+class ForeignFile(NamedTuple):
+    """Only until acl/tflite.py has moved to `File`."""
+
+    suffix: str
+    contents: bytes
+    notes: tuple[str, ...]

@@ -7,8 +7,6 @@ import pytest
 
 import quantkit
 from quantkit.errors import BudgetError, OptionError
-from quantkit.quantization.mixed_precision import precision
-from quantkit.quantization.mixed_precision.greedy import Promotion
 from tests.quantization.networks import error_db, float_kernels, images, network, outputs_of
 
 NAMES = ["one", "two", "three", "four"]

@@ -7,7 +7,6 @@ import pytest
 import quantkit
 from quantkit.errors import BudgetError, ModelError, OptionError
 from quantkit.quantization import summary as summary_module
-from quantkit.quantization.quantizer import Quantizer
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 from tests.quantized_models import sqnr_db
 
@@ -38,9 +37,7 @@ def test_the_clipping_that_new_samples_meet_is_counted():
     assert figure(loudest=1) > measured + 10
 
 
-def test_the_predicted_noise_is_the_measured_one(monkeypatch):
-    plans, build = [], Quantizer.build
-    monkeypatch.setattr(Quantizer, "build", lambda quantizer, plan: plans.append(plan) or build(quantizer, plan))
+def test_the_predicted_noise_is_the_measured_one(plans):
     model = network("c = Conv(x, full) r = Relu(c) d = Conv(r, point) s = Tanh(d) y = Conv(s, point2)")
     quantized = quantkit.quantize(model, images(128)).model
     assert -10 * np.log10(plans[-1].noise) == pytest.approx(error_db(model, quantized, FRESH, True), abs=2)

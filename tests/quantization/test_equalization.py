@@ -7,7 +7,6 @@ from onnx import helper, numpy_helper
 
 import quantkit
 from quantkit.graph.rescaling import read_factors
-from quantkit.quantization.quantizer import Quantizer
 from tests.graph.support import arrays
 from tests.quantization.networks import error_db, images, network, outputs_of, quantizers, with_outputs
 from tests.quantized_models import sqnr_db
@@ -75,10 +74,8 @@ def unrounded(proto, plan):
 
 @pytest.mark.parametrize("options", [{}, {"target": "acl", "symmetric_activations": True}], ids=["portable", "acl"])
 @pytest.mark.parametrize("block", BLOCKS)
-def test_without_rounding_the_function_is_unchanged(block, options, change_effort, monkeypatch):
-    plans, build = [], Quantizer.build
-    monkeypatch.setattr(Quantizer, "build", lambda quantizer, plan: plans.append(plan) or build(quantizer, plan))
-    change_effort(trims_flat_ends=False, fits=False, float_share=0)
+def test_without_rounding_the_function_is_unchanged(block, options, change_effort, plans):
+    change_effort(trims_flat_ends=False, fits=False, upgrades=())
     model, data = uneven_network(block), images(8)
     proto = quantkit.quantize(model, data, **options).model
     assert error_db(model, unrounded(proto, plans[-1]), data) > 60
@@ -89,7 +86,7 @@ def test_without_rounding_the_function_is_unchanged(block, options, change_effor
 def test_channels_of_very_unequal_range_are_rescued(block, change_effort):
     model, found, per_channel = uneven_network(block), [], block not in ("relu", "depthwise", "silu")
     for steps in ({}, {"equalizing_rounds": 0}):
-        change_effort(float_share=0, **steps)
+        change_effort(upgrades=(), **steps)
         found.append(error_db(model, quantkit.quantize(model, images(16), per_channel=per_channel, min_sqnr=-99).model))
     assert found[0] > max(25, found[1] + 10)
 

@@ -10,11 +10,11 @@ import quantkit
 from quantkit.errors import DataError, OptionError, QuantkitError
 from quantkit.graph.load import load
 from quantkit.parallel import workers
-from quantkit.quantization import large_inputs, quantizer
+from quantkit.quantization import large_inputs
 from quantkit.quantization.weights import reconstruction as fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of, stored
 
-PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "precise_share": 0, "float_share": 0}
+PLAIN = {"headroom": False, "trims_flat_ends": False, "equalizing_rounds": 0, "upgrades": ()}
 PLAIN |= {"fits": False, "feeds_errors_on": False, "corrects_bias": False}
 
 
@@ -274,10 +274,9 @@ def test_large_samples_give_as_good_a_model_in_less_memory(monkeypatch):
     assert large_inputs.cropped(load(model), [{"x": data[0]}])[0]["x"].shape == (1, 8, 12, 444)
 
 
-def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort, monkeypatch):
+def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort):
     """Spikes drive the layer far below zero, clipped or not. The other positions have no error to correct."""
     change_effort(refits=False)
-    monkeypatch.setattr(quantizer, "_loss", lambda _: 0)  # Or the unfitted model would be written instead.
     weights = np.zeros((8, 8, 1, 1), np.float32)
     weights[:, 0], weights[:, 1] = -1, 0.1
     model = network("c = Conv(x, inhibit) r = Relu(c) y = Conv(r, point)", inhibit=weights)

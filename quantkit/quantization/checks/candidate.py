@@ -34,8 +34,8 @@ def check_file(
         return Candidate(written, None, rounded)
     clipping = with_unseen_clipping(rounded.plan, calibration) if rounded and calibration else None
     candidate = Candidate(written, check := checker.check(written, clipping), rounded)
-    if written.file.model is not written.model or written.file.contents:
-        if candidate.is_worse_than_planned or check.grade == "broken":
-            as_planned = Runtime(exact=True).open(written.model).run
-            checker.hold_to(as_planned, check.graded, checker.batches, written.runtime.title)
+    is_converted = written.file.contents is not None or written.file.model is not written.model
+    if is_converted and (candidate.is_worse_than_planned or check.grade == "broken"):
+        as_planned = Runtime(exact=True).open(written.model).run
+        checker.hold_to(as_planned, check.graded, checker.batches, written.runtime.title)
     return candidate

@@ -67,7 +67,7 @@ class Check:
     """`graded` is on the test samples and those with the largest outputs, and `tested` on the test samples alone.
 
     `sqnr_db` is what new samples should reach at least. There is none if the test samples lack what it would measure.
-    Nor is there without any, and `graded` is then on samples that shaped the model. A model with a `doubt` is not close.
+    Nor is there without any, and `graded` is then on samples that shaped the model. With a `doubt` it is not close.
     """
 
     graded: Evaluation
@@ -101,7 +101,7 @@ class Checker:
         return list({id(batch): batch for batch in (*some, *self.samples.peaks)}.values())
 
     def check(self, written: Written, clipping: ir.Model | None = None) -> Check:
-        """`clipping` is the reference with the clipping that new samples will meet, and the test samples were spared."""
+        """`clipping` is the reference with the clipping that new samples meet, and the test samples were spared."""
         self.job.progress("Checking the file", 0, None)
         parts, test = self.scorer.parts, self.samples.test
         if not test or self.samples.distinct == 1:

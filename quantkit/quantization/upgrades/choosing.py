@@ -7,7 +7,7 @@ from quantkit.errors import ModelError
 from quantkit.graph.edit import describe, is_op
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.plan.plan import Plan
-from quantkit.plan.upgrades import Kind
+from quantkit.plan.upgrades import Kind, Upgrades, nodes_with
 from quantkit.quantization import tuning
 from quantkit.quantization.checks.candidate import Candidate, check_file
 from quantkit.quantization.checks.checker import Checker, Written
@@ -31,9 +31,12 @@ def first_plan(planner: Planner) -> Plan:
     if not planner.sensitivity.channels:
         return plain
     without = (*planner.calibration.placed.target.last_resorts, *((Kind.FLOAT, Kind.WIDE) * job.options.has_budget))
-    # Unasked, some layer stays in integers.
-    layers, price = {layer.name for layer in plain.placement.layers}, tuning.PRICE_DB * job.effort.price
-    choices = (each for each in ranked(offers(planner, without)) if not layers or layers - each.nodes_in_float)
+    work, price = planner.calibration.workload.macs, tuning.PRICE_DB * job.effort.price
+
+    def is_mostly_int8(upgrades: Upgrades) -> bool:
+        return sum(map(work.__getitem__, nodes_with(upgrades, Kind.FLOAT))) <= tuning.MOST_FLOAT * sum(work.values())
+
+    choices = ranked(offers(planner, without), allows=is_mostly_int8)
     return planner.plan(max(choices, key=lambda choice: choice.worth(price)).upgrades)
 
 
@@ -48,7 +51,7 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
 
     def attempt(choice: Choice, failure: Try) -> Try | None:
         earlier = failure.candidate.rounded
-        plan = planner.plan(choice.upgrades, earlier and earlier.plan)
+        plan = planner.plan(choice.upgrades, earlier.plan if earlier else None)
         if not (plan.placement.layers or plan.stored_bits):
             return None  # That would be the float model.
         job.progress(f"{goal.why(failure)}; trying upgrades that cost {choice.cost:.0%} more time", 0, None)

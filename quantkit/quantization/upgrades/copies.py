@@ -64,7 +64,12 @@ def with_copies(
 
     A copy keeps its channel's sensitivity, or it would get coarser steps.
     """
-    model, entries, sensitivities, copies = plan.model.clone(), dict(table.tensors), dict(sensitivities), {}
+    model, entries, sensitivities, copies = (
+        plan.model.clone(),
+        dict(table.tensors),
+        dict(sensitivities),
+        dict[str, Array](),
+    )
     editor, values = Editor(model), values_by_name(model.graph)
     for group in _same_channels(plan):
         blocks = [each.channels for each in upgrades if each.kind is Kind.COPIES and each.node == group.maker.name]

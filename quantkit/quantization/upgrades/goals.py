@@ -16,7 +16,7 @@ from quantkit.quantization.upgrades.search import Try
 _COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
 # A drop of this many points is as bad as broken, on samples too few to prove it.
 _SUSPECT_DROP = 25
-# Where a grade says only that a file falls short, it is taken to lack what it lacks to this SQNR, and this much at least.
+# A file that is not close is taken to be short of this SQNR, and by this much at least.
 _CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
 
 

@@ -69,8 +69,8 @@ class _Lister:
                     yield _remedy(needs, dict.fromkeys(noisy, left))
         for tensors, nodes in rounded_together(placement, through_activations=True):
             if placement.narrow.isdisjoint(tensors) and self._target.wide_activations:
-                left = dict.fromkeys(filter(self._plan.tensor_noise.__contains__, tensors), _LEFT_BY_16_BITS)
-                yield _remedy([self._offer(Kind.WIDE, node) for node in nodes], left)
+                noisy = [value for value in tensors if value in self._plan.tensor_noise]
+                yield _remedy([self._offer(Kind.WIDE, node) for node in nodes], dict.fromkeys(noisy, _LEFT_BY_16_BITS))
 
     def for_channels(self) -> Iterator[Remedy | None]:
         """Each block of copies builds on those before it."""

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from quantkit.plan.upgrades import Kind, Upgrade, Upgrades, nodes_with
+from quantkit.plan.upgrades import Upgrade, Upgrades
 from quantkit.quantization import tuning
 
 
@@ -46,17 +46,18 @@ class Choice(NamedTuple):
     noise: float
     cost: float
 
-    @property
-    def nodes_in_float(self) -> set[str]:
-        return nodes_with(self.upgrades, Kind.FLOAT)
-
     def worth(self, price: float) -> float:
         """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
         return -10 * math.log10(self.noise + tuning.HARMLESS_NOISE) - price * self.cost
 
 
-def ranked(offers: Offers, given: Upgrades = frozenset()) -> Iterator[Choice]:
-    """Ever larger choices from the `given` one on, each grown by the remedy that removes most noise for its cost."""
+def ranked(
+    offers: Offers, given: Upgrades = frozenset(), allows: Callable[[Upgrades], bool] = bool
+) -> Iterator[Choice]:
+    """Ever larger choices from the `given` one on, each grown by the remedy that removes most noise for its cost.
+
+    A remedy is passed over if it would lead to a choice that `allows` does not.
+    """
     helping, treating = defaultdict[Upgrade, list[Remedy]](list), defaultdict[Any, list[Remedy]](list)
     for remedy in offers.remedies:
         for upgrade in remedy.needs:
@@ -84,6 +85,11 @@ def ranked(offers: Offers, given: Upgrades = frozenset()) -> Iterator[Choice]:
         near = [remedy for upgrade in extra for remedy in helping[upgrade]]
         near += [other for source in {source for each in near for source in each.left} for other in treating[source]]
         for needs in {each.needs for upgrade in {u for r in near for u in r.needs} for each in helping[upgrade]}:
-            rates[needs] = -math.inf if needs <= chosen else rate(needs - chosen)
-        if not (extra := max(rates, key=rates.__getitem__, default=chosen) - chosen):
-            return
+            if needs in rates:
+                rates[needs] = rate(needs - chosen)
+        extra = frozenset()
+        while not (extra and allows(chosen | extra)):
+            if not rates:
+                return
+            del rates[best := max(rates, key=rates.__getitem__)]
+            extra = best - chosen

@@ -65,9 +65,9 @@ def _fitted(
         return reconstruct_layer(layer, plan, fitted, held, job.effort, job.pool)
 
     with threadpool_limits(1):  # scipy has a BLAS of its own, which may have been loaded only now.
-        for done, (layer, inputs) in enumerate(zip(layers, stages, strict=True)):
-            job.progress("Fitting layers", done, len(layers))
+        for done, (layer, inputs) in enumerate(zip(layers, stages, strict=True), 1):
             yield known.get(layer.name) or fit(layer, inputs)
+            job.progress("Fitting layers", done, len(layers))
 
 
 def _saturates(plan: Plan) -> bool:
@@ -87,7 +87,7 @@ def _untouched(plan: Plan, earlier: Plan) -> list[str]:
 
 def _settings(plan: Plan) -> dict[str, tuple[object, ...]]:
     """By node name, all that the plan says of the node and of its tensors."""
-    placement, settings = plan.placement, {}
+    placement, settings = plan.placement, dict[str, tuple[object, ...]]()
     for node in plan.model.graph:
         tensors = [*filter(None, node.inputs), *map(placement.result, node.outputs)]
         scales = [(v.name, plan.affines.get(v), placement.run_time_scales.get(v)) for v in tensors if v in plan.affines]
