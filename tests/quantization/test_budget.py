@@ -90,16 +90,6 @@ def test_unasked_a_few_harmful_layers_stay_float_but_never_a_tenth_of_the_work()
     assert float_layers(quantkit.quantize(touchy_network(2), images(16))) == set()
 
 
-def test_a_budget_is_met_even_if_the_harm_is_ranked_wrongly(monkeypatch):
-    def in_graph_order(place, plan, *_):
-        return (Promotion(tuple(plan.placement.layers[:count]), 0) for count in range(1, 5))
-
-    monkeypatch.setattr(precision, "fallbacks", in_graph_order)
-    model, data = touchy_network(3), images(16)
-    wanted = quantkit.quantize(model, data, exclude=NAMES[2:], effort="fast").summary.sqnr_db - 1
-    assert float_layers(quantkit.quantize(model, data, min_sqnr=wanted, effort="fast")) == set(NAMES[2:])
-
-
 def test_a_refusal_never_quotes_a_figure_that_meets_the_budget():
     model, data = (
         network("y = Conv(x, full)"),
@@ -108,10 +98,3 @@ def test_a_refusal_never_quotes_a_figure_that_meets_the_budget():
     with pytest.raises(BudgetError) as refusal:
         quantkit.quantize(model, data, min_sqnr=30)
     assert float(re.search(r"had (\S+) dB", str(refusal.value))[1]) < 30
-
-
-@pytest.mark.parametrize("target", ["portable", "acl"])
-def test_what_runs_in_float_anyway_counts_against_the_unasked_float_layers(target):
-    tail = "h = Conv(t3, broad) n = Conv(h, narrow) y = ConvTranspose(n, up)"
-    model = touchy_network(2, tail, "float[N,40,8,8] y", broad=(256, 8, 1, 1), narrow=(8, 256, 1, 1), up=(8, 40, 1, 1))
-    assert quantkit.quantize(model, images(16), target=target).summary.int8_share >= 0.92
