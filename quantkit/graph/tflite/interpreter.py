@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from threading import local
 from typing import Any
 
+import numpy as np
+
 from quantkit.errors import ModelError
 from quantkit.graph.tflite.flatbuffer import litert
+from quantkit.graph.tflite.layouts import Layout, recorded_layouts
 from quantkit.graph.tflite.network import Operator
 from quantkit.graph.tflite.read import TfliteFile
 from quantkit.numerics.affine import Array
@@ -17,6 +20,7 @@ class Interpreter:
 
     def __init__(self, file: TfliteFile, threads: int = 1) -> None:
         self._file, self._threads, self._own = file, threads, local()
+        self._layouts = recorded_layouts(file.network.metadata)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         file = self._file
@@ -27,7 +31,13 @@ class Interpreter:
             interpreter.invoke()
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"LiteRT cannot run {file.name}: {error} Try --runtime engine.") from error
-        return {name: end.from_file(interpreter.get_tensor(outputs[end.key])) for name, end in file.outputs.items()}
+
+        def output(key: str) -> Array:
+            """Without its padding."""
+            y, layout = interpreter.get_tensor(outputs[key]), self._layouts.get(key, Layout())
+            return np.asarray(y.take(np.arange(output(layout.count).item()), layout.padded_axis) if layout.count else y)
+
+        return {name: end.from_file(output(end.key)) for name, end in file.outputs.items()}
 
     def _started(self) -> tuple[Any, dict[str, int], dict[str, int]]:
         if not hasattr(self._own, "started"):

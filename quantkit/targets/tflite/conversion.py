@@ -18,7 +18,7 @@ from quantkit.targets.tflite.few_axes import FewAxes
 from quantkit.targets.tflite.runtimes import DeviceRuntime
 
 # Between the inputs and the outputs. Few operators take 64 bits, and no index needs them.
-INNER_TYPES = {"int64": "int32", "float64": "float32"}
+INNER_TYPES = {"int64": "int32", "uint16": "int32", "uint32": "int32", "float16": "float32", "float64": "float32"}
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -81,7 +81,7 @@ class Conversion(FewAxes):
 
     def begin(self, node: ir.Node, fuses: bool = False, integer: bool = True) -> tuple[Held, Ending]:
         """The only operand of a node, in the type in which the node computes, and its ending."""
-        x = self.operand(variables(node)[0])
+        x = self.operand((variables(node) or node.inputs)[0])
         ending = self.ending(node.outputs[0], [x if integer else self.real(x)], fuses)
         return x if ending.affine else self.real(x), ending
 

@@ -182,6 +182,20 @@ class Emitter:
         """The tensor with its ONNX axes in this order."""
         return x.tensor if tuple(order) == x.order else self.permuted(x.tensor, tuple(map(x.order.index, order)))
 
+    def with_axis_last(self, x: Held, axis: int) -> Held:
+        order = tuple(sorted(x.order, key=lambda own: own == axis % len(x.order)))
+        return Held(self.arranged(x, order), order)
+
+    def aligned(self, operands: Sequence[Held]) -> tuple[list[Tensor], list[int], Order]:
+        """Operands that broadcast, with the rank and the order of the largest; and their result's shape and order."""
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        operands = [
+            x if len(x.shape) == len(shape) else self.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+            for x in operands
+        ]
+        order = max(operands, key=lambda x: (x.tensor.data is None, math.prod(x.shape))).order
+        return [self.arranged(x, order) for x in operands], [shape[axis] for axis in order], order
+
     def image(self, x: Held) -> Tensor:
         """As [batch, height, width, channels]. A matrix or a signal gets the axes that it lacks."""
         batch, channels, *sizes = x.shape

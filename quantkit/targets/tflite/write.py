@@ -4,22 +4,38 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from quantkit.errors import ModelError
-from quantkit.graph.edit import describe, name_of
+from quantkit.graph.edit import name_of
 from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.tflite.layouts import Layout, layouts_record
 from quantkit.graph.tflite.network import Network, needed
 from quantkit.graph.tflite.read import kept_ends
 from quantkit.options.quantization import IoType
-from quantkit.targets.tflite import elementwise, layers, movement, pools, quantizers, reductions, resize, selection
+from quantkit.targets.tflite import (
+    elementwise,
+    indexing,
+    layers,
+    logic,
+    movement,
+    norms,
+    pools,
+    products,
+    quantizers,
+    reductions,
+    resize,
+    selection,
+    sorting,
+)
 from quantkit.targets.tflite.concatenations import with_safe_concatenations
 from quantkit.targets.tflite.conversion import Conversion, Rule
-from quantkit.targets.tflite.emitter import NoForm, require
+from quantkit.targets.tflite.emitter import require
 from quantkit.targets.tflite.ends import add_input, add_output, take_levels
 from quantkit.targets.tflite.images import image_layouts
+from quantkit.targets.tflite.refusal import refusal
 from quantkit.targets.tflite.runtimes import ARM_NN, DeviceRuntime
+from quantkit.targets.tflite.spelling.spell import spell
 
-_MODULES = (elementwise, layers, movement, pools, quantizers, reductions, resize, selection)
+_MODULES = (elementwise, indexing, layers, logic, movement, norms, pools, products, quantizers, reductions)
+_MODULES += (resize, selection, sorting)
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 
@@ -33,23 +49,24 @@ def to_network(
 
     An end that float nodes compute on stays float32, and with an integer `io_type` one of 16 bits stays int16.
     """
-    graph, state, tensor_names = model.graph, Conversion(model.graph, runtimes, io_type), kept_ends(model)
+    spelled, tensor_names = spell(model), kept_ends(model)
+    graph, written = spelled.model.graph, set[ir.Node]()
+    state = Conversion(graph, runtimes, io_type)
     # A model that was read from a .tflite file keeps that file's ends.
     layouts = {name: Layout(own if tensor_names else "NHWC", own) for name, own in image_layouts(graph).items()}
+    layouts |= spelled.padded_outputs
     moved = {name for name, layout in layouts.items() if layout.moved}
     pixels = recorded_pixels(model.metadata_props)
     inputs = {name_of(x): add_input(state, x, x.name in moved, pixels.get(name_of(x))) for x in graph.inputs}
-    for node in graph:
+    for node in spelled.nodes():
         state.stem = name_of(node.outputs[0])
-        try:
+        with spelled.trying(node):
             require(not node.domain and node.op_type in rules, "no builtin operator computes it")
             if node.outputs[0] not in state.held:  # It is, if the operator before took this node in.
                 rules[node.op_type](state, node)
-        except NoForm as reason:
-            raise ModelError(
-                f"A .tflite file cannot hold {describe(node)}: {reason}. Cut the model before that node, as "
-                "onnx.utils.extract_model does, and do the rest in your program; or write an .onnx file."
-            ) from None
+            written.add(node)
+    if len(written) < len(graph):
+        raise refusal(graph, spelled.refused, written)
     ends = {*inputs, *map(name_of, graph.outputs)}
     outputs = {name_of(value): add_output(state, value, value.name in moved, ends) for value in graph.outputs}
     operators = needed(state.operators, outputs.values())

@@ -119,8 +119,8 @@ def test_an_op_without_an_integer_form_is_named_with_the_way_out(tmp_path):
 
 
 def test_an_op_without_any_form_is_named_with_the_way_out(tmp_path):
-    with pytest.raises(ModelError, match=r"cannot hold node 'odd' \(LRN\).*Cut the model"):
-        quantkit.quantize(network("a = Conv(x, first) [odd] y = LRN<size=3>(a)"), samples(2), tmp_path / "m.tflite")
+    with pytest.raises(ModelError, match=r"cannot hold node 'odd' \(Atan\).*--outputs a "):
+        quantkit.quantize(network("a = Conv(x, first) [odd] y = Atan(a)"), samples(2), tmp_path / "m.tflite")
 
 
 @pytest.mark.parametrize(
