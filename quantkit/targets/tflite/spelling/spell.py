@@ -80,13 +80,13 @@ def _pad(spelled: Spelled, builder: Callable[[ir.Node], Builder]) -> None:
 
     for node in spelled.nodes():
         if node not in added and (is_op(node, *FILTERING_OPS) or not rebuilt.keys().isdisjoint(node.inputs)):
+            build = builder(node)
             with spelled.trying(node):
-                build = builder(node)
                 results = padded_outputs(counts, node, [operand(build, value) for value in node.inputs if value])
                 for value, result in zip(node.outputs, results, strict=True):
                     term = _as_output(spelled, value, result) if value.is_graph_output() else result.term
                     rebuilt[replace(value, term)] = result
-                added.update(build.nodes)
+            added.update(build.nodes)
 
 
 def _as_output(spelled: Spelled, value: ir.Value, x: Padded) -> Term:
