@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, new_constant, optional_input
-from quantkit.graph.session import Session
+from quantkit.graph.edit import attribute, optional_input
+from quantkit.graph.resizing import resize_matrix
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
 from quantkit.numerics.affine import Array
 from quantkit.targets.tflite.conversion import Conversion, Rule, known, shape_of
@@ -15,25 +15,6 @@ from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
 from quantkit.targets.tflite.movement import edge_padded
 from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U
 from quantkit.targets.tflite.support import SUPPORT
-
-_OPSET = 19
-
-
-def _matrix(node: ir.Node, axis: int, size: int, count: int) -> Array:
-    """[count, size]: what each output position takes of each input position. ONNX Runtime is asked."""
-    given, rank = constant(optional_input(node, 2)), len(shape_of(node.outputs[0]))
-    axes = [own % rank for own in attribute(node, "axes") or range(rank)]
-    target = [None, new_constant("sizes", np.array([1, size, count, 1]))]
-    if given is not None and given.size:
-        scale = given[axes.index(axis)] if axis in axes else 1
-        target = [new_constant("scales", np.array([1, 1, scale, 1], np.float32))]
-    x = new_constant("x", np.eye(size, dtype=np.float32)[None, :, :, None])
-    settings = {
-        name: entry for name, entry in node.attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")
-    }
-    probe = ir.node("Resize", [x, None, *target], settings, outputs=[ir.Value(name="y")], name="probe")
-    ir.Graph([], [], nodes=[probe], opset_imports={"": _OPSET})
-    return Session.of_nodes([probe], ["y"], optimize=False).run({})["y"][0, :, :, 0].T
 
 
 def _samples(matrix: Array, positions: Array) -> bool:
@@ -88,13 +69,13 @@ def resize(state: Conversion, node: ir.Node) -> None:
     changed = [axis for axis, size in enumerate(x.shape) if size != shape[axis]]
     for order in (CHANNELS_LAST, tuple(range(4))) if len(shape) == 4 and changed else ():
         if set(changed) <= set(order[1:3]):
-            matrices = [_matrix(node, axis, x.shape[axis], shape[axis]) for axis in order[1:3]]
+            matrices = [resize_matrix(node, axis, x.shape[axis], shape[axis]) for axis in order[1:3]]
             if result := _image(state, state.arranged(x, order), matrices):
                 return state.define(node.outputs[0], Held(result, order))
     held = x.order
     for axis in changed:
         order = tuple(sorted(x.order, key=lambda own: own == axis))
-        kernel = Kernel.fixed(_matrix(node, axis, x.shape[axis], shape[axis])[:, None, None], x.tensor)
+        kernel = Kernel.fixed(resize_matrix(node, axis, x.shape[axis], shape[axis])[:, None, None], x.tensor)
         x = Held(mix_last_axis(state, state.arranged(x, order), kernel, x.affine), order)
     state.define(node.outputs[0], Held(state.arranged(x, held), held))
 
