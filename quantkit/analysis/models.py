@@ -70,7 +70,7 @@ def aligned(reference: NamedModel, candidates: list[NamedModel]) -> tuple[NamedM
             set_input_shapes(reference.model, {name: end.shape for name, end in file.inputs.items()})
             candidate = NamedModel(candidate.name, to_model(file))
             candidate.model.graph.meta.update({**sources, **candidate.model.graph.meta})
-        elif not candidate.target.runs_here:
+        elif candidate.target.fixes_shapes:
             inputs = candidate.model.graph.inputs
             fixed = {name_of(x): x.shape.numpy() for x in inputs if x.shape and x.shape.is_static()}
             set_input_shapes(reference.model, fixed)
