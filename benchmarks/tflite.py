@@ -1,11 +1,11 @@
 """Scores quantkit's .tflite files in LiteRT and in the engine, and prints Markdown tables.
 
-    python benchmarks/tflite.py [NAME ...] [--shared ../shared] [--limit N] [--peers DIR] [--devices] [--onnx]
+    python benchmarks/tflite.py [NAME ...] [--target NAME] [--limit N] [--peers DIR] [--cycles] [--devices] [--onnx]
 
 `--peers` is a folder with a NAME.tflite from TensorFlow's converter (the shared peers_litert.py makes one), for the
-speed beside it. `--devices` also writes each model with `--io-type int8`, runs one image through Arm NN under
-emulation, and compiles it with `vela`, which must be on the PATH. `--onnx` also scores the acl target's
-.onnx files, in the engine.
+speed beside it. `--cycles` estimates one call on a Cortex-A76, under emulation. `--devices` compiles each model's
+`ethos-u` file with `vela`, which must be on the PATH, and runs one image of its `acl` file through Arm NN under
+emulation. `--onnx` also scores the acl target's .onnx files, in the engine.
 """
 
 import itertools
@@ -22,15 +22,23 @@ from engine_timing import print_table
 from zoo_bench import Elsewhere, call, command_line, open_zoo
 
 import quantkit
+from quantkit.graph.record import TARGET_KEY
+from quantkit.graph.tflite.flatbuffer import decode
+from quantkit.targets.tflite.facts import peak_bytes
 
 NPUS = "ethos-u85-256", "ethos-u55-128"
 
 
-def written(zoo, name, io_type):
-    folder, path = zoo.folder(name), zoo.work / f"{name}.{io_type}.tflite"
-    options = "--data", folder / "calib", "-o", path, "--io-type", io_type
-    call([sys.executable, "-m", "quantkit", "quantize", folder / "model.onnx", *options])
+def written(zoo, name, target, *more):
+    folder, path = zoo.folder(name), zoo.work / f"{name}.{'.'.join([target or 'default', *more[1::2]])}.tflite"
+    options = "--data", folder / "calib", "-o", path, *(("--target", target) if target else ()), *more
+    if not path.exists():
+        call([sys.executable, "-m", "quantkit", "quantize", folder / "model.onnx", *options])
     return path
+
+
+def printed(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
 
 
 def best_peer_db(zoo, name):
@@ -53,16 +61,31 @@ def on_acl_db(zoo, name, path, limit):
     return judge.accuracy(name, expected, actual)["sqnr_db"]
 
 
-def accuracy_row(zoo, name, limit, peers):
-    path, judge = written(zoo, name, "float32"), zoo.module("judge_litert")
-    (row,), speed = judge.score(name, [path], limit), ""
-    if peers and (peer := peers / f"{name}.tflite").exists():
+def accuracy_row(zoo, name, arguments):
+    path, judge = written(zoo, name, arguments.target), zoo.module("judge_litert")
+    (row,), speed = judge.score(name, [path], arguments.limit), ""
+    if arguments.peers and (peer := arguments.peers / f"{name}.tflite").exists():
         ours, theirs = judge.milliseconds([judge.Model(path), judge.Model(peer)])
         speed = f"{theirs / ours:.2f}x"
     task = [f"top-1 {row['top1']:.1f} of {row['float_top1']:.1f}"] if "top1" in row else []
-    task += [f"`{key}` {row[key]:.1f}" for key in ("ap", "kept", "miou") if key in row]
-    decibels = f"{row['sqnr_db']:.1f}", best_peer_db(zoo, name), f"{on_acl_db(zoo, name, path, limit):.1f}"
-    return name, *decibels, ", ".join(task), f"{row['int8_macs']:.1f}", f"{row['float_ops']:.0f}", speed
+    task += [f"`{key}` {row[key]:.1f}" for key in ("ap", "kept", "miou", "lines") if key in row]
+    target = decode(path.read_bytes(), path.name).metadata[TARGET_KEY]
+    on_acl = f"{on_acl_db(zoo, name, path, arguments.limit):.1f}" if target == "acl" else ""
+    decibels = f"{row['sqnr_db']:.1f}", best_peer_db(zoo, name), on_acl
+    size = 100 * path.stat().st_size / (zoo.folder(name) / "model.onnx").stat().st_size
+    shares = f"{row['int8_macs']:.1f}", f"{row['float_ops']:.0f}", f"{size:.0f}"
+    return name, f"`{target}`", *decibels, ", ".join(task), *shares, speed
+
+
+def cycles_row(zoo, name, target):
+    tool = zoo.shared / "armcycles"
+    ours = json.loads(printed(sys.executable, tool / "cycles.py", "a76", "litert", written(zoo, name, target)))
+    rows = map(json.loads, (tool / "baselines.jsonl").read_text().splitlines())
+    recorded = {
+        row["file"]: row["million_cycles"] for row in rows if (row["core"], row["runtime"]) == ("a76", "litert")
+    }
+    cycles = ours["million_cycles"], *(recorded.get(f"{name}, {peer}") for peer in ("litert-dynamic", "float"))
+    return name, *(f"{count:.1f}" if count else "" for count in cycles)
 
 
 def onnx_row(zoo, name, limit):
@@ -91,29 +114,35 @@ def against_arm_nn(zoo, name, path):
 
 def left_to_the_cpu(path, npu):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["vela", path, "--accelerator-config", npu, "--output-dir", folder]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        report = printed("vela", path, "--accelerator-config", npu, "--output-dir", folder)
     return re.search(r"CPU operators = (\d+)", report)[1]
 
 
 def device_row(zoo, name):
-    path = written(zoo, name, "int8")
-    return name, against_arm_nn(zoo, name, path), *(left_to_the_cpu(path, npu) for npu in NPUS)
+    for_arm_nn, for_npus = written(zoo, name, "acl", "--io-type", "int8"), written(zoo, name, "ethos-u")
+    peak = f"{peak_bytes(decode(for_npus.read_bytes(), for_npus.name)) / 1e3:.0f}"
+    return name, against_arm_nn(zoo, name, for_arm_nn), *(left_to_the_cpu(for_npus, npu) for npu in NPUS), peak
 
 
 def main():
     parser = command_line(__doc__, [])
     parser.add_argument("--limit", type=int, help="score on the first so many images")
+    parser.add_argument("--target", choices=("litert", "acl", "ethos-u"), help="quantkit chooses unless given")
+    parser.add_argument("--cycles", action="store_true")
     parser.add_argument("--peers", type=Path)
     parser.add_argument("--devices", action="store_true")
     parser.add_argument("--onnx", action="store_true")
     arguments = parser.parse_args()
     with open_zoo(arguments) as zoo:
-        names = arguments.names or [name for name in zoo.names() if name != "deit_tiny"]
-        header = "Model", "LiteRT, dB", "Best peer, dB", "ACL, dB", "Task", "In int8, %", "Float operators", "Speed"
-        print_table("In LiteRT", header, [accuracy_row(zoo, name, arguments.limit, arguments.peers) for name in names])
+        names = arguments.names or zoo.names()
+        header = "Model", "Target", "LiteRT, dB", "Best peer, dB", "ACL, dB", "Task", "In int8, %", "Float operators"
+        rows = [accuracy_row(zoo, name, arguments) for name in names]
+        print_table("In LiteRT", (*header, "Size, % of float", "Speed"), rows)
+        if arguments.cycles:
+            rows = [cycles_row(zoo, name, arguments.target) for name in names]
+            print_table("Millions of cycles on a Cortex-A76", ("Model", "quantkit", "`litert-dynamic`", "Float"), rows)
         if arguments.devices:
-            header = "Model", "Arm NN against the engine", "Left to the CPU, U85", "U55"
+            header = "Model", "Arm NN against the engine", "Left to the CPU, U85", "U55", "Peak of activations, kB"
             print_table("On Arm NN and Ethos-U", header, [device_row(zoo, name) for name in names])
         if arguments.onnx:
             header = "Model", "SQNR, dB", "Top-1", "Nodes that ACL refuses"

@@ -26,13 +26,8 @@ def combined(state: Conversion, kind: str, a: Held, b: Held | float, ending: End
     """A binary operator. The smaller operand takes the rank and the order of the larger."""
     b = b if isinstance(b, Held) else Held.plain(state.constant(np.array(b, "float32" if a.affine else a.tensor.dtype)))
     affine = ending.affine if isinstance(ending, Ending) else ending
-    shape = np.broadcast_shapes(a.shape, b.shape)
-    a, b = (
-        x if len(x.shape) == len(shape) else state.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-        for x in (_of_width(state, a, affine), _of_width(state, b, affine))
-    )
-    order = max(a, b, key=lambda x: (x.tensor.data is None, np.prod(x.shape))).order
-    inputs, sizes = [state.arranged(x, order) for x in (a, b)], [shape[axis] for axis in order]
+    a, b = _of_width(state, a, affine), _of_width(state, b, affine)
+    inputs, sizes, order = state.aligned([a, b])
     require(ending is None or a.tensor.dtype == b.tensor.dtype, "its operands differ in type")
     if ending is None or not (affine or a.tensor.dtype == "float32"):
         return Held(state.emit(kind, inputs, sizes, a.tensor.dtype), order)
@@ -72,17 +67,12 @@ def squash(state: Conversion, node: ir.Node) -> None:
     if not is_op(node, "Softmax"):
         kind = "TANH" if is_op(node, "Tanh") else "LOGISTIC"
         return state.define(ending.value, applied(state, kind, x, result or "float32"))
-    x = with_axis_last(state, x, attribute(node, "axis", -1))
+    x = state.with_axis_last(x, attribute(node, "axis", -1))
     # Steps that are finer than the fixed ones take 16 bits on the way.
     is_finer = result and ending.affine and ending.affine.scale < result.scale
     if x.affine and x.affine.bits == 8 and is_finer and not state.serves(ARM_NN):
         x, result = Held(state.converted(x.tensor, widened(x.affine)), x.order), pinned_affine(node, "int16")
     state.define(ending.value, applied(state, "SOFTMAX", x, result or "float32", beta=1.0))
-
-
-def with_axis_last(state: Conversion, x: Held, axis: int) -> Held:
-    order = tuple(sorted(x.order, key=lambda own: own == axis % len(x.order)))
-    return Held(state.arranged(x, order), order)
 
 
 def leaky_relu(state: Conversion, node: ir.Node) -> None:
@@ -169,20 +159,13 @@ def _hard_sigmoid(state: Conversion, node: ir.Node, x: Held) -> Held:
     return _clipped(state, combined(state, "ADD", x, attribute(node, "beta", 0.5)), (0, 1))
 
 
-def _cast(state: Conversion, node: ir.Node, x: Held) -> Held:
-    dtype = ir.DataType(attribute(node, "to")).numpy().name
-    require(dtype in ("float32", "float16", "int32", "int64", "uint8", "int8", "bool"), f"it casts to {dtype}")
-    return x if dtype == x.tensor.dtype else applied(state, "CAST", x, dtype)
-
-
 FLOAT_FORMS: dict[str, Callable[[Conversion, ir.Node, Held], Held]] = {
     **dict.fromkeys(FLOAT_UNARY, lambda state, node, x: applied(state, node.op_type.upper(), x)),
-    "Cast": _cast,
     "Gelu": lambda state, node, x: applied(state, "GELU", x, approximate=attribute(node, "approximate") == "tanh"),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda state, _, x: applied(state, "HARD_SWISH", x),
     "LogSoftmax": lambda state, node, x: applied(
-        state, "LOG_SOFTMAX", with_axis_last(state, x, attribute(node, "axis", -1))
+        state, "LOG_SOFTMAX", state.with_axis_last(x, attribute(node, "axis", -1))
     ),
     "Mish": lambda state, node, x: combined(state, "MUL", x, applied(state, "TANH", _softplus(state, node, x))),
     "Reciprocal": lambda state, _, x: combined(state, "DIV", Held.plain(state.constant(np.ones((), np.float32))), x),

@@ -25,6 +25,7 @@ _PIECES = 256
 _SPARE = 1.1
 # Past so many standard deviations values are clipped, or the squares of the usual ones would be too coarse.
 _MOST_DEVIATIONS = 45
+_TINY = 1e-30
 
 
 def normalization(state: Conversion, node: ir.Node) -> None:
@@ -39,6 +40,20 @@ def normalization(state: Conversion, node: ir.Node) -> None:
             term = state.real(state.operand(value))
             x = _with_term(state, kind, x, state.reshaped(term, term.shape + (1,) * len(axes)) if by_channel else term)
     state.define(node.outputs[0], Held(state.converted(x.tensor, result), x.order))
+
+
+def unit_length(state: Conversion, node: ir.Node) -> None:
+    """LpNormalization. A vector of zeros stays as it is."""
+    (x, ending), axis = state.begin(node), attribute(node, "axis", -1)
+    count = x.shape[axis]
+    if attribute(node, "p", 2) == 1:
+        x = state.real(x)
+        x = combined(state, "DIV", x, combined(state, "ADD", mean(state, applied(state, "ABS", x), [axis]), _TINY))
+        factor = 1 / count
+    else:
+        x, factor = _normalized(state, x, [axis], _TINY, False, ending.affine), count**-0.5
+    x = _with_term(state, "MUL", x, Held.plain(state.levels(np.array(factor), None)))
+    state.define(node.outputs[0], Held(state.converted(x.tensor, ending.affine), x.order))
 
 
 def _has_constant_terms(state: Conversion, node: ir.Node) -> bool:
@@ -62,10 +77,11 @@ def _normalized(
 
     rough = _inverse_root(state, _mean_square(state, x, axes, _bound(x) ** 2), epsilon)
     x = combined(state, "MUL", x, rough, _wide(_SPARE * largest))
+    variance, unit = _mean_square(state, x, axes, _SPARE**2), _wide(_SPARE**2)
     # The first factor has scaled the variance, so it scales epsilon too.
-    unit = _wide(_SPARE**2)
-    floor = combined(state, "MUL", combined(state, "MUL", rough, epsilon, _wide(epsilon * _bound(rough))), rough, unit)
-    variance = combined(state, "ADD", _mean_square(state, x, axes, _SPARE**2), floor, unit)
+    if epsilon * _bound(rough) ** 2 > unit.scale / 2:
+        floor = combined(state, "MUL", rough, epsilon, _wide(epsilon * _bound(rough)))
+        variance = combined(state, "ADD", variance, combined(state, "MUL", floor, rough, unit), unit)
     return combined(state, "MUL", x, _table_root(state, variance), _wide(_SPARE * largest))
 
 
@@ -111,6 +127,7 @@ def _bound(x: Held) -> float:
     return x.affine.scale * _TOP_LEVEL
 
 
-RULES: dict[str, Rule] = dict.fromkeys(
-    ("InstanceNormalization", "LayerNormalization", "RMSNormalization"), normalization
-)
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "RMSNormalization"), normalization),
+    "LpNormalization": unit_length,
+}

@@ -17,7 +17,7 @@ from quantkit.targets.tflite.layers import Kernel, mix_last_axis
 from quantkit.targets.tflite.movement import padded
 from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U
 
-REDUCTIONS = {"ReduceMean": "MEAN", "ReduceSum": "SUM", "ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN"}
+_KINDS = {"ReduceSum": "SUM", "ReduceMax": "REDUCE_MAX", "ReduceMin": "REDUCE_MIN", "ReduceProd": "REDUCE_PROD"}
 # The longest axis that an Ethos-U55 averages over.
 _LONGEST_MEAN = 4095
 
@@ -75,8 +75,8 @@ def global_average_pool(state: Conversion, node: ir.Node) -> None:
 
 
 def reduce(state: Conversion, node: ir.Node) -> None:
-    sums_in_float = is_op(node, "ReduceL2") or (is_op(node, "ReduceSum") and state.serves(ARM_NN))
-    x, ending = state.begin(node, integer=not sums_in_float)
+    in_float = is_op(node, "ReduceL2", "ReduceProd") or (is_op(node, "ReduceSum") and state.serves(ARM_NN))
+    x, ending = state.begin(node, integer=not in_float)
     if (axes := integers(node, 1, "axes")) is None:
         raise NoForm("its axes are computed at run time")
     require(axes or not attribute(node, "noop_with_empty_axes"), "it has no axes")
@@ -85,27 +85,16 @@ def reduce(state: Conversion, node: ir.Node) -> None:
         x = applied(state, "SQRT", _along(state, "SUM", combined(state, "MUL", x, x), axes))
     elif is_op(node, "ReduceMean"):
         x = mean(state, x, axes, ending.affine)
+    elif is_op(node, "ReduceMax", "ReduceMin") and x.affine:
+        # LiteRT Micro has these only for 8 bits.
+        narrow = x.affine if x.affine.bits == 8 else Affine.covering(*x.affine.bounds, "int8")
+        x = _along(state, _KINDS[node.op_type], Held(state.converted(x.tensor, narrow), x.order), axes, narrow)
     else:
-        x = _along(state, REDUCTIONS[node.op_type], x, axes, ending.affine if is_op(node, "ReduceSum") else x.affine)
+        x = _along(state, _KINDS[node.op_type], x, axes, ending.affine)
     state.define(node.outputs[0], x if attribute(node, "keepdims", 1) else state.reshaped(x, shape_of(node.outputs[0])))
 
 
-def arg_max(state: Conversion, node: ir.Node) -> None:
-    require(not attribute(node, "select_last_index"), "it takes the last of equal values")
-    x = state.operand(node.inputs[0])
-    axis = attribute(node, "axis", 0) % len(x.shape)
-    order = tuple(own - (own > axis) for own in x.order if own != axis)
-    shape = [size for at, size in enumerate(x.tensor.shape) if at != x.axis(axis)]
-    result = state.emit("ARG_MAX", [x.tensor, state.integers([x.axis(axis)])], shape, "int64", outputType=4)
-    state.define(node.outputs[0], state.reshaped(Held(result, order), shape_of(node.outputs[0])))
-
-
 RULES: dict[str, Rule] = {
-    **dict.fromkeys((*REDUCTIONS, "ReduceL2"), reduce),
-    "ArgMax": arg_max,
+    **dict.fromkeys((*_KINDS, "ReduceL2", "ReduceMean"), reduce),
     "GlobalAveragePool": global_average_pool,
 }
-for _op, _module in (("MatMul", "products"), ("LayerNormalization", "norms"), ("InstanceNormalization", "norms")):
-    RULES[_op] = lambda state, node, name=_module: __import__(  # type: ignore[misc]
-        f"quantkit.targets.tflite.{name}", fromlist=["RULES"]
-    ).RULES[node.op_type](state, node)

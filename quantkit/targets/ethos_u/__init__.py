@@ -1,0 +1,1 @@
+"""The ethos-u target: a .tflite file without floats, for NPUs and microcontrollers."""

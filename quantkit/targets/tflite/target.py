@@ -1,0 +1,92 @@
+"""What the three targets that write .tflite files have in common."""
+
+from collections.abc import Collection, Iterator
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from quantkit.errors import OptionError
+from quantkit.graph.edit import attribute, dims, is_op
+from quantkit.graph.fixing import Shapes, require_shapes, with_fixed_shapes
+from quantkit.graph.tflite.flatbuffer import litert
+from quantkit.graph.traits import REARRANGING_OPS
+from quantkit.options.quantization import IoType, QuantizationOptions
+from quantkit.plan.placement import Placement, Role
+from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
+from quantkit.targets.file import File
+from quantkit.targets.ort_writer import OrtWriter, is_odd_pool
+from quantkit.targets.qdq.writer import QdqWriter
+from quantkit.targets.target import Target
+from quantkit.targets.tflite.facts import file_of
+from quantkit.targets.tflite.rows import activate_rows
+from quantkit.targets.tflite.runtimes import DeviceRuntime
+from quantkit.targets.tflite.write import to_network
+
+# An int8 SOFTMAX has steps of 1/256. Over more keys than this, most of the attention would be rounded away.
+_MOST_KEYS = 128
+
+
+class Tflite(Target):
+    """Activations run in integers too, and every layer has a weight scale for each channel."""
+
+    suffix = ".tflite"
+    runtime = "litert"
+    writer: ClassVar[type[QdqWriter]] = OrtWriter
+    fixes_shapes = True
+    all_integer = True
+    # The runtimes whose limits the file keeps to.
+    runtimes: ClassVar[tuple[DeviceRuntime, ...]]
+    usual_io_type: ClassVar[IoType] = "float32"
+    # The ops that they compute in integers, beside those that all targets do.
+    further_ops: ClassVar[tuple[str, ...]] = ("Expand", "ReduceMax", "ReduceMean", "ReduceMin", "Sub", "Tile")
+
+    def __init__(self, io_type: IoType | None) -> None:
+        self.io_type = io_type or self.usual_io_type
+        self.ends = "moves" if self.io_type == "float32" else "integer"
+
+    def check(self, options: QuantizationOptions) -> None:
+        if options.activations == "uint8":
+            raise OptionError("A .tflite file has signed activations. Leave out --activations uint8.")
+        if options.weights_only:
+            raise OptionError("A .tflite file has int8 activations. Leave out --weights-only, or write an .onnx file.")
+        if not options.symmetric_weights:
+            raise OptionError("LiteRT takes only symmetric int8 weights. Leave out --no-symmetric-weights.")
+        litert("schema_py_generated")
+
+    def role(self, node: ir.Node) -> Role | None:
+        if is_odd_pool(node):
+            return None
+        # A cubic Resize overshoots its input's range, so it gets a scale of its own.
+        overshoots = is_op(node, "Resize") and attribute(node, "mode") == "cubic"
+        return Role.ARITHMETIC if overshoots or is_op(node, *self.further_ops) else super().role(node)
+
+    def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
+        fold_hard_sigmoids(model, excluded)
+        activate_rows(model.graph)
+
+    def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
+        require_shapes(model, shapes, "A .tflite file has fixed shapes.")
+        to_network(with_fixed_shapes(model, shapes), runtimes=self.runtimes)
+
+    def file(self, model: ir.Model, shapes: Shapes) -> File:
+        network = to_network(with_fixed_shapes(model, shapes), self.io_type, self.runtimes)
+        return file_of(model, network, self.io_type)
+
+
+def readers_past_moves(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that compute on a tensor's values, however those are rearranged first."""
+    for node in value.consumers():
+        if is_op(node, *REARRANGING_OPS):
+            yield from (reader for output in node.outputs for reader in readers_past_moves(output))
+        elif not is_op(node, "Shape", "Size"):
+            yield node
+
+
+def attends_to_many(node: ir.Node | None) -> bool:
+    """Whether a node is the Softmax of an attention that is too long for the levels of an int8 SOFTMAX."""
+    if node is None or not is_op(node, "Softmax"):
+        return False
+    shape = dims(node.outputs[0])
+    keys = shape[attribute(node, "axis", -1)] if shape else None
+    is_long = not isinstance(keys, int) or keys > _MOST_KEYS
+    return is_long and any(is_op(reader, "MatMul") for reader in readers_past_moves(node.outputs[0]))
