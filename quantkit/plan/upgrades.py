@@ -14,7 +14,7 @@ class Kind(Enum):
     COPIES = "copied channels"
     WIDE = "16 bits"
     FLOAT = "float"
-    WIDE_WEIGHTS = "16-bit stored weights"
+    WIDE_WEIGHTS = "wider stored weights"
 
 
 # Of two at one layer, the later one counts.

@@ -22,7 +22,6 @@ from quantkit.options.declare import resolve
 from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.parallel.workers import thread_count
-from quantkit.quantization.bridge import choose_target
 from quantkit.quantization.calibration import calibrate
 from quantkit.quantization.checks.candidate import check_file
 from quantkit.quantization.checks.checker import Checker, Written
@@ -39,6 +38,7 @@ from quantkit.quantization.summary import Summary, summarize
 from quantkit.quantization.upgrades.choosing import first_plan, good_enough
 from quantkit.quantization.weights.sequential import round_weights
 from quantkit.targets.file import File
+from quantkit.targets.registry import choose_target
 from quantkit.targets.target import Target
 
 

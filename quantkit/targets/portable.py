@@ -97,10 +97,10 @@ class Portable(Target):
     stored_bits = (8, 16)
     costs = MappingProxyType(
         {
-            Kind.FINER_WEIGHTS: Cost(1, 0),
+            Kind.FINER_WEIGHTS: Cost(0.5, 10),
             Kind.CALL_SCALE: FREE,
-            Kind.TOKEN_SCALE: Cost(0, 35),
-            Kind.FLOAT: Cost(3, 50),
+            Kind.TOKEN_SCALE: Cost(0, 45),
+            Kind.FLOAT: Cost(2, 75),
         }
     )
 

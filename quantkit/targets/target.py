@@ -147,11 +147,3 @@ class Target:
     @property
     def runs_here(self) -> bool:
         return self.runtime != "qnn"
-
-
-class ForeignFile(NamedTuple):
-    """Only until acl/tflite.py has moved to `File`."""
-
-    suffix: str
-    contents: bytes
-    notes: tuple[str, ...]

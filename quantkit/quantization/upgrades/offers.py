@@ -110,10 +110,12 @@ class _Lister:
         return bool(self._target.stored_bits) and self._weights[node] >= FEWEST_STORED
 
     def _wide_weights(self, node: ir.Node) -> Upgrade | None:
-        if 16 not in self._target.stored_bits or Kind.WIDE_WEIGHTS in self._without:
+        if Kind.WIDE_WEIGHTS in self._without:
             return None
         upgrade = Upgrade(Kind.WIDE_WEIGHTS, name_of(node))
-        self.expenses[upgrade] = Expense(0, self._weights[node] / self._bytes)
+        self.expenses[upgrade] = Expense(
+            0, (1 if 16 in self._target.stored_bits else 3) * self._weights[node] / self._bytes
+        )
         return upgrade
 
 
