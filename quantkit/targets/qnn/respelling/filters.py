@@ -14,12 +14,18 @@ _SETTLED = ("auto_pad", "dilations", "output_padding", "output_shape")
 
 
 def convolution(chain: Chain) -> None:
+    """It is wrong on groups with wide pads and on 2x2 depthwise filters, and fails on 1x1 ones.
+
+    A stride beside a dilation it refuses in a depthwise filter, and at 16 bits in any.
+    """
     node, weights = chain.node, _Weights(chain)
     if weights.array is None or not chain.sizes:
         return
     kernel, is_depthwise = weights.array.shape[2:], weights.array.shape[1] == 1
     strides, dilations = (attribute(node, name, (1,) * len(kernel)) for name in ("strides", "dilations"))
     pads = np.reshape(pads_of(node, kernel, [size for size, _ in chain.sizes[2:]]), (2, -1))
+    if not is_depthwise and attribute(node, "group", 1) > 1 and (pads > np.multiply(kernel, dilations) // 2).any():
+        weights.ungroup()
     if max(strides) > 1 < max(dilations) and (is_depthwise or (chain.affine and chain.affine.bits == 16)):
         weights.spread(dilations)
     elif is_depthwise and set(kernel) == {1} and len(weights.array) == attribute(node, "group", 1) and pads.min() >= 0:
@@ -57,6 +63,14 @@ class _Weights:
         spread_out = np.full((*self.array.shape[:2], *kernel), self._zero, self.array.dtype)
         spread_out[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = self.array
         self._set(spread_out, "dilations")
+
+    def ungroup(self) -> None:
+        """Give each output zero weights for the inputs of the other groups."""
+        assert self.array is not None
+        groups, (outputs, inputs, *kernel) = attribute(self._chain.node, "group"), self.array.shape
+        dense = np.full((groups, outputs // groups, groups, inputs, *kernel), self._zero, self.array.dtype)
+        dense[range(groups), :, range(groups)] = self.array.reshape(groups, -1, inputs, *kernel)
+        self._set(dense.reshape(outputs, -1, *kernel), "group")
 
     def widen(self, margins: Array, pads: Array) -> None:
         """Put so many zero weights before and after each axis, and give the node these pads."""

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from quantkit.graph.edit import is_op, is_used, remove_unused, required_input
 from quantkit.graph.editor import Editor
-from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.shapes import infer_node, infer_shapes
 from quantkit.numerics.affine import Affine
 from quantkit.targets.qdq.activations import SIGMOID_RANGES
 from quantkit.targets.qdq.units import units
@@ -28,10 +28,11 @@ def _part_from_product(chain: Chain) -> None:
 _OF_ANY: dict[str, Respelling] = {
     "ArgMax": movement.arg_extreme,
     "ArgMin": movement.arg_extreme,
-    "AveragePool": pools.average_pool,
+    "AveragePool": pools.pool,
     "Conv": filters.convolution,
     "ConvTranspose": filters.transposed_convolution,
     "Gather": movement.gather,
+    "MaxPool": pools.pool,
     "Pad": movement.pad,
     "Resize": resizing.resize,
     "Sigmoid": _part_from_product,
@@ -47,6 +48,8 @@ def respell(model: ir.Model) -> None:
     """In place."""
     editor, integer = Editor(model), {unit.node for unit in units(model.graph)}
     for node in [node for node in model.graph if not node.domain]:
+        # Sizes that a pool has left open are known once it is respelled.
+        infer_node(node, model.opset_imports)
         for respellings in (_OF_ANY,) if node in integer else (_OF_FLOATS, _OF_ANY):
             if node.op_type in respellings and is_used(node.outputs[0]):
                 respellings[node.op_type](Chain(editor, node, node in integer))
