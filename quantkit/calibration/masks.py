@@ -13,7 +13,15 @@ import onnx_ir as ir
 from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.graph.activations import variables
-from quantkit.graph.edit import attribute, is_op, name_of, private_producer, remove_unused, required_input
+from quantkit.graph.edit import (
+    attribute,
+    is_op,
+    name_of,
+    private_producer,
+    remove_unused,
+    required_input,
+    sole_consumer,
+)
 from quantkit.graph.editor import Editor
 from quantkit.graph.patterns import with_constant
 from quantkit.graph.traits import RESHAPING_OPS
@@ -22,7 +30,7 @@ from quantkit.graph.traits import RESHAPING_OPS
 _LEAK = 1 / 256
 # No scores come near this, and no exporter's mask is above it.
 _MASKED = -1000
-_REASON = "it adds a mask that is computed at run time, and whose range would swamp the scores"
+_REASON = "the range of a mask that is computed at run time would swamp the scores"
 
 
 def bound_masks(model: ir.Model, table: CalibrationTable) -> tuple[CalibrationTable, dict[str, str]]:
@@ -30,7 +38,7 @@ def bound_masks(model: ir.Model, table: CalibrationTable) -> tuple[CalibrationTa
 
     Returns the table for that model, and by name the nodes that must stay float, with the reason.
     """
-    editor, tensors, in_float = Editor(model), dict(table.tensors), {}
+    editor, tensors, in_float = Editor(model), dict(table.tensors), dict[str, str]()
     for add, logits, softmax in _sums_before_softmax(model.graph):
         entries = [tensors.get(name_of(value)) for value in variables(add)]
         scores = max(filter(None, entries), key=lambda entry: entry.low, default=None)
@@ -40,7 +48,7 @@ def bound_masks(model: ir.Model, table: CalibrationTable) -> tuple[CalibrationTa
         floor = scores.low - math.log(shape[attribute(softmax, "axis", -1)] / _LEAK)
         if (operands := with_constant(add)) is None:
             if any(entry is None or entry.low < _MASKED for entry in entries):
-                in_float[name_of(add)] = _REASON
+                in_float |= {name_of(node): _REASON for node in (add, *(sole_consumer(v) for v in logits)) if node}
             continue
         # A bias for each position may have been merged into the mask.
         masked = operands[1] < floor - scores.high

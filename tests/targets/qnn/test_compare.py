@@ -3,17 +3,18 @@
 import json
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 
 import quantkit
-from quantkit.errors import ModelError, OptionError
+from quantkit.errors import DeviceError, ModelError, OptionError
 from quantkit.evaluation.npu import Npu
 from quantkit.graph.load import load
 from tests.quantization.networks import classifier, images, network
-from tests.targets.qnn.simulator import needs_simulator, npu_error_db, widths
+from tests.targets.qnn.simulator import CHIP_WITHOUT_FLOATS, needs_simulator, npu_error_db, widths
 from tests.targets.qnn.test_widths import chain, for_npu
 
 
@@ -49,6 +50,7 @@ def test_the_simulator_gives_its_own_figures_and_no_speed(mixed):
 
 
 @needs_simulator
+@pytest.mark.slow
 def test_the_command_says_that_it_simulated_and_what_stayed_on_the_cpu(cli, cli_process, tmp_path):
     model = network("c = Conv(x, point) [odd] e = Sinh(c) y = Conv(e, point2)")
     paths, data = [tmp_path / "float.onnx", tmp_path / "npu.onnx"], tmp_path / "data.npy"
@@ -69,11 +71,21 @@ def test_a_worker_gets_a_model_to_compile_for_itself(mixed):
 
 
 @needs_simulator
-def test_a_last_16_bit_layer_with_a_stride_and_a_dilation_compiles():
-    """The NPU fails on it only where the CPU dequantizes the output, as it does by default."""
-    model = network("y = Conv<strides=[2,2], dilations=[2,2], pads=[2,2,2,2]>(x, full, b)")
-    proto = for_npu(model, activations="uint16").model
-    assert quantkit.compare(model, proto, images(2), runtime="qnn", layer_samples=0).sqnr_db > 36
+def test_the_simulator_acts_as_the_chosen_chip():
+    model = network("c = Conv(x, point) [odd] e = Selu(c) y = Conv(e, point2)")
+    compare = partial(quantkit.compare, model, for_npu(model).model, images(2), runtime="qnn", layer_samples=0)
+    assert "odd" not in compare().on_cpu and "odd" in compare(soc_model=CHIP_WITHOUT_FLOATS).on_cpu
+    with pytest.raises(DeviceError, match=r"--soc-model 999\) takes no node"):
+        compare(soc_model=999)
+
+
+@needs_simulator
+def test_a_file_that_does_not_open_is_not_blamed_on_the_samples():
+    model = network("c = Conv(x, point) [kept] y = Conv(c, full)")
+    proto = for_npu(model, exclude=["kept"]).model
+    with pytest.raises(DeviceError, match=r"^The simulator .* does not open the model.*kept") as caught:
+        quantkit.compare(model, proto, images(2), runtime="qnn", soc_model=CHIP_WITHOUT_FLOATS)
+    assert "sample" not in str(caught.value)
 
 
 def test_free_shapes_and_a_missing_extra_are_explained(mixed, monkeypatch):

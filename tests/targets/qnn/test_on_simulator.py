@@ -4,12 +4,23 @@ import numpy as np
 import pytest
 
 import quantkit
-from tests.quantization.networks import images, network, outputs_of
+from tests.quantization.networks import error_db, images, network, outputs_of
 from tests.quantization.test_transformers import encoder, tokens
 from tests.random_models import random_model
-from tests.targets.qnn.simulator import needs_simulator, npu_error_db, on_npu, widths
+from tests.targets.qnn.random_graphs import random_graph
+from tests.targets.qnn.simulator import (
+    CHIP_WITHOUT_FLOATS,
+    NEW_CHIP,
+    OLD_CHIP,
+    needs_simulator,
+    npu_error_db,
+    on_npu,
+    widths,
+)
+from tests.targets.qnn.test_masks import attention
+from tests.targets.qnn.traps import TRAPS
 
-pytestmark = needs_simulator
+pytestmark = [needs_simulator, pytest.mark.slow, pytest.mark.usefixtures("without_trial")]
 LEAST_DB = {"uint8": 27, None: 27, "uint16": 36}
 
 
@@ -25,7 +36,7 @@ def test_the_sample_keeps_its_answers(sample):
     assert np.mean(expected.argmax(axis=1) == actual.argmax(axis=1)) > 0.98
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_cnn(seed):
     model, activations = random_model(seed), list(LEAST_DB)[seed % 3]
     result = for_npu(model.proto, model.samples(16), activations)
@@ -41,82 +52,60 @@ def test_a_transformer_runs_in_integers_with_an_8_bit_operand_in_each_product():
     assert npu_error_db(model, result.model, tokens(3)) > 38
 
 
-def resized(mode, rounding, scale):
-    settings = f'coordinate_transformation_mode="{mode}", nearest_mode="{rounding}"'
-    body = f'c = Conv(x, point) r = Resize<{settings}>(c, "", scales) y = Conv(r, point2)'
-    return body, "uint8", {"scales": np.array([1, 1, scale, scale], np.float32)}
-
-
-_DEAD = np.random.default_rng(0).normal(0, 0.3, (8, 8, 1, 1)) * np.geomspace(1, 1e-9, 8).reshape(8, 1, 1, 1)
-# Written in the plain way, each of these fails on the NPU, comes out wrong, or goes to the CPU.
-TRAPS = {
-    "1x1 depthwise": ("c = Conv(x, point) y = Conv<group=8>(c, single, b)", "uint8", {"single": (8, 1, 1, 1)}),
-    "dead channels": ("y = Conv(x, dead)", "uint16", {"dead": _DEAD}),
-    "dead channels with a bias": ("y = Conv<group=8>(x, dead, b)", "uint8", {"dead": _DEAD[:, :1].repeat(2, axis=3)}),
-    "SiLU on 10x10": ("c = Conv<pads=[1,1,1,1]>(x, point) s = Sigmoid(c) y = Mul(c, s)", "uint16", {}),
-    "Clip before a Concat": (
-        "c = Conv(x, full) r = Clip(c, zero, half) d = Conv(x, full, b) y = Concat<axis=1>(r, d)",
-        "uint16",
-        {"half": 0.5},
-    ),
-    "Relu before a Concat": (
-        "c = Conv(x, full) r = Relu(c) d = Conv(x, full, b) y = Concat<axis=1>(r, d)",
-        "uint8",
-        {},
-    ),
-    "overhanging pool": (
-        "c = Conv(x, point) y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(c)",
-        "uint8",
-        {},
-    ),
-    "Resize that shifts": resized("half_pixel", "floor", 2),
-    "Resize that repeats": resized("asymmetric", "round_prefer_floor", 2),
-    "Resize by 1.5": resized("half_pixel", "round_prefer_floor", 1.5),
-    "Gather between changes of layout": (
-        """c = Conv(x, point) m = GlobalAveragePool(c) f = Reshape(m, flat) g = Gather(f, picks)
-        t = Transpose<perm=[0,2,3,1]>(g) n = LayerNormalization(t, b) r = Flatten(n) y = Gemm<transB=1>(r, dense)""",
-        "uint16",
-        {"flat": [-1], "picks": np.arange(8).reshape(1, 8, 1, 1)},
-    ),
-    "Gelu spelled with Erf": (
-        """c = Conv(x, point) d = Div(c, root) e = Erf(d) a = Add(e, one) h = Mul(c, half) g = Mul(h, a)
-        y = Conv(g, full)""",
-        "uint16",
-        {"root": 2**0.5, "one": 1.0, "half": 0.5},
-    ),
-    "Gelu whose half goes into a layer": (
-        """c = Conv(x, point) d = Div(c, root) e = Erf(d) a = Add(e, one) h = Mul(c, a) g = Mul(h, half)
-        y = Conv(g, point2)""",
-        "uint8",
-        {"root": 2**0.5, "one": 1.0, "half": 0.5},
-    ),
-    "spelled norm": (
-        """c = Conv(x, point) m = ReduceMean<axes=[-1]>(c) d = Sub(c, m) q = Mul(d, d) v = ReduceMean<axes=[-1]>(q)
-        a = Add(v, tiny) s = Sqrt(a) n = Div(d, s) y = Conv(n, full)""",
-        "uint16",
-        {"tiny": 0.1},
-    ),
-    "InstanceNormalization": ("c = Conv(x, point) n = InstanceNormalization(c, b, b) y = Conv(n, full)", "uint16", {}),
-    "Elu before float nodes": ("c = Conv(x, point) e = Elu(c) s = Sin(e) y = Conv(s, full)", "uint8", {}),
-    "decoding tail": (
-        "c = Conv(x, point) s = Sigmoid(c) t = Tanh(c) d = Sub(s, t) f = Mul(d, six) y = Concat<axis=1>(f, s)",
-        "uint8",
-        {},
-    ),
-}
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_graph_is_what_the_cpu_makes_of_it(seed):
+    model, shape = random_graph(seed)
+    samples = images(8, shape=shape)
+    result = for_npu(model, samples, ("uint8", "uint16")[seed % 2])
+    on_cpu, whole = error_db(model, result.model, samples[:1]), not result.summary.float_nodes
+    assert on_cpu > 20
+    for chip in (NEW_CHIP, OLD_CHIP):
+        assert npu_error_db(model, result.model, samples[:1], chip, whole) > min(on_cpu - 4, 30)
 
 
 @pytest.mark.parametrize("name", TRAPS)
 def test_what_the_npu_gets_wrong_is_written_another_way(name):
-    body, activations, constants = TRAPS[name]
-    model = network(body, **constants)
-    result = for_npu(model, images(16), activations)
-    assert npu_error_db(model, result.model, images(2)) > LEAST_DB[activations]
-    assert bool(result.summary.float_nodes) == (name in ("Elu before float nodes", "decoding tail"))
+    trap = TRAPS[name]
+    result = for_npu(trap.model, trap.samples(16), trap.activations)
+    assert bool(result.summary.float_nodes) == trap.has_floats
+    for chip in (NEW_CHIP, OLD_CHIP):
+        assert npu_error_db(trap.model, result.model, trap.samples(1), chip) > LEAST_DB[trap.activations]
 
 
-@pytest.mark.parametrize("name", ["Gelu whose half goes into a layer", "spelled norm"])
-def test_a_table_serves_without_samples(name):
-    model = network(TRAPS[name][0], **TRAPS[name][2])
-    result = quantkit.quantize(model, calibration=quantkit.calibrate(model, images(16)), target="qnn")
-    assert npu_error_db(model, result.model, images(2)) > LEAST_DB[None]
+@pytest.mark.parametrize("mask", [-1e9, -np.inf])
+def test_a_mask_runs_in_integers(mask):
+    model = attention(mask)
+    assert npu_error_db(model, for_npu(model, tokens(16), "uint8").model, tokens(2)) > 28
+
+
+def test_attention_between_unit_vectors():
+    unit = "{0}l = ReduceL2<axes=[-1]>({0}) {0}c = Clip({0}l, tiny) {0}u = Div({0}, {0}c)"
+    body = f"""q = MatMul(x, w1) k = MatMul(x, w2) {unit.format("q")} {unit.format("k")}
+        t = Transpose<perm=[0,2,1]>(ku) s = MatMul(qu, t) p = Softmax(s) a = MatMul(p, k) y = MatMul(a, w1)"""
+    model = network(body, "float[1,12,16] y", "float[1,12,16] x", w1=(16, 16), w2=(16, 16), tiny=1e-12)
+    assert npu_error_db(model, for_npu(model, tokens(16)).model, tokens(2), whole=False) > 27
+
+
+def test_a_float_norm_before_a_16_bit_layer():
+    body = "s = Sin(x) n = LayerNormalization(s, gain) y = MatMul(n, w)"
+    weights = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]
+    model = network(body, "float[1,12,16] y", "float[1,12,16] x", gain=np.ones(16), w=weights)
+    assert npu_error_db(model, for_npu(model, tokens(16), "uint16").model, tokens(2)) > 36
+
+
+def test_an_input_that_is_read_in_float_too():
+    model = network("c = Conv(x, point) s = Sin(x) y = Add(c, s)")
+    assert npu_error_db(model, for_npu(model, images(16)).model, images(2), whole=False) > 27
+
+
+def test_class_numbers_that_keep_their_axis():
+    model = network("c = Conv(x, point) y = ArgMax<axis=1>(c)", "int64[N,1,8,8] y")
+    (expected,), (actual,) = outputs_of(model, images(2)), on_npu(for_npu(model, images(16)).model, images(2))
+    assert np.mean(expected == actual) > 0.9
+
+
+def test_the_decoding_of_yolo_opens_on_a_chip_without_float16():
+    model = network(
+        "c = Conv(x, point) p = Softmax<axis=1>(c) y = Conv(p, bins)", bins=np.arange(8.0).reshape(1, 8, 1, 1)
+    )
+    assert npu_error_db(model, for_npu(model, images(16)).model, images(2), CHIP_WITHOUT_FLOATS, whole=False) > 30

@@ -11,6 +11,7 @@ from tests.quantization.networks import classifier, error_db, images, network, o
 from tests.quantized_models import sqnr_db
 from tests.targets.qnn.simulator import needs_simulator, npu_error_db, widths
 
+pytestmark = pytest.mark.usefixtures("without_trial")
 DEPTH = 12
 
 
