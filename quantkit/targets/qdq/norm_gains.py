@@ -17,7 +17,7 @@ def norm_before(move: ir.Node | None) -> ir.Node | None:
     )
     if move is None or norm is None:
         return None
-    shape, operands = dims(norm.inputs[0]) or (), [constant(each) for each in norm.inputs[1:] if each]
+    shape, operands = dims(norm.outputs[0]) or (), [constant(each) for each in norm.inputs[1:] if each]
     moves_channels = (
         attribute(move, "axis", 1) == len(shape) - 1
         if is_op(move, "Flatten")
