@@ -173,9 +173,7 @@ class _Study:
             layer_samples=layer_samples,
             layers=layers,
             warnings=(*self._warnings(candidate, runtime), *output_warnings(evaluation)),
-            notes=tuple(
-                filter(None, (self.samples.label_note, note, *npu_notes(candidate, getattr(runtime, "npu", None))))
-            ),
+            notes=tuple(filter(None, (self.samples.label_note, note, *npu_notes(candidate, runtime)))),
             failures=failures(self.settings, evaluation),
             tensor_bits=activation_bits(candidate.model.graph),
             simulated=simulated,

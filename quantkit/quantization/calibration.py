@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantkit.calibration.calibrate import build_table
+from quantkit.calibration.masks import bound_masks
 from quantkit.calibration.migration import migrated
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Dataset
@@ -69,6 +70,9 @@ def calibrate(
 def _prepared(placed: Placed, table: CalibrationTable) -> tuple[Placed, CalibrationTable]:
     """After the target's last rewrites, whose new tensors take their ranges from those that they are parts of."""
     excluded = unseen_layers(placed.model.graph, table) | dict(placed.excluded)
+    if placed.target.all_integer:
+        table, masking = bound_masks(placed.model, table)
+        excluded = masking | excluded
     parts = placed.target.prepare(placed.model, excluded).items()
     known = table.tensors
     added = {name: known[source].of_group(group, count) for name, (source, group, count) in parts if source in known}
