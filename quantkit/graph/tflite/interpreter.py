@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from threading import local
 from typing import Any
 
 import numpy as np
 
 from quantkit.errors import ModelError
-from quantkit.graph.tflite.flatbuffer import litert
+from quantkit.graph.printed import STDERR, printed_to
+from quantkit.graph.tflite.flatbuffer import encode, litert
 from quantkit.graph.tflite.layouts import Layout, recorded_layouts
-from quantkit.graph.tflite.network import Operator
+from quantkit.graph.tflite.network import Network, Operator, Tensor
 from quantkit.graph.tflite.read import TfliteFile
 from quantkit.numerics.affine import Array
 
@@ -20,6 +22,7 @@ class Interpreter:
 
     def __init__(self, file: TfliteFile, threads: int = 1) -> None:
         self._file, self._threads, self._own = file, threads, local()
+        _let_xnnpack_announce_itself()
         self._layouts = recorded_layouts(file.network.metadata)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
@@ -57,8 +60,22 @@ class Interpreter:
 
     def integer_share(self, _: object = None) -> float:
         """The share of the multiply-adds, from 0 to 1, whose operands are integers."""
-        work = [(_macs(operator), operator.outputs[0].affine) for operator in self._file.network.operators]
-        return sum(macs for macs, affine in work if affine) / max(sum(macs for macs, _ in work), 1)
+        operators = self._file.network.operators
+        return sum(map(_macs, filter(_is_integer, operators))) / max(sum(map(_macs, operators)), 1)
+
+
+@cache
+def _let_xnnpack_announce_itself() -> None:
+    """It does so once in a process, and nothing switches that off."""
+    x, y = Tensor("x", (1,), "float32"), Tensor("y", (1,), "float32")
+    contents = encode(Network({"x": x}, {"y": y}, [Operator("RELU", [x], [y])]))
+    with printed_to(STDERR):
+        litert("interpreter").Interpreter(model_content=contents).allocate_tensors()
+
+
+def _is_integer(operator: Operator) -> bool:
+    """With int8 weights, LiteRT quantizes a float input at run time."""
+    return any(tensor and tensor.quantization for tensor in operator.inputs[:2])
 
 
 def _macs(operator: Operator) -> int:

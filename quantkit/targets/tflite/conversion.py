@@ -15,7 +15,7 @@ from quantkit.numerics.affine import Affine, Array
 from quantkit.options.quantization import IoType
 from quantkit.targets.tflite.emitter import Held, NoForm, Shape, require
 from quantkit.targets.tflite.few_axes import FewAxes
-from quantkit.targets.tflite.runtimes import DeviceRuntime
+from quantkit.targets.tflite.runtimes import ARM_NN, DeviceRuntime
 
 # Between the inputs and the outputs. Few operators take 64 bits, and no index needs them.
 INNER_TYPES = {"int64": "int32", "uint16": "int32", "uint32": "int32", "float16": "float32", "float64": "float32"}
@@ -48,6 +48,8 @@ class Conversion(FewAxes):
     def __init__(self, graph: ir.Graph, runtimes: Collection[DeviceRuntime], io_type: IoType) -> None:
         super().__init__(Names.of_tensors(graph), runtimes)
         self.io_type = io_type
+        # Arm NN's parser refuses a fused clamp to [-1, 1].
+        self._fusable = [bounds for bounds in FUSED_BOUNDS if bounds != (-1, 1) or not self.serves(ARM_NN)]
         self.held: dict[ir.Value, Held] = {}
         # For each matrix that a Flatten made: what it was before.
         self.flattened: dict[Tensor, Held] = {}
@@ -77,7 +79,7 @@ class Conversion(FewAxes):
             reader = sole_consumer(last)
         if reader is not None and is_qdq(reader, "QuantizeLinear") and all(x.affine for x in operands):
             return Ending(last, quantizer_of(reader, types=LEVEL_TYPES), bounds or FUSED_BOUNDS[0])
-        return Ending(last, None, bounds) if bounds in FUSED_BOUNDS and bounds else Ending(value)
+        return Ending(last, None, bounds) if bounds in self._fusable and bounds else Ending(value)
 
     def begin(self, node: ir.Node, fuses: bool = False, integer: bool = True) -> tuple[Held, Ending]:
         """The only operand of a node, in the type in which the node computes, and its ending."""
@@ -91,9 +93,9 @@ class Conversion(FewAxes):
         """Call `emit` with a result type and a fused activation that together clamp to the bounds."""
         if affine is None:
             return emit("float32", FUSED_BOUNDS.index(tuple(bounds)))
-        fits = (affine.quantize(np.array(FUSED_BOUNDS)) == affine.quantize(np.array(bounds))).all(axis=1)
-        if fits.any():
-            return emit(affine, int(fits.argmax()))
+        for fused in self._fusable:
+            if np.array_equal(affine.quantize(np.array(fused)), affine.quantize(np.array(bounds))):
+                return emit(affine, FUSED_BOUNDS.index(fused))
         if affine.bits > 8:  # Without a zero point, a quantizer cannot clamp.
             x = emit(affine, 0)
             for kind, bound in zip(("MAXIMUM", "MINIMUM"), bounds, strict=True):

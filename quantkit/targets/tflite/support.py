@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import permutations
 from typing import NamedTuple
 
-from quantkit.graph.tflite.network import SAME, Operator, Tensor
+from quantkit.graph.tflite.network import FUSED_BOUNDS, SAME, Operator, Tensor
 
 _LAYERS = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
 _COMPARISONS = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
@@ -85,6 +85,10 @@ def _arm_nn_limit(operator: Operator, x: list[Tensor], result: Tensor) -> str | 
     kind, axes = operator.kind, max(len(each.shape) for each in (*x, result))
     if axes > (5 if kind == "RESHAPE" else 4):
         return f"with {axes} axes"
+    if operator.options.get("fusedActivationFunction") == FUSED_BOUNDS.index((-1, 1)):
+        return "with a clamp to [-1, 1]"
+    if result.dtype == "int64":
+        return "to int64"
     if kind == "FULLY_CONNECTED" and x[1].quantization and x[1].quantization.scale.size > 1:
         return "with a scale for each channel"
     return None

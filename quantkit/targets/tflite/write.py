@@ -25,7 +25,7 @@ from quantkit.targets.tflite import (
     selection,
     sorting,
 )
-from quantkit.targets.tflite.concatenations import with_safe_concatenations
+from quantkit.targets.tflite.arm_nn import with_safeguards
 from quantkit.targets.tflite.conversion import Conversion, Rule
 from quantkit.targets.tflite.emitter import require
 from quantkit.targets.tflite.ends import add_input, add_output, take_levels
@@ -49,7 +49,7 @@ def to_network(
 
     An end that float nodes compute on stays float32, and with an integer `io_type` one of 16 bits stays int16.
     """
-    spelled, tensor_names = spell(model), kept_ends(model)
+    spelled, tensor_names = spell(model, runtimes), kept_ends(model)
     graph, written = spelled.model.graph, set[ir.Node]()
     state = Conversion(graph, runtimes, io_type)
     # A model that was read from a .tflite file keeps that file's ends.
@@ -71,7 +71,7 @@ def to_network(
     outputs = {name_of(value): add_output(state, value, value.name in moved, ends) for value in graph.outputs}
     operators = needed(state.operators, outputs.values())
     if state.serves(ARM_NN):
-        operators = with_safe_concatenations(state, operators, outputs.values())
+        operators = with_safeguards(state, operators, outputs.values())
     network = Network(inputs, outputs, operators, model.metadata_props | layouts_record(layouts))
     for name in inputs:
         take_levels(network, name, io_type)

@@ -26,6 +26,13 @@ def _erf(node: ir.Node, x: Term) -> Term:
     return ((total + lowest) * x).op("Tanh")
 
 
+def gelu(node: ir.Node, x: Term) -> Term:
+    """For the runtimes that lack GELU."""
+    if attribute(node, "approximate") == "tanh":
+        return x * (((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).op("Tanh") * 0.5 + 0.5)
+    return x * ((x * math.sqrt(0.5)).op("Erf") * 0.5 + 0.5)
+
+
 def _power(node: ir.Node, x: Term, exponent: Term) -> Term | None:
     """Products and roots where they do, since neither XNNPACK nor LiteRT Micro has POW."""
     number = scalar(exponent.value) if len(exponent.shape) <= len(x.shape) else None

@@ -1,6 +1,6 @@
 """Applies the formulas and the padding to a graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -12,10 +12,11 @@ from quantkit.graph.edit import is_op, is_used, name_of, remove_unused, values_r
 from quantkit.graph.names import Names
 from quantkit.graph.tflite.layouts import Layout
 from quantkit.targets.tflite.emitter import NoForm
+from quantkit.targets.tflite.runtimes import ARM_NN, MICRO, DeviceRuntime
 from quantkit.targets.tflite.spelling import einsum, functions, recurrent, sampling
 from quantkit.targets.tflite.spelling.counts import Counts, Padded
 from quantkit.targets.tflite.spelling.padding import FILTERING_OPS, padded_outputs
-from quantkit.targets.tflite.spelling.term import Term, replace
+from quantkit.targets.tflite.spelling.term import Formula, Term, replace
 
 _FORMULAS = einsum.FORMULAS | functions.FORMULAS | recurrent.FORMULAS | sampling.FORMULAS
 
@@ -47,22 +48,28 @@ class Spelled:
             self.refused[node] = str(reason)
 
 
-def spell(model: ir.Model) -> Spelled:
+def spell(model: ir.Model, runtimes: Collection[DeviceRuntime]) -> Spelled:
     """For a model with fixed shapes of its inputs."""
     spelled = Spelled(model.clone())
     graph = spelled.model.graph
     names = Names.of_nodes(graph), Names.of_tensors(graph)
-    for rewrite in (_pad, _expand):
-        rewrite(spelled, lambda node: Builder(node, graph.opset_imports, *names))
-        remove_unused(graph)
+    formulas = _FORMULAS | ({"Gelu": functions.gelu} if ARM_NN in runtimes or MICRO in runtimes else {})
+
+    def builder(node: ir.Node) -> Builder:
+        return Builder(node, graph.opset_imports, *names)
+
+    _pad(spelled, builder)
+    remove_unused(graph)
+    _expand(spelled, builder, formulas)
+    remove_unused(graph)
     return spelled
 
 
-def _expand(spelled: Spelled, builder: Callable[[ir.Node], Builder]) -> None:
-    for node in (node for node in spelled.nodes() if is_op(node, *_FORMULAS)):
+def _expand(spelled: Spelled, builder: Callable[[ir.Node], Builder], formulas: Mapping[str, Formula]) -> None:
+    for node in (node for node in spelled.nodes() if is_op(node, *formulas)):
         with spelled.trying(node):
             build = builder(node)
-            found = _FORMULAS[node.op_type](node, *(value and Term(build, value) for value in node.inputs))
+            found = formulas[node.op_type](node, *(value and Term(build, value) for value in node.inputs))
             for value, result in zip(node.outputs, [found] if isinstance(found, Term) else found or (), strict=False):
                 if is_used(value):
                     replace(value, result)
