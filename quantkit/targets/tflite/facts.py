@@ -26,6 +26,11 @@ def obstacles(network: Network) -> dict[str, list[str]]:
 
 def peak_bytes(network: Network) -> int:
     """The most that the tensors which are needed at one time take, with inputs and outputs but without constants."""
+    return max(live_bytes(network))
+
+
+def live_bytes(network: Network) -> list[int]:
+    """The same while each operator runs."""
     first = dict.fromkeys(network.inputs.values(), 0)
     last = dict(first)
     for step, operator in enumerate(network.operators):
@@ -37,7 +42,7 @@ def peak_bytes(network: Network) -> int:
         size = math.ceil(math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize / _ALIGNMENT) * _ALIGNMENT
         changes[step] += size
         changes[last[tensor] + 1] -= size
-    return max(accumulate(changes))
+    return list(accumulate(changes))[: max(len(network.operators), 1)]
 
 
 def file_of(model: ir.Model, network: Network, io_type: IoType = "float32") -> File:
