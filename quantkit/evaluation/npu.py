@@ -1,22 +1,19 @@
 """Runs a model on Qualcomm's NPU through ONNX Runtime's QNN provider, or on the simulator that comes with it."""
 
-import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from tempfile import TemporaryFile
-from threading import Lock
 from typing import Any
 
 import onnx_ir as ir
 
 from quantkit.errors import DeviceError, ModelError, OptionError
 from quantkit.graph.edit import producer
+from quantkit.graph.printed import STDOUT, printed_to
 from quantkit.graph.qdq import QDQ_OPS
 from quantkit.graph.session import Plugin, Session
 from quantkit.graph.work import macs, measure_shapes
@@ -24,8 +21,6 @@ from quantkit.numerics.affine import Array
 from quantkit.options.comparison import CURRENT_SOC_MODEL
 
 _PACKAGE = "onnxruntime_qnn"
-_STDOUT = 1
-_ONE_AT_A_TIME = Lock()
 
 
 def is_installed() -> bool:
@@ -44,19 +39,13 @@ def _provider() -> Plugin:
 @contextmanager
 def _provider_at_work(failure: str) -> Iterator[None]:
     """Qualcomm's compiler prints past Python, which would spoil --json. If it fails, what it printed says why."""
-    with _ONE_AT_A_TIME, TemporaryFile() as printed:
-        sys.stdout.flush()
-        kept = os.dup(_STDOUT)
+    with printed_to(STDOUT) as printed:
         try:
-            os.dup2(printed.fileno(), _STDOUT)
             yield
         except ModelError as error:
             printed.seek(0)
             causes = re.findall(r"ERROR:\s*(.+)", printed.read().decode(errors="replace"))[:1]
             raise DeviceError(" ".join([failure, *(f"Its compiler says: {c}." for c in causes), str(error)])) from error
-        finally:
-            os.dup2(kept, _STDOUT)
-            os.close(kept)
 
 
 class Npu:
