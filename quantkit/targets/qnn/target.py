@@ -18,6 +18,7 @@ from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
 from quantkit.targets.file import File
 from quantkit.targets.ort_writer import is_odd_pool
 from quantkit.targets.qnn.respelling import respell
+from quantkit.targets.qnn.unit_vectors import fuse_unit_vectors
 from quantkit.targets.qnn.writer import QnnWriter
 from quantkit.targets.target import ChannelGroup, Target
 
@@ -27,6 +28,7 @@ _ARITHMETIC = (
     "Identity",
     "InstanceNormalization",
     "LayerNormalization",
+    "LpNormalization",
     "MatMul",
     "ReduceMax",
     "ReduceMean",
@@ -75,6 +77,7 @@ class Qnn(Target):
 
     def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
         fold_hard_sigmoids(model, excluded)
+        fuse_unit_vectors(model, excluded)
 
     def prepare(self, model: ir.Model, excluded: Collection[str]) -> dict[str, ChannelGroup]:
         """The second operand of attention's products must have 8 bits. A copy of it can, whatever its source has."""
