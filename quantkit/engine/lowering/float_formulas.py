@@ -38,7 +38,6 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
     "Erf": lambda _, x: f.erf(x),
     "Exp": lambda _, x: f.exp(x),
     "Floor": lambda _, x: f.floor(x),
-    "Gelu": lambda node, x: f.gelu_by_tanh(x) if attribute(node, "approximate") == "tanh" else f.gelu(x),
     "HardSigmoid": lambda node, x: f.clamp(x * _setting(node, "alpha", 0.2) + _setting(node, "beta", 0.5), 0, 1),
     "HardSwish": lambda _, x: x * f.clamp(x * (1 / 6) + 0.5, 0, 1),
     "LeakyRelu": lambda node, x: apply("if negative", x, x * _setting(node, "alpha", 0.01), x),
@@ -70,6 +69,12 @@ _LARGEST_WHOLE_POWER = 8
 
 def elementwise(site: FloatNode) -> list[Step]:
     return [site.mapped(partial(FORMULAS[site.node.op_type], site.node), _floats(site, site.operands))]
+
+
+def gelu(site: FloatNode) -> list[Step]:
+    exact = f.short_gelu if site.node in site.source.before_8_bits else f.gelu
+    build = f.gelu_by_tanh if attribute(site.node, "approximate") == "tanh" else exact
+    return [site.mapped(build, _floats(site, site.operands))]
 
 
 def power(site: FloatNode) -> list[Step]:
@@ -130,7 +135,8 @@ def layer_normalization(site: FloatNode) -> list[Step]:
 def softmax(site: FloatNode) -> list[Step]:
     shape, before_opset_13 = site.tensor().shape, site.source.model.opset_imports[""] < 13
     axis = attribute(site.node, "axis", 1 if before_opset_13 else -1) % len(shape)
-    build = f.softmax if is_op(site.node, "Softmax") else f.log_softmax
+    short = site.node in site.source.before_8_bits
+    build = partial(f.softmax, short=short) if is_op(site.node, "Softmax") else f.log_softmax
     return _by_rows(
         site, range(axis, len(shape) if before_opset_13 and prod(shape[axis + 1 :]) > 1 else axis + 1), build
     )

@@ -47,6 +47,7 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     "Gather": indexing.gather,
     "GatherElements": indexing.gather_elements,
     "GatherND": indexing.gather_nd,
+    "Gelu": float_formulas.gelu,
     "Gemm": float_layers.matrix_product,
     "InstanceNormalization": float_reductions.instance_normalization,
     "LayerNormalization": float_formulas.layer_normalization,

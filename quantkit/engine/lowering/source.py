@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import Constants, is_foldable
 from quantkit.engine.lowering.output_quantizers import affine_of, find_output_quantizers
-from quantkit.graph.edit import is_op, name_of, nodes_needed, values_read
+from quantkit.graph.edit import is_op, name_of, nodes_behind, nodes_needed, values_read
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.record import recorded_rounding
 from quantkit.graph.row_scales import IMAGE_AXES, TOKEN_AXES, before_row_rounding
@@ -43,6 +43,10 @@ class Source:
         self.output_quantizers = find_output_quantizers(self.nodes, outputs, self.constants)
         self.reads = {node: values_read(node) for node in self.nodes}
         self.row_scaled = {node: x for node in self.nodes if (x := _before_rounding(node)) is not None}
+        # Nodes whose results reach the outputs only through such layers, whose rounding hides an error of 1e-4.
+        self.before_8_bits: set[ir.Node] = set()
+        if self.rounding != "onnx":
+            self.before_8_bits = set(self.nodes) - nodes_behind(outputs, self.row_scaled)
         self.has_integer_work = any(
             is_qdq(node) or is_op(node, *_INTEGER_LAYERS) or node in self.row_scaled for node in self.nodes
         )

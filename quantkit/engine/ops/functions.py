@@ -13,6 +13,11 @@ _EXP2 = (0.00132647436, 0.00967151858, 0.0555073358, 0.240222424, 0.693147004, 1
 # log2 of the normal distribution's tail beyond x, on [0, 6], fitted so that GELU and erf are within 1e-6:
 _LOG2_TAIL = (-0.00051215681, 0.00735595776, -0.0524943173, -0.45929423, -1.15108466, -1.0)
 _TAIL_END = 6.0
+# Shorter ones, for values that are about to be rounded to 8 bits. 2^x with a relative error of 1e-4:
+_SHORT_EXP2 = (0.0550087885, 0.242211825, 0.693283038, 1.0)
+# The eighth root of the tail, on [0, 5], fitted so that GELU is within 7e-5:
+_ROOT_OF_TAIL = (0.000640884598, 0.00189239967, -0.0344583446, -0.0906837843, 0.917004043)
+_ROOT_END = 5.0
 
 
 def clamp(x: Formula, low: Term | None, high: Term | None) -> Formula:
@@ -76,12 +81,21 @@ def gelu(x: Formula) -> Formula:
     return clamp(x, 0, None) - distance * _tail(distance)
 
 
+def short_gelu(x: Formula) -> Formula:
+    """Half the instructions of `gelu`."""
+    distance = clamp(apply("abs", x), None, _ROOT_END)
+    tail = _polynomial(distance, _ROOT_OF_TAIL)
+    for _ in range(3):
+        tail = tail * tail
+    return apply("fma", distance * -1, tail, clamp(x, 0, None))
+
+
 def gelu_by_tanh(x: Formula) -> Formula:
     return x * sigmoid(x * _polynomial(x * x, (0.044715 * sqrt(8 / pi), sqrt(8 / pi))))
 
 
-def softmax(x: Formula) -> Formula:
-    powers = _exp2(clamp((x - apply("largest", x)) * log2(e), -126, None))
+def softmax(x: Formula, short: bool = False) -> Formula:
+    powers = _exp2(clamp((x - apply("largest", x)) * log2(e), -126, None), _SHORT_EXP2 if short else _EXP2)
     return powers * apply("divide", 1, apply("sum", powers))
 
 
@@ -122,9 +136,9 @@ def dequantized(levels: Formula, affine: Affine) -> Formula:
     return (levels - Formula.constant(affine.zero_point)) * Formula.constant(affine.scale)
 
 
-def _exp2(x: Formula) -> Formula:
+def _exp2(x: Formula, near_zero: Sequence[float] = _EXP2) -> Formula:
     """For x from -126, which gives 0, to 129, which gives infinity."""
-    return _polynomial(x - apply("round", x), [2 * own for own in _EXP2]) * apply("half power of two", x)
+    return _polynomial(x - apply("round", x), [2 * own for own in near_zero]) * apply("half power of two", x)
 
 
 def _log_of_ratio(x: Formula) -> Formula:

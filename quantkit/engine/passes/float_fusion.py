@@ -13,14 +13,14 @@ from quantkit.engine.ops.operator import Shape
 from quantkit.engine.plan import Alias, Kernel, Task, Tensor
 
 _MOST_PRIMITIVES = 160
-_ONE_ROW = 1, 1, 1
+_ONE_ROW, _SCALAR = (1, 1, 1), (1, 1, 1, 1)
 
 
 class _Group(NamedTuple):
     """Tasks that will be one kernel, in order, each with its formula unless it is an alias.
 
     `reads` and `result` are the shapes that the kernel sees, and `width` the length of its rows. `tables` counts the
-    constants that differ between rows.
+    constants that differ between rows. It is `shapeless` if it would compute the same in any shape.
     """
 
     members: list[tuple[Task, Formula | None]]
@@ -29,6 +29,7 @@ class _Group(NamedTuple):
     width: int
     primitives: int
     tables: int
+    shapeless: bool
     only_converts: bool
 
 
@@ -74,7 +75,8 @@ def _alone(task: Task) -> _Group | None:
     (*shapes, result), formula = task.kernel_shapes, operator.formula
     reads, constants = dict(zip(task.inputs, shapes, strict=True)), operator.constant_shapes
     width, tables = max(shape[3] for shape in (*shapes, *constants)), sum(shape[:3] != _ONE_ROW for shape in constants)
-    return _Group([(task, formula)], reads, result, width, len(formula.parts), tables, operator is not given)
+    shapeless = not operator.reduces and {*shapes} <= {result, _SCALAR} and {*constants} <= {_SCALAR}
+    return _Group([(task, formula)], reads, result, width, len(formula.parts), tables, shapeless, operator is not given)
 
 
 def _joined(inner: _Group, aliases: list[tuple[Task, Formula | None]], outer: _Group, tensor: Tensor) -> _Group | None:
@@ -82,6 +84,10 @@ def _joined(inner: _Group, aliases: list[tuple[Task, Formula | None]], outer: _G
     read, primitives = outer.reads[tensor], inner.primitives + outer.primitives - 1
     if (inner.only_converts and outer.only_converts) or primitives > _MOST_PRIMITIVES:
         return None
+    if inner.result != read and inner.shapeless:
+        inner = _with_shape(inner, read)
+    elif inner.result != read and outer.shapeless:
+        outer, read = _with_shape(outer, inner.result), inner.result
     if inner.result[3] != read[3] or read[:3] != outer.result[:3] or len({inner.width, outer.width} - {1}) > 1:
         return None
     if inner.result != read:
@@ -96,7 +102,13 @@ def _joined(inner: _Group, aliases: list[tuple[Task, Formula | None]], outer: _G
     if len(reads) + tables > FloatMap.MOST_TENSORS or any(reads[x] != shape for x, shape in inner.reads.items()):
         return None
     members = [*inner.members, *aliases, *outer.members]
-    return _Group(members, reads, outer.result, max(inner.width, outer.width), primitives, tables, False)
+    width, shapeless = max(inner.width, outer.width), inner.shapeless and outer.shapeless
+    return _Group(members, reads, outer.result, width, primitives, tables, shapeless, False)
+
+
+def _with_shape(group: _Group, shape: Shape) -> _Group:
+    reads = {x: own if own == _SCALAR else shape for x, own in group.reads.items()}
+    return group._replace(reads=reads, result=shape, width=shape[3])
 
 
 def _with_rows(group: _Group, rows: Shape) -> _Group | None:

@@ -110,6 +110,12 @@ def test_a_chain_of_formulas_and_its_quantizer_are_one_kernel():
     assert (found["FloatMap"], found["Quantize"], found["erf"]) == (1, 1, 1)
 
 
+def test_a_spelled_out_norm_over_the_channels_is_one_kernel():
+    spelled = """m = ReduceMean(b, channels)  c = Sub(b, m)  d = Mul(c, c)  v = ReduceMean(d, channels)
+        e = Add(v, two)  s = Sqrt(e)  r = Reciprocal(s)  n = Mul(c, r)  y = Conv<group=2>(n, grouped)"""
+    assert steps(check(behind_a_layer(spelled), tolerance=2e-5))["FloatMap"] == 1
+
+
 def test_only_what_lies_between_two_nodes_of_a_session_joins_it():
     found = check(behind_a_layer("c = Abs(b)  d = Atan(c)  e = Neg(d)  f = Atan(e)  y = Abs(f)"), tolerance=1e-6)
     assert [node.session for node in found.float_nodes] == [None, 1, 1, 1, None]

@@ -9,9 +9,9 @@ from tests.engine.models import check, dyadic, qdq_model, sessions, steps, weigh
 from tests.graph.support import random_feed
 
 
-def row_scaled(shape, nodes, axes, **constants):
-    """`nodes` read `rounded`."""
-    lines = []
+def row_scaled(shape, nodes, axes, first="Identity", **constants):
+    """`nodes` read `rounded`, which is made of `r`, the result of the `first` op."""
+    lines = [f"r = {first}(x)"]
 
     def add_node(op_type, *operands):
         names = [x if isinstance(x, str) else f"k{len(lines)}_{i}" for i, x in enumerate(operands)]
@@ -19,7 +19,7 @@ def row_scaled(shape, nodes, axes, **constants):
         lines.append(f"v{len(lines)} = {op_type}({', '.join(names)})")
         return f"v{len(lines) - 1}"
 
-    nodes = nodes.replace("rounded", round_rows(add_node, "x", axes))
+    nodes = nodes.replace("rounded", round_rows(add_node, "r", axes))
     return qdq_model(f"(float{shape} x) => (y) {{ {' '.join(lines)} {nodes} }}", 21, **constants)
 
 
@@ -55,3 +55,10 @@ def test_layers_run_in_integers(shape, nodes, axes, w):
 def test_a_convolution_with_a_scale_for_each_row_stays_in_float():
     model = row_scaled([4, 3, 6, 5], "y = Conv(rounded, w)", TOKEN_AXES, w=weights(5, 3, 3, 3))
     assert not check(model, tolerance=2e-5).layers
+
+
+@pytest.mark.parametrize(("last", "is_exact"), [("Add(a, r)", True), ("Relu(a)", False)])
+def test_gelu_is_shortened_only_where_all_its_readers_round_it(last, is_exact):
+    model = row_scaled([7, 21], f"a = MatMul(rounded, w)  y = {last}", TOKEN_AXES, "Gelu", w=weights(21, 21, axis=1))
+    assert ("Gelu" not in {node.op_type for node in Engine(model, 1).source.before_8_bits}) == is_exact
+    assert not Engine(model, 1, "onnx").source.before_8_bits

@@ -17,6 +17,7 @@ _erf = np.vectorize(erf)
         (functions.tanh, np.tanh, 2e-6, 0),
         (functions.erf, _erf, 0, 1.2e-6),
         (functions.gelu, lambda x: x * (1 + _erf(x / 2**0.5)) / 2, 1e-7, 1.2e-6),
+        (functions.short_gelu, lambda x: x * (1 + _erf(x / 2**0.5)) / 2, 1e-7, 7.1e-5),
         (functions.nearest, np.rint, 0, 0),
         (functions.floor, np.floor, 0, 0),
         (functions.softplus, lambda x: np.logaddexp(x, 0), 6e-6, 0),
@@ -42,3 +43,9 @@ def test_the_logarithm_of_every_kind_of_float():
     x = np.concatenate([np.geomspace(1e-45, 3.4e38, 9999), np.linspace(0.5, 2, 999), [0, -0.0, -1, np.inf]], dtype="f")
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(functions.log(Formula.input(0)).evaluate([x]), np.log(x.astype(float)), 3e-7)
+
+
+def test_the_short_softmax():
+    x = np.random.default_rng(0).normal(0, 4, (50, 30)).astype(np.float32)
+    exact = np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1, keepdims=True)
+    np.testing.assert_allclose(functions.softmax(Formula.input(0), short=True).evaluate([x]), exact, 2.1e-4)
