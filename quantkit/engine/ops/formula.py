@@ -121,7 +121,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     # The nearest whole number of steps, plus a zero point, within the ends of a type. A NaN gives the lowest level.
     "level": lambda steps, zero_point, low, high: np.fmin(np.fmax(np.rint(steps) + zero_point, low), high),
     "sum": _sum,
-    # Both pass over NaNs.
-    "largest": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf),
-    "least": lambda x: np.fmin.reduce(x, -1, keepdims=True, initial=np.inf),
+    # Both pass over NaNs, and never give -0.
+    "largest": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf) + 0,
+    "least": lambda x: np.fmin.reduce(x, -1, keepdims=True, initial=np.inf) + 0,
 }
