@@ -89,6 +89,8 @@ def _arm_nn_limit(operator: Operator, x: list[Tensor], result: Tensor) -> str | 
         return "with a clamp to [-1, 1]"
     if result.dtype == "int64":
         return "to int64"
+    if kind == "CONV_2D" and x[0].shape[3] != x[1].shape[3]:
+        return "in groups"
     if kind == "FULLY_CONNECTED" and x[1].quantization and x[1].quantization.scale.size > 1:
         return "with a scale for each channel"
     return None
@@ -177,6 +179,7 @@ class Support(NamedTuple):
             )
         if (kind, dtype) not in self.operators:
             return f"{dtype} {kind}" if any(kind == own for own, _ in self.operators) else kind
+        # Arm NN opens a file with these, but computes some of them wrongly.
         if kind in _LAYERS.split() and (dtype, x[1].dtype) == ("float32", "int8"):
             return f"float32 {kind} with int8 weights"
         return (beyond := self.limit(operator, x, result)) and f"{kind} {beyond}"

@@ -52,9 +52,9 @@ def to_network(
     spelled, tensor_names = spell(model, runtimes), kept_ends(model)
     graph, written = spelled.model.graph, set[ir.Node]()
     state = Conversion(graph, runtimes, io_type)
-    # A model that was read from a .tflite file keeps that file's ends.
-    layouts = {name: Layout(own if tensor_names else "NHWC", own) for name, own in image_layouts(graph).items()}
-    layouts |= spelled.padded_outputs
+    # A model that was read from a .tflite file keeps that file's ends. Few of those have their channels first.
+    images = {name: own for name, own in image_layouts(graph).items() if own == "NHWC" or not tensor_names}
+    layouts = {name: Layout("NHWC", own) for name, own in images.items()} | spelled.padded_outputs
     moved = {name for name, layout in layouts.items() if layout.moved}
     pixels = recorded_pixels(model.metadata_props)
     inputs = {name_of(x): add_input(state, x, x.name in moved, pixels.get(name_of(x))) for x in graph.inputs}
