@@ -6,6 +6,7 @@ import pytest
 import quantkit
 from tests.quantization.networks import error_db, images, network, outputs_of
 from tests.quantization.test_transformers import encoder, tokens
+from tests.quantized_models import sqnr_db
 from tests.random_models import random_model
 from tests.targets.qnn.random_graphs import random_graph
 from tests.targets.qnn.simulator import (
@@ -83,7 +84,7 @@ def test_attention_between_unit_vectors():
     body = f"""q = MatMul(x, w1) k = MatMul(x, w2) {unit.format("q")} {unit.format("k")}
         t = Transpose<perm=[0,2,1]>(ku) s = MatMul(qu, t) p = Softmax(s) a = MatMul(p, k) y = MatMul(a, w1)"""
     model = network(body, "float[1,12,16] y", "float[1,12,16] x", w1=(16, 16), w2=(16, 16), tiny=1e-12)
-    assert npu_error_db(model, for_npu(model, tokens(16)).model, tokens(2), whole=False) > 27
+    assert npu_error_db(model, for_npu(model, tokens(16)).model, tokens(2)) > 27
 
 
 def test_a_float_norm_before_a_16_bit_layer():
@@ -91,6 +92,11 @@ def test_a_float_norm_before_a_16_bit_layer():
     weights = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]
     model = network(body, "float[1,12,16] y", "float[1,12,16] x", gain=np.ones(16), w=weights)
     assert npu_error_db(model, for_npu(model, tokens(16), "uint16").model, tokens(2)) > 36
+
+
+def test_an_old_chip_computes_16_bit_layers_as_a_new_one_does():
+    proto = for_npu(network("c = Conv(x, point, b) y = Conv(c, point2)"), images(16), "uint16").model
+    assert sqnr_db(*(on_npu(proto, images(2), chip) for chip in (NEW_CHIP, OLD_CHIP))) > 62
 
 
 def test_an_input_that_is_read_in_float_too():
