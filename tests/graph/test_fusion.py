@@ -6,7 +6,7 @@ from tests.graph.support import attributes, normalized, ops, parse, random_feed,
 from tests.quantized_models import sqnr_db
 
 NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "root": 2**0.5, "slope": 0.7978846, "cubic": 0.044715}
-NUMBERS |= {"zero": 0.0, "tiny": 1e-3, "six": 6.0, "minus_half": -0.5, "last": [-1], "w": (6, 6, 1, 1)}
+NUMBERS |= {"zero": 0.0, "tiny": 1e-3, "tiny2": 2e-3, "six": 6.0, "minus_half": -0.5, "last": [-1], "w": (6, 6, 1, 1)}
 ERF = "d = Div(x, root) e = Erf(d) a = Add(e, one)"
 TANH = "k = Mul(c, cubic) s = Add(x, k) u = Mul(s, slope) t = Tanh(u) a = Add(one, t) h = Mul(x, half) y = Mul(h, a)"
 
@@ -46,6 +46,7 @@ NORMS = {
         n = Div(c, s) {AFFINE}""",
     "no gain": f"{VARIANCE} s = Sqrt(e) y = Div(c, s)",
     "a power of -1/2": f"{VARIANCE} r = Pow(e, minus_half) n = Mul(r, c) {AFFINE}",
+    "unbiased": f"{VARIANCE} u = Mul(v, two) f = Add(u, tiny2) s = Sqrt(f) n = Div(c, s) {AFFINE}",
     "timm's var_mean": f"""{VARIANCE} u = ReduceMean<axes=[AXIS]>(x) d = Sub(x, u) s = Sqrt(e) r = Div(one, s)
         n = Mul(d, r) {AFFINE}""",
     "timm's mean of squares": f"""m = ReduceMean<axes=[AXIS]>(x) q = Mul(x, x) k = ReduceMean<axes=[AXIS]>(q)

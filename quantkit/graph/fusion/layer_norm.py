@@ -21,7 +21,6 @@ from quantkit.graph.fusion.polynomials import (
     nodes_before,
     product,
     total,
-    variable,
 )
 from quantkit.graph.patterns import integers, keeps_elements_in_order, permutation, precedes
 from quantkit.graph.traits import RESHAPING_OPS
@@ -151,13 +150,16 @@ class _Moments:
 
     def _power(self, terms: Polynomial, exponent: float | None) -> Polynomial | None:
         if exponent == -1:
-            return variable("r") if matches(terms, {"s": 1}, _TOLERANCE) else None
-        epsilon = terms.get("", np.zeros(()))
-        is_variance = matches(total(terms, {"": -epsilon}), {"q": 1, "mm": -1}, _TOLERANCE)
-        if exponent not in (0.5, -0.5) or not is_variance or epsilon.size > 1 or self.epsilon not in (None, epsilon):
+            return {"r": 1 / terms["s"]} if terms.keys() == {"s"} else None
+        # An unbiased variance has a factor, which goes into the gain.
+        factor, offset = (terms.get(letters, np.zeros(())) for letters in ("q", ""))
+        is_variance = matches(total(terms, {"": -offset}), {"q": factor, "mm": -factor}, _TOLERANCE)
+        if exponent not in (0.5, -0.5) or not is_variance or factor.size * offset.size > 1 or factor <= 0:
             return None
-        self.epsilon = float(epsilon.item())
-        return variable("s" if exponent == 0.5 else "r")
+        if self.epsilon not in (None, epsilon := float((offset / factor).item())):
+            return None
+        self.epsilon = epsilon
+        return {"s" if exponent == 0.5 else "r": factor**exponent}
 
     def _batch_norm(self, node: ir.Node, x: Polynomial, *statistics: Polynomial) -> Polynomial | None:
         """Keras makes each token a channel, and normalizes those by their own statistics."""
