@@ -109,7 +109,10 @@ class Score:
             wanted, got = part.of(wanted), part.of(got) if got.ndim == wanted.ndim else got
             score._errors[part] = ErrorEnergy.of(wanted, got)
             if part.selected:
-                score._unordered[part] = ErrorEnergy.of(_largest_first(wanted), _largest_first(got))
+                # A faint box that crosses the model's own threshold comes or goes whole. The metric judges those.
+                is_relisted = scorer.task.covers(part) and np.count_nonzero(wanted) != np.count_nonzero(got)
+                unordered = ErrorEnergy.of(_largest_first(wanted), _largest_first(wanted if is_relisted else got))
+                score._unordered[part] = unordered
         errors = score._errors.values()
         score._energies = [[(float(e.signal), math.inf if e.is_ruined else float(e.noise)) for e in errors]]
         # The task's first figure compares with the float model, and so does not blame a sample for its label.
