@@ -77,11 +77,10 @@ def _layout(end: ir.Value) -> str:
         for node, other in _neighbours(value, onward):
             if is_op(node, *_IMAGE_OPS):
                 return "".join("NCHW"[place] for place in places)
-            if other in seen or rank(other) != 4:
+            if other in seen or rank(other) not in (4, None):
                 continue
             seen.add(other)
-            if is_op(node, "Transpose"):
-                order = list(attribute(node, "perm", (3, 2, 1, 0)))
+            if is_op(node, "Transpose") and len(order := list(attribute(node, "perm", (3, 2, 1, 0)))) == 4:
                 pending.append((other, [order.index(place) if onward else order[place] for place in places]))
             elif is_qdq(node) or is_op(node, *_KEEPING_AXES):
                 pending.append((other, places))
