@@ -20,7 +20,7 @@ from quantkit.graph.tflite.network import FUSED_BOUNDS, SAME, VALID, Quantizatio
 from quantkit.graph.windows import pads_of
 from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.conversion import Conversion, Ending, Rule, known, shape_of
-from quantkit.targets.tflite.emitter import Held, require
+from quantkit.targets.tflite.emitter import Held, channels_last, require
 from quantkit.targets.tflite.movement import padded
 from quantkit.targets.tflite.pieces import MOST_TAPS, pieces
 from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U, LITERT, MICRO
@@ -110,10 +110,6 @@ def convolve(
     outputs, height, width, _ = kernel.weights.shape
     if affine is None and kernel.is_depthwise and height * width > MOST_TAPS and state.serves(LITERT):
         return _convolve_in_pieces(state, x, kernel, bounds, strides, dilations, pads)
-    if x.shape[0] > 1 and (height, width, *strides) == (1, 1, 1, 1) and not any(pads):
-        # An Ethos-U takes a batch one image at a time.
-        result = convolve(state, state.view(x, (1, 1, math.prod(x.shape[:3]), x.shape[3])), kernel, affine, bounds)
-        return state.view(result, (*x.shape[:3], outputs))
     extents = [(taps - 1) * gap + 1 for taps, gap in zip((height, width), dilations, strict=True)]
     sizes, same = windowed(x, extents, strides, pads)
     x = x if same else padded(state, x, [(0, 0), *zip(pads[:2], pads[2:], strict=True), (0, 0)])
@@ -161,7 +157,7 @@ def mix_last_axis(
 ) -> Tensor:
     """A kernel of one tap along the last axis of a tensor of any rank."""
     shape = (*x.shape[:-1], len(kernel.weights))
-    if affine is None and kernel.scale is not None:
+    if affine is None and kernel.scale is not None and kernel.groups == 1:
         matrix = replace(kernel, weights=kernel.weights[:, 0, 0])
         fused = FUSED_BOUNDS.index(tuple(bounds))
         options = {"keepNumDims": True, "asymmetricQuantizeInputs": True, "fusedActivationFunction": fused}
@@ -217,13 +213,15 @@ def _as_it_runs(state: Conversion, kernel: Kernel, ending: Ending) -> Kernel:
 def conv(state: Conversion, node: ir.Node) -> None:
     x, kernel, ending = _begin(state, node, optional_input(node, 2), node.outputs[0])
     strides, dilations = (two_axes(node, name, len(x.shape)) for name in ("strides", "dilations"))
-    pads, image = window_pads(node, kernel.weights.shape[2:], x), state.image(x)
+    pads = window_pads(node, kernel.weights.shape[2:], x)
     kernel = _as_it_runs(state, _laid_out(kernel, kernel.weights), ending)
-    if (*kernel.weights.shape[1:3], *strides, kernel.groups) == (1,) * 5 and not any(pads):
-        result = mix_last_axis(state, image, kernel, ending.affine, ending.bounds)
-    else:
-        result = convolve(state, image, kernel, ending.affine, ending.bounds, strides, dilations, pads)
-    state.define(ending.value, state.from_image(result, len(x.shape)))
+    if (*kernel.weights.shape[1:3], *strides) != (1, 1, 1, 1) or any(pads):
+        image = convolve(state, state.image(x), kernel, ending.affine, ending.bounds, strides, dilations, pads)
+        return state.define(ending.value, state.from_image(image, len(x.shape)))
+    # An Ethos-U takes a batch one image at a time, so a batch of single pixels is held as one row.
+    order = (2, 3, 0, 1) if x.shape[0] > 1 and x.shape[2:] == (1, 1) else channels_last(len(x.shape))
+    result = mix_last_axis(state, state.arranged(x, order), kernel, ending.affine, ending.bounds)
+    state.define(ending.value, Held(result, order))
 
 
 def conv_transpose(state: Conversion, node: ir.Node) -> None:

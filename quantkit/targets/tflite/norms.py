@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, is_op, is_used, optional_input
+from quantkit.graph.edit import attribute, is_op, is_used
 from quantkit.numerics.affine import Affine
+from quantkit.targets.qdq.widths import widened
 from quantkit.targets.tflite.conversion import Conversion, Rule
 from quantkit.targets.tflite.elementwise import applied, combined
 from quantkit.targets.tflite.emitter import Held, require
@@ -35,10 +36,11 @@ def normalization(state: Conversion, node: ir.Node) -> None:
     result = state.ending(node.outputs[0], [x]).affine if _has_constant_terms(state, node) else None
     axes = range(2 if by_channel else attribute(node, "axis", -1) % len(x.shape), len(x.shape))
     x = _normalized(state, x, axes, attribute(node, "epsilon", 1e-5), not is_op(node, "RMSNormalization"), result)
-    for kind, value in (("MUL", node.inputs[1]), ("ADD", optional_input(node, 2))):
-        if value is not None:
-            term = state.real(state.operand(value))
-            x = _with_term(state, kind, x, state.reshaped(term, term.shape + (1,) * len(axes)) if by_channel else term)
+    gain, bias = (state.real(state.operand(value)) if value else None for value in (*node.inputs[1:], None)[:2])
+    for kind, term in (("MUL", gain), ("ADD", bias)):
+        if term is not None:
+            shaped = state.reshaped(term, term.shape + (1,) * len(axes)) if by_channel else term
+            x = _with_term(state, kind, x, shaped, result if term is (bias or gain) else None)
     state.define(node.outputs[0], Held(state.converted(x.tensor, result), x.order))
 
 
@@ -52,7 +54,7 @@ def unit_length(state: Conversion, node: ir.Node) -> None:
         factor = 1 / count
     else:
         x, factor = _normalized(state, x, [axis], _TINY, False, ending.affine), count**-0.5
-    x = _with_term(state, "MUL", x, Held.plain(state.levels(np.array(factor), None)))
+    x = _with_term(state, "MUL", x, Held.plain(state.levels(np.array(factor), None)), ending.affine)
     state.define(node.outputs[0], Held(state.converted(x.tensor, ending.affine), x.order))
 
 
@@ -109,13 +111,14 @@ def _table_root(state: Conversion, x: Held) -> Held:
     return applied(state, "RSQRT", x, _wide(math.sqrt(_PIECES / _bound(x))))
 
 
-def _with_term(state: Conversion, kind: str, x: Held, term: Held) -> Held:
-    """Times a gain or plus a bias."""
+def _with_term(state: Conversion, kind: str, x: Held, term: Held, result: Affine | None) -> Held:
+    """Times a gain or plus a bias. The last such step is given the norm's `result`, and has the range of that."""
     if x.affine is None or term.tensor.data is None:
         return combined(state, kind, x, term)
     size = float(np.abs(term.tensor.data).max())
-    term = Held(state.levels(term.tensor.data, _wide(size)), term.order)
-    return combined(state, kind, x, term, _wide(_bound(x) * size if kind == "MUL" else _bound(x) + size))
+    bound = _bound(x) * size if kind == "MUL" else _bound(x) + size
+    affine = _wide(bound) if result is None else result if result.bits > 8 else widened(result)
+    return combined(state, kind, x, term, affine)
 
 
 def _wide(bound: float) -> Affine:
