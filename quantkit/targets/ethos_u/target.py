@@ -7,10 +7,12 @@ import onnx_ir as ir
 
 from quantkit.graph.activations import Activation, variables
 from quantkit.graph.edit import attribute, is_op, required_input
+from quantkit.graph.tflite.network import Network
 from quantkit.numerics.affine import Affine
 from quantkit.plan.activations import Form, IntegerActivation
 from quantkit.plan.placement import Placement, Role
 from quantkit.plan.upgrades import FREE, Cost, Kind
+from quantkit.targets.ethos_u.memory import with_low_peak
 from quantkit.targets.ethos_u.writer import EthosUWriter
 from quantkit.targets.qdq.norm_gains import norm_before
 from quantkit.targets.tflite.runtimes import ETHOS_U, LITERT, MICRO
@@ -31,8 +33,11 @@ class EthosU(Tflite):
     wide_activations = "int16"
     # The NPU takes two cycles for a product of 16 bits by 8.
     costs = MappingProxyType({Kind.WIDE: Cost(1, 25), Kind.COPIES: Cost(1, 25)})
-    memory_cost = 2
+    memory_cost = float(__import__('os').environ.get('MC',1000))
     fragile = Kind.WIDE
+
+    def network(self, model: ir.Model) -> Network:
+        return with_low_peak(super().network(model))
 
     def role(self, node: ir.Node) -> Role | None:
         if is_op(node, *_NORMS):

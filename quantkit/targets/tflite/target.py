@@ -9,6 +9,7 @@ from quantkit.errors import OptionError
 from quantkit.graph.edit import attribute, dims, is_op
 from quantkit.graph.fixing import Shapes, require_shapes, with_fixed_shapes
 from quantkit.graph.tflite.flatbuffer import litert
+from quantkit.graph.tflite.network import Network
 from quantkit.graph.traits import REARRANGING_OPS
 from quantkit.options.quantization import IoType, QuantizationOptions
 from quantkit.plan.placement import Placement, Role
@@ -69,8 +70,11 @@ class Tflite(Target):
         to_network(with_fixed_shapes(model, shapes), runtimes=self.runtimes)
 
     def file(self, model: ir.Model, shapes: Shapes) -> File:
-        network = to_network(with_fixed_shapes(model, shapes), self.io_type, self.runtimes)
-        return file_of(model, network, self.io_type)
+        return file_of(model, self.network(with_fixed_shapes(model, shapes)), self.io_type)
+
+    def network(self, model: ir.Model) -> Network:
+        """The operators for a quantized model with fixed shapes."""
+        return to_network(model, self.io_type, self.runtimes)
 
 
 def readers_past_moves(value: ir.Value) -> Iterator[ir.Node]:
