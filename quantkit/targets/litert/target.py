@@ -4,8 +4,6 @@ A dense layer that rounds its float input at run time is about as fast there as 
 does that wherever it would otherwise need a conversion on either side, and elsewhere if that is worth its time.
 """
 
-from types import MappingProxyType
-
 import onnx_ir as ir
 
 from quantkit.graph.activations import variables
@@ -13,21 +11,22 @@ from quantkit.graph.edit import is_op
 from quantkit.graph.layers import Layer, why_not_a_layer
 from quantkit.graph.traits import LAYER_OPS, REARRANGING_OPS
 from quantkit.plan.activations import IntegerActivation
-from quantkit.plan.upgrades import FREE, RUN_TIME_SCALES, Cost, Kind
+from quantkit.plan.upgrades import FREE, Cost, Kind
 from quantkit.targets.tflite.pieces import MOST_TAPS
 from quantkit.targets.tflite.runtimes import LITERT
-from quantkit.targets.tflite.target import Tflite, readers_past_moves
+from quantkit.targets.tflite.target import NORMS, Tflite, is_product, readers_past_moves
 
 # XNNPACK has these only in float, or 8 bits would ruin them.
-_FLOAT_OPS = ("Gelu", "InstanceNormalization", "LayerNormalization", "RMSNormalization", "Softmax")
-# Floats are four times the bytes to move. A float multiply-add takes four times as long, but not in a depthwise layer.
-_MOVING_FLOATS, _FLOAT_LAYER = Cost(0, 10), Cost(3, 10)
+_FLOAT_OPS = ("Gelu", "Softmax", *NORMS)
+# From profiles of XNNPACK on a Cortex-A76, which does 32 int8 multiply-adds a cycle. A conversion takes 20 for each
+# value, finding the range 10 more, and the scale of a row 1750. Float weights also crowd the caches.
+_CONVERSION, _RANGE, _ROW = 20, 10, 1750
+_FLOAT_DEPTHWISE, _FLOAT_LAYER = Cost(1, _CONVERSION), Cost(12, _CONVERSION)
 
 
 class Litert(Tflite):
     name = "litert"
     runtimes = (LITERT,)
-    costs = MappingProxyType(dict.fromkeys((*RUN_TIME_SCALES, Kind.FLOAT), _MOVING_FLOATS))
 
     def refusal(self, node: ir.Node) -> str | None:
         return f"XNNPACK is slow on int8 depthwise layers of over {MOST_TAPS} taps" if is_past_the_cliff(node) else None
@@ -37,13 +36,14 @@ class Litert(Tflite):
 
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         layer = _layer(node)
-        if kind in RUN_TIME_SCALES:
-            if layer is None or kind is not _run_time_scale(layer):
-                return None
-            return FREE if _is_among_floats(layer) else self.costs[kind]
+        if kind is Kind.FLOAT and layer is None:
+            return Cost(0, _CONVERSION)
         if kind is Kind.FLOAT and layer is not None:
-            return _FLOAT_LAYER if not layer.is_depthwise else FREE if _ends_among_floats(layer) else _MOVING_FLOATS
-        return super().cost(kind, node)
+            return _FLOAT_LAYER if not layer.is_depthwise else FREE if _ends_among_floats(layer) else _FLOAT_DEPTHWISE
+        if layer is None or kind is not _run_time_scale(layer):
+            return None
+        by_row = _ROW / sum(layer.weights.shape[1:3]) if kind is Kind.TOKEN_SCALE else 0
+        return FREE if _is_among_floats(layer) else Cost(0, _CONVERSION + _RANGE + by_row)
 
 
 def is_past_the_cliff(node: ir.Node) -> bool:
@@ -73,7 +73,7 @@ def _is_float(node: ir.Node | None) -> bool:
     """Whether a node computes in float whatever its neighbours do."""
     if node is None:
         return False
-    return is_op(node, *_FLOAT_OPS) or is_past_the_cliff(node) or (is_op(node, "MatMul") and len(variables(node)) == 2)
+    return is_op(node, *_FLOAT_OPS) or is_past_the_cliff(node) or is_product(node)
 
 
 def _is_among_floats(layer: Layer) -> bool:

@@ -6,12 +6,14 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from quantkit.errors import OptionError
+from quantkit.graph.activations import Activation, variables
 from quantkit.graph.edit import attribute, dims, is_op
 from quantkit.graph.fixing import Shapes, require_shapes, with_fixed_shapes
 from quantkit.graph.tflite.flatbuffer import litert
 from quantkit.graph.tflite.network import Network
 from quantkit.graph.traits import REARRANGING_OPS
 from quantkit.options.quantization import IoType, QuantizationOptions
+from quantkit.plan.activations import Form, IntegerActivation
 from quantkit.plan.placement import Placement, Role
 from quantkit.targets.acl.hard_sigmoids import fold_hard_sigmoids
 from quantkit.targets.file import File
@@ -21,8 +23,10 @@ from quantkit.targets.target import Target
 from quantkit.targets.tflite.facts import file_of
 from quantkit.targets.tflite.rows import activate_rows
 from quantkit.targets.tflite.runtimes import DeviceRuntime
+from quantkit.targets.tflite.unit_lengths import fuse_unit_lengths
 from quantkit.targets.tflite.write import to_network
 
+NORMS = "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization"
 # An int8 SOFTMAX has steps of 1/256. Over more keys than this, most of the attention would be rounded away.
 _MOST_KEYS = 128
 
@@ -61,8 +65,17 @@ class Tflite(Target):
         overshoots = is_op(node, "Resize") and attribute(node, "mode") == "cubic"
         return Role.ARITHMETIC if overshoots or is_op(node, *self.further_ops) else super().role(node)
 
+    def integer_activation(self, node: ir.Node) -> IntegerActivation | None:
+        """Attention takes no channel factors, so a depthwise layer that scales it would only add transposes."""
+        readers = list(readers_past_moves(node.outputs[0]))
+        in_attention = readers and all(is_op(reader, "Softmax") or is_product(reader) for reader in readers)
+        found = super().integer_activation(node)
+        is_arithmetic = found and found.form is Form.LINEAR and is_op(node, "Add", "Mul")
+        return as_it_is(node) if in_attention and is_arithmetic else found
+
     def rewrite(self, model: ir.Model, excluded: Collection[str]) -> None:
         fold_hard_sigmoids(model, excluded)
+        fuse_unit_lengths(model.graph)
         activate_rows(model.graph)
 
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
@@ -75,6 +88,16 @@ class Tflite(Target):
     def network(self, model: ir.Model) -> Network:
         """The operators for a quantized model with fixed shapes."""
         return to_network(model, self.io_type, self.runtimes)
+
+
+def as_it_is(node: ir.Node) -> IntegerActivation:
+    """The form of a node that reads one activation, and is written as one operator."""
+    return IntegerActivation(Activation(variables(node)[0], (node,), node.outputs[0]), Form.PLAIN)
+
+
+def is_product(node: ir.Node) -> bool:
+    """Whether a node multiplies two computed matrices."""
+    return is_op(node, "MatMul") and len(variables(node)) == 2
 
 
 def readers_past_moves(value: ir.Value) -> Iterator[ir.Node]:
@@ -93,4 +116,4 @@ def attends_to_many(node: ir.Node | None) -> bool:
     shape = dims(node.outputs[0])
     keys = shape[attribute(node, "axis", -1)] if shape else None
     is_long = not isinstance(keys, int) or keys > _MOST_KEYS
-    return is_long and any(is_op(reader, "MatMul") for reader in readers_past_moves(node.outputs[0]))
+    return is_long and any(map(is_product, readers_past_moves(node.outputs[0])))

@@ -1,0 +1,57 @@
+"""The litert target gives each layer a form that XNNPACK runs fast, and in which LiteRT computes it rightly."""
+
+import math
+
+import pytest
+
+from tests.targets.tflite.blocks import BLOCKS, GELUS, block, written
+from tests.targets.tflite.cases import BETWEEN_LAYERS, samples
+
+
+def layers(file, *kinds):
+    return [operator for operator in file.network.operators if operator.kind in kinds]
+
+
+@pytest.mark.parametrize("name", ["convnext", "transformer"])
+def test_linear_layers_get_a_scale_for_each_token(name, tmp_path):
+    file = written(block(BLOCKS[name]), samples(4), tmp_path, target="litert")
+    linear = layers(file, "FULLY_CONNECTED")
+    assert len(linear) >= 2 and {(x.inputs[0].dtype, x.inputs[1].dtype) for x in linear} == {("float32", "int8")}
+    assert file.sqnr_db() > 25
+
+
+@pytest.mark.parametrize("spelling", GELUS)
+def test_a_spelled_out_gelu_is_one_operator(spelling, tmp_path):
+    file = written(block(GELUS[spelling]), samples(2), tmp_path, target="litert")
+    assert [kind for kind in file.kinds if kind != "MUL"] == ["FULLY_CONNECTED", "GELU", "FULLY_CONNECTED"]
+    assert file.sqnr_db() > 35
+
+
+@pytest.mark.parametrize(
+    ("taps", "settings"),
+    [
+        ((7, 7), "pads=[3,3,3,3]"),
+        ((9, 9), "pads=[4,4,4,4], strides=[2,2]"),
+        ((6, 5), "pads=[0,3,1,0], dilations=[2,1]"),
+        ((1, 31), "pads=[0,15,0,15]"),
+    ],
+)
+def test_a_large_depthwise_layer_is_a_sum_of_small_ones(taps, settings, tmp_path):
+    model = block(f"d = Conv<group=8, {settings}>(a, large, bias) z = Relu(d)", large=(8, 1, *taps))
+    file = written(model, samples(2), tmp_path, target="litert")
+    pieces = [math.prod(layer.inputs[1].shape[1:3]) for layer in layers(file, "DEPTHWISE_CONV_2D")]
+    assert max(pieces) <= 25 and sum(pieces) == math.prod(taps)
+    assert file.sqnr_db() > 30
+
+
+def test_groups_stay_groups(tmp_path):
+    file = written(block(BETWEEN_LAYERS["many groups"]), samples(2), tmp_path, target="litert")
+    assert (40, 1, 1, 2) in [layer.inputs[1].shape for layer in layers(file, "CONV_2D")]
+    assert file.sqnr_db() > 25
+
+
+def test_only_the_node_without_an_int8_form_stays_float(tmp_path):
+    file = written(block("c = Conv(a, wide) e = Exp(c) z = Conv(e, wide)", wide=(8, 8, 1, 1)), samples(2), tmp_path)
+    assert "EXP" in file.float_kinds
+    assert {layer.inputs[1].dtype for layer in layers(file, "CONV_2D", "FULLY_CONNECTED")} == {"int8"}
+    assert file.sqnr_db() > 20
