@@ -1,5 +1,6 @@
 """`quantkit compile`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,9 +24,7 @@ _REFERENCE_HELP = "The float model, to time against. Without it, one is estimate
 @with_options(EngineOptions, CompilationOptions, without=("device", "memory"))
 def compile(
     model: Annotated[Path, typer.Argument(help="A quantized .onnx or .tflite file.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The object file, such as net.o. Its header is net.h.")
-    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The object, such as net.o, with net.h beside it.")],
     shape: Annotated[list[str] | None, typer.Option(metavar="[NAME=]N,...", help=_SHAPE_HELP)] = None,
     reference: Annotated[Path | None, typer.Option(help=_REFERENCE_HELP)] = None,
     **options: Any,
@@ -41,7 +40,8 @@ def compile(
     pair = paired(NamedModel.of(reference, ""), quantized) if reference else None
     shapes = named_shapes(shape or (), [name_of(value) for value in quantized.model.graph.inputs])
     compiled = compile_model(quantized.model, output, shapes=shapes, **options)
-    _say_facts(compiled)
+    for label, text in _facts(compiled):
+        _say_row(label, text)
     _say_row("Speed", _speed(compiled, quantized.model, pair))
 
 
@@ -49,27 +49,25 @@ def _say_row(label: str, text: object) -> None:
     say(f"{label:10}{plain(text)}")
 
 
-def _say_facts(compiled: "Compiled") -> None:
+def _facts(compiled: "Compiled") -> Iterator[tuple[str, object]]:
     from rich.filesize import decimal
 
     from quantkit.engine.compiler.platforms import PLATFORMS
     from quantkit.targets.file import Port
 
-    _say_row(
-        "Wrote", ", ".join(map(str, filter(None, (compiled.object_file, compiled.header, compiled.check_program))))
-    )
-    names = [cpu.name for cpu in PLATFORMS[compiled.platform].cpus]
-    newer = ", ".join(reversed(names[: names.index(compiled.cpu)]))
-    _say_row("For", f"{compiled.platform} with {compiled.cpu}" + f"; newer CPUs can take --cpu {newer}" * bool(newer))
-    _say_row("Size", decimal(compiled.object_bytes, precision=2))
-    _say_row(
-        "Arena",
-        decimal(compiled.arena_bytes, precision=2) + f", for {compiled.threads} threads" * (compiled.threads > 1),
-    )
+    paths = compiled.object_file, compiled.header, compiled.check_program
+    cpus = [cpu.name for cpu in reversed(PLATFORMS[compiled.platform].cpus)]
+    newer = ", ".join(cpus[cpus.index(compiled.cpu) + 1 :])
+    yield "Wrote", ", ".join(str(path) for path in paths if path)
+    yield "For", f"{compiled.platform} with {compiled.cpu}" + f"; newer CPUs can take --cpu {newer}" * bool(newer)
+    yield "Size", decimal(compiled.object_bytes, precision=2)
+    yield "Arena", decimal(compiled.arena_bytes, precision=2)
+    if compiled.threads > 1:
+        yield "Threads", f"up to {compiled.threads} can share a call"
     for label, ports in (("Input", compiled.inputs), ("Output", compiled.outputs)):
         for port in ports:
             scale = None if (port.scale, port.zero_point) == (1, 0) else port.scale
-            _say_row(label, Port(port.name, port.shape, port.dtype, port.layout, scale, port.zero_point))
+            yield label, Port(port.name, port.shape, port.dtype, port.layout, scale, port.zero_point)
 
 
 def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Model] | None") -> str:
@@ -85,6 +83,5 @@ def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Mo
     times = f"{speed.latency_ms:.3g} ms against {speed.float_latency_ms:.3g} in ONNX Runtime, here on one thread"
     if pair:
         return f"{speed.speedup:.2f}x float: {times}"
-    return (
-        f"about {speed.speedup:.1f}x float: {times}. That is this file's graph in float; --reference times the original"
-    )
+    caveat = "That is this file's graph in float; --reference times the original"
+    return f"about {speed.speedup:.1f}x float: {times}. {caveat}"
