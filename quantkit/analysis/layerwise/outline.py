@@ -54,7 +54,9 @@ def outline_layers(
         mains = list(filter(has_weights, nodes)) or [node for node in nodes if node not in pointwise][-1:] or nodes[:1]
         main = mains[-1]
         twins = _twins(main, list(filter(has_weights, _nodes_behind(stored[result.stored], stored_ends))))
-        in_float = all(_runs_in_float(file_nodes.get((node.name, node.op_type))) for node in mains)
+        # A .tflite file has no names for its operators, so there a layer is known by its place alone.
+        unnamed = twins[0] if twins and has_weights(main) else None
+        in_float = all(_runs_in_float(file_nodes.get((node.name, node.op_type), unnamed)) for node in mains)
         # With no weights to round, a layer errs only in its result, which is rounded for the sake of its readers.
         only_result_errs = result.affine is not None and (in_float or not has_weights(main))
         return LayerOutline(

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from quantkit.errors import ModelError
-from quantkit.graph.edit import describe, name_of, remove_unused
+from quantkit.graph.activations import clamp_bounds, variables
+from quantkit.graph.edit import is_op, sole_consumer, describe, name_of, remove_unused
 from quantkit.graph.imported import activations, qoperators, weights
 from quantkit.graph.load import UNSCALED_INTEGER_OPS
 from quantkit.graph.normalize import normalize
@@ -11,6 +12,7 @@ from quantkit.graph.qdq import activation_bits
 from quantkit.graph.registry import Rewrite, Rule
 from quantkit.graph.rewriter import Rewriter
 from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.traits import LAYER_OPS
 
 
 def as_int8_qdq(model: ir.Model) -> ir.Model:
@@ -35,6 +37,18 @@ def as_int8_qdq(model: ir.Model) -> ir.Model:
 def rounded_again(model: ir.Model) -> list[str]:
     """The layers whose weights had zero points or blocks, or were wider than int8."""
     return [name_of(node) for node in model.graph if weights.ROUNDED_AGAIN in node.metadata_props]
+
+
+def float_layers(model: ir.Model) -> list[ir.Node]:
+    """The layers whose results are not rounded, at once or after their bias or a clamp."""
+
+    def is_rounded(node: ir.Node) -> bool:
+        reader = sole_consumer(node.outputs[0])
+        if reader is not None and (clamp_bounds(reader) or (is_op(reader, "Add") and len(variables(reader)) == 1)):
+            return is_rounded(reader)
+        return is_op(reader, "QuantizeLinear")
+
+    return [node for node in model.graph if is_op(node, *LAYER_OPS) and not is_rounded(node)]
 
 
 def _rewritten(model: ir.Model, *rewrites: Rewrite) -> ir.Model:

@@ -8,11 +8,13 @@ import onnx_ir as ir
 from quantkit.errors import ModelError
 from quantkit.graph.edit import name_of
 from quantkit.graph.fixing import named_shapes, set_input_shapes
-from quantkit.graph.imported.restate import as_int8_qdq, rounded_again
+from quantkit.graph.imported.restate import as_int8_qdq, float_layers, rounded_again
 from quantkit.graph.load import ModelSource, is_quantized, load
+from quantkit.graph.record import ROUNDING_KEY, TARGET_KEY
 from quantkit.graph.tflite.read import detach, tflite_file
 from quantkit.options.data import DataOptions
 from quantkit.options.quantization import QuantizationOptions
+from quantkit.plan.placement import Placement
 from quantkit.quantization.sources.camera import taking_bytes
 from quantkit.targets.target import Target
 
@@ -49,5 +51,14 @@ def _kept(model: ir.Model, data: Any, reading: DataOptions, target: Target) -> S
     model = as_int8_qdq(model)
     notes = ["The model was quantized already, and keeps its scales and weights."]
     if count := len(rounded_again(model)):
-        notes.append(f"LiteRT takes only symmetric int8 weights, so those of {count} layers were rounded again.")
+        notes.append(f"LiteRT takes only symmetric int8 weights, so those of {count} of its layers were rounded again.")
+    if count := len(float_layers(model)):
+        notes.append(f"It has no scale for the result of {count} of its layers, which therefore end in float.")
     return Source(model, data, reading, tuple(notes))
+
+
+def record_target(model: ir.Model, target: Target) -> Target:
+    """Settle the target of a model that is quantized already, by whether all its layers are int8."""
+    target = target.for_model(lambda _: Placement(formless=float_layers(model)))
+    model.metadata_props.update({TARGET_KEY: target.name, ROUNDING_KEY: target.rounding})
+    return target

@@ -54,6 +54,7 @@ def test_mean_deviation_and_channel_order_are_folded_in_with_the_padding(name, t
     whole, border = sqnr(expected, actual), sqnr(expected[:, [0, -1]], actual[:, [0, -1]])
     assert min(whole, border, sqnr(expected[:, :, [0, -1]], actual[:, :, [0, -1]])) > 33
     assert summary.sqnr_db == pytest.approx(whole, abs=2)
+    assert not summary.float_nodes
     joins = ["CONCATENATION int8"] * 2 * (name != "signed")
     assert operators(path) == ["QUANTIZE int8", *joins, "CONV_2D int8", "CONV_2D int8", "QUANTIZE uint8"]
 

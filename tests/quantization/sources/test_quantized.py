@@ -136,6 +136,14 @@ def test_scales_and_weights_are_kept(tmp_path):
     np.testing.assert_array_equal(interpreter.get_tensor(tensors[8, 3, 3, 3]["index"]), np.moveaxis(levels, 1, -1))
 
 
+@pytest.mark.parametrize(("end", "target"), [(fake("a", "y"), "acl"), ("y = Relu(a)", "litert")])
+def test_a_layer_that_ends_in_float_makes_it_a_file_for_litert(end, target, tmp_path):
+    summary, actual = converted(model := trained(LAYER + end), tmp_path / "m.tflite")
+    assert summary.target == target
+    assert ("end in float" in str(summary)) == (target == "litert")
+    assert sqnr(outputs(model), actual) > 45
+
+
 def test_ends_that_are_levels_follow_the_io_type(tmp_path):
     body = LAYER.replace("input_levels = QuantizeLinear(x, fine, zero)", "input_levels = Identity(x)")
     model = trained(body + "y = QuantizeLinear(a, step, zero)", "int8[1,3,12,10] x")
