@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from quantkit.errors import ModelError
 from quantkit.graph.activations import clamp_bounds, variables
-from quantkit.graph.edit import is_op, sole_consumer, describe, name_of, remove_unused
+from quantkit.graph.edit import describe, is_op, name_of, remove_unused, sole_consumer
 from quantkit.graph.imported import activations, qoperators, weights
 from quantkit.graph.load import UNSCALED_INTEGER_OPS
 from quantkit.graph.normalize import normalize
