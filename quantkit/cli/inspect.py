@@ -69,9 +69,12 @@ def _say_layer(layer: "Layer") -> None:
     result = f"{types['output']} {_by(layer.output_shape)}"
     _line(f"{window}{layer.kind}, {types['input']} * {types['weights']} -> {result}", 2)
     output_offset = "" if layer.output_offset is None else f", output {layer.output_offset}"
-    _line(f"offsets     input {layer.input_offset}, weights {_span(layer.weight_offset)}{output_offset}", 2)
+    input_offset = "by row" if layer.path == "by row" else layer.input_offset
+    _line(f"offsets     input {input_offset}, weights {_span(layer.weight_offset)}{output_offset}", 2)
     if layer.multiplier and layer.shift:
         _line(f"requantize  multiplier {_span(layer.multiplier)}, shift {_span(layer.shift)}", 2)
+    elif layer.path == "by row":
+        _line("dequantize  with a scale for each token or image, found at run time", 2)
     else:
         _line(f"dequantize  scale {_span(layer.scale)}" if layer.scale else "int32       the sums as they are", 2)
     if layer.clamp:

@@ -1,13 +1,13 @@
 """What the engine does with each layer of a model, as plain data."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import inf, prod
 from typing import Any
 
 import onnx_ir as ir
 
-from quantkit.engine.lowering.acl_verdicts import node_refusal
+from quantkit.engine.lowering.acl_verdicts import ROW_SCALES_REFUSAL, node_refusal
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.lowering.state import Lowering
@@ -20,7 +20,7 @@ from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostCall, HostNode, 
 from quantkit.engine.runtime.executable import Executable
 from quantkit.engine.runtime.feeds import TensorInfo
 from quantkit.errors import OptionError, suggestion
-from quantkit.graph.edit import attribute, name_of, optional_input, required_input
+from quantkit.graph.edit import attribute, name_of, nodes_behind, optional_input, required_input
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.work import measure_work
 from quantkit.numerics.affine import Array
@@ -33,7 +33,8 @@ class Layer:
     """A convolution, depthwise convolution or fully connected layer that runs in integers.
 
     Lists have one entry if all output channels agree, and otherwise one for each. `path` is "requantize",
-    "dequantize" (to float32, with `scale`) or "int32". `clamp` is in levels, or real with None for no bound.
+    "dequantize" (to float32, with `scale`), "int32", or "by row" (to float32, from an input that gets a scale for each
+    token or image at run time). `clamp` is in levels, or real with None for no bound.
     """
 
     name: str
@@ -138,6 +139,7 @@ def inspect_executable(
     reasons = _in_float(lower(source, shapes, state))
     found = Inspection(sizes, source.rounding, adapter or source.options.device, [], [], [], *_judged(state, reasons))
     sessions: list[FloatNodes] = []
+    row_scaled = {name_of(node) for node in source.row_scaled}
     for tasks, stage in zip(executable.groups, executable.stages, strict=True):
         for task, kernel in zip(tasks, stage.kernels, strict=True):
             work, layout = task.work, task.layouts[1].value
@@ -146,7 +148,8 @@ def inspect_executable(
             elif isinstance(work, HostCall):
                 found.other_steps.append(OtherStep(task.name, work.description, layout, kernel))
             elif isinstance(work, Kernel) and isinstance(work.operator, Convolution):
-                found.layers.append(_layer(task, work.operator, kernel))
+                layer = _layer(task, work.operator, kernel)
+                found.layers.append(_by_row(layer) if task.name in row_scaled else layer)
             elif isinstance(work, Kernel):
                 found.other_steps.append(OtherStep(task.name, type(work.operator).__name__, layout, kernel))
     numbers = {node: number for number, session in enumerate(sessions, 1) for node in session.reasons}
@@ -175,7 +178,11 @@ def _in_float(plan: ExecutionPlan) -> dict[ir.Node, str | None]:
 
 def _judged(state: Lowering, floating: Container[ir.Node]) -> tuple[list[Node], list[QuantizedTensor]]:
     source = state.source
-    computed = [node for node in source.nodes if node.outputs[0] not in state.from_shapes]
+    # The nodes that spell a layer's rounding of its rows are no nodes of the file.
+    spelling = {
+        own for node, x in source.row_scaled.items() for own in nodes_behind([required_input(node)], [x.producer()])
+    }
+    computed = [node for node in source.nodes if node.outputs[0] not in state.from_shapes and node not in spelling]
     refusals = {node: node_refusal(state, node, node in floating) for node in computed}
     nodes = [Node(node.name or "", node.op_type, refusal is None, refusal) for node, refusal in refusals.items()]
     tensors = (_quantized_tensor(source, node) for node in computed if is_qdq(node, "QuantizeLinear"))
@@ -225,3 +232,8 @@ def _layer(task: Task, layer: Convolution, kernel: str) -> Layer:
         acl_refusal=refusal,
         **_output_stage(layer),
     )
+
+
+def _by_row(layer: Layer) -> Layer:
+    types = layer.types | {"output": "float32"}
+    return replace(layer, types=types, path="by row", acl_accepts=False, acl_refusal=ROW_SCALES_REFUSAL)

@@ -71,7 +71,7 @@ class Tensor:
         return np.ndarray(self.shape, dtype, memories[self.memory], self.offset)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Step:
     """One operator. An elementwise one may write over an input of the output's shape; no other overlap is allowed."""
 

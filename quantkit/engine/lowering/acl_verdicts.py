@@ -6,9 +6,11 @@ from quantkit.engine.lowering.acl_tables import operand_affine
 from quantkit.engine.lowering.output_quantizers import clamp_of
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.ops.acl_support import acl_refusal, elementwise_refusal, float_refusal
-from quantkit.graph.edit import attribute, is_op, optional_input, required_input
+from quantkit.graph.edit import attribute, is_op, optional_input, producer, required_input
 from quantkit.graph.qdq import affine_at, is_qdq, quantizer_of
 from quantkit.graph.traits import data_inputs, traits_of
+
+ROW_SCALES_REFUSAL = "it finds no scales at run time"
 
 
 def node_refusal(state: Lowering, node: ir.Node, in_float: bool) -> str | None:
@@ -17,11 +19,14 @@ def node_refusal(state: Lowering, node: ir.Node, in_float: bool) -> str | None:
         return _quantizer_refusal(state, node)
     if node in state.taken_in:
         return None
+    if node in state.source.row_scaled:
+        return ROW_SCALES_REFUSAL
     if node in state.operators and not in_float:
         return acl_refusal(state.operators[node], state.shape(node.inputs[0])[-2:])
     held = state.quantized.get(node.outputs[0])
     if in_float or (held is None and state.look_up(node.outputs[0]) is None):
-        return float_refusal(node.op_type)
+        is_rsqrt = is_op(node, "Reciprocal") and producer(node.inputs[0], "Sqrt")
+        return None if is_rsqrt else float_refusal(node.op_type)
     if traits_of(node).elementwise or is_op(node, "BatchNormalization"):
         return _elementwise_refusal(state, node)
     if is_op(node, "Pad") and attribute(node, "mode", "constant") not in ("constant", "reflect"):

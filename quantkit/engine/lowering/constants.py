@@ -8,7 +8,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.engine.ops.operator import Shape, require
+from quantkit.engine.ops.operator import Shape
+from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, bodies, constant, is_op, name_of, optional_input, values_read
 from quantkit.graph.qdq import dequantize, is_qdq
 from quantkit.graph.session import Session
@@ -47,14 +48,16 @@ def is_foldable(node: ir.Node) -> bool:
     return tensors and not is_random(node) and not any(True for _ in bodies(node))
 
 
-def reshape_target(shape: Shape, wanted: Array, allow_zero: bool) -> Shape:
+def reshape_target(shape: Shape, wanted: Sequence[int], allow_zero: bool) -> Shape:
     """The shape that ONNX's Reshape gives."""
-    sizes = wanted.ravel().tolist()
-    require(allow_zero or 0 not in sizes[len(shape) :], f"Shape {list(shape)} has no size to copy into {sizes}.")
+    sizes = list(wanted)
+    if not allow_zero and 0 in sizes[len(shape) :]:
+        raise ModelError(f"Shape {list(shape)} has no size to copy into {sizes}.")
     sizes = [shape[axis] if size == 0 and not allow_zero else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1 and prod(sizes) < 0:
         sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)
-    require(prod(sizes) == prod(shape) and min(sizes, default=0) >= 0, f"Shape {list(shape)} does not fit {sizes}.")
+    if prod(sizes) != prod(shape) or min(sizes, default=0) < 0:
+        raise ModelError(f"Shape {list(shape)} does not fit {sizes}.")
     return tuple(sizes)
 
 
@@ -64,12 +67,14 @@ class Constants:
     def __init__(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], given: Mapping[ir.Value, Array]) -> None:
         self.feed = {name_of(value): array for value, array in given.items()}
         self._arrays, self._stored = dict(given), cache(constant)
+        self._known = set(given)
         self._quantized: dict[ir.Value, QuantizedConstant] = {}
         self.nodes: dict[ir.Node, int] = {}
         deferred: dict[ir.Node, None] = {}
         for position, node in enumerate(nodes):
             if is_foldable(node) and all(value in self for value in values_read(node)):
                 self.nodes[node] = position
+                self._known.update(node.outputs)
                 reshapes = is_op(node, "Reshape", "Transpose", "Identity") and _producer(node) in deferred
                 if reshapes or is_qdq(node, "DequantizeLinear"):
                     deferred[node] = None
@@ -80,9 +85,7 @@ class Constants:
             self._defer(node)
 
     def __contains__(self, value: ir.Value | None) -> bool:
-        if value is None:
-            return False
-        return value.const_value is not None or value in self._arrays or value.producer() in self.nodes
+        return value is not None and (value in self._known or value.const_value is not None)
 
     def array(self, value: ir.Value | None) -> Array | None:
         """The contents, dequantized if need be. None for a tensor that is no constant."""
@@ -123,7 +126,9 @@ class Constants:
         elif node.op_type == "Transpose":
             result = _transposed(source, attribute(node, "perm"))
         elif (wanted := self.array(optional_input(node, 1))) is not None:
-            result = replace(source, shape=reshape_target(source.shape, wanted, attribute(node, "allowzero", 0)))
+            result = replace(
+                source, shape=reshape_target(source.shape, wanted.ravel().tolist(), attribute(node, "allowzero", 0))
+            )
         else:
             result = source
         if result is None:

@@ -11,7 +11,7 @@ from quantkit.engine.lowering.constants import is_foldable
 from quantkit.engine.lowering.source import LONGEST_SHAPE
 from quantkit.engine.lowering.state import Lowering
 from quantkit.engine.lowering.windows import pool_window
-from quantkit.engine.ops.operator import Shape, UnsupportedError
+from quantkit.engine.ops.operator import Shape, UnsupportedError, broadcast
 from quantkit.engine.plan import FloatNodes, Step, Tensor
 from quantkit.errors import ModelError
 from quantkit.graph.edit import attribute, is_op, name_of, new_constant
@@ -48,10 +48,10 @@ def add_float_node(
 ) -> None:
     """Leave the node to ONNX Runtime. `types` has the shape and type of each output, where the caller knows them."""
     read = state.source.reads[node]
-    types = types or state.shared(node, infer_outputs)
+    types = types or infer_outputs(state, node)
     outputs = {value: Tensor(value.name, *kind) for value, kind in zip(node.outputs, types, strict=True) if value.name}
     names = {name_of(value): state.tensors[value] for value in read if value in state.tensors}
-    elementwise = not changes and types[0][0] is not None and state.shared(node, _takes_any_layout)
+    elementwise = _takes_any_layout(state, node, types[0][0])
     action = FloatNodes({node: reason}, names, _from_shapes(state, read), elementwise, changes)
     state.steps.append(Step(name_of(node), action, tuple(names.values()), tuple(outputs.values())))
     state.floating.update(outputs.values())
@@ -63,14 +63,17 @@ def _from_shapes(state: Lowering, values: list[ir.Value]) -> dict[str, np.ndarra
     return {name_of(value): state.from_shapes[value] for value in values if value in state.from_shapes}
 
 
-def _takes_any_layout(state: Lowering, node: ir.Node) -> bool:
+def _takes_any_layout(state: Lowering, node: ir.Node, shape: Shape | None) -> bool:
     """Whether the node gives the same values when the axes of all its tensors are permuted alike."""
-    read = state.source.reads[node]
-    if not (traits_of(node).elementwise or is_qdq(node)) or not state.from_shapes.keys().isdisjoint(read):
+    if shape is None or not (traits_of(node).elementwise or is_qdq(node)):
         return False
-    ranks = {len(state.tensors[value].known_shape or ()) for value in read if value in state.tensors}
-    constants = [state.constants.shape(value) for value in read if value not in state.tensors]
-    return len(ranks) == 1 and all(prod(shape) == 1 and len(shape) <= min(ranks) for shape in constants)
+    for value in state.source.reads[node]:
+        if value in state.tensors:
+            if len(state.tensors[value].known_shape or ()) != len(shape):
+                return False
+        elif value in state.from_shapes or prod(state.constants.shape(value)) != 1:
+            return False
+    return True
 
 
 def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
@@ -82,6 +85,10 @@ def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
         return [(shape, "float32")]
     if node.op_type.endswith("Pool") and attribute(node, "ceil_mode", 0):
         return [(_ceil_pool_shape(node, tensors[0].shape), tensors[0].dtype), *[(None, None)] * len(node.outputs[1:])]
+    return state.shared(node, _inferred_by_onnx)
+
+
+def _inferred_by_onnx(state: Lowering, node: ir.Node) -> list[_Type]:
     stand_ins = {value: _stand_in(state, value) for value in node.inputs if value is not None}
     outputs = [ir.Value(name=value.name) for value in node.outputs]
     domain, opsets = node.domain, state.source.model.opset_imports
@@ -97,11 +104,11 @@ def _broadcast_shape(state: Lowering, node: ir.Node, tensors: list[Tensor]) -> S
     keeps_shape = traits_of(node).elementwise or is_op(node, "Softmax", "LayerNormalization")
     if not keeps_shape or len(node.outputs) > 1 or {tensor.dtype for tensor in tensors} != {"float32"}:
         return None
-    if is_op(node, "Pow") or any(value in state.from_shapes for value in node.inputs):
+    if node.op_type == "Pow" or not state.from_shapes.keys().isdisjoint(state.source.reads[node]):
         return None
     shapes = [state.tensors[x].shape if x in state.tensors else state.constants.shape(x) for x in data_inputs(node)]
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast(*shapes)
     except ValueError:
         raise ModelError(f"The shapes {shapes} of the inputs of node {node.name!r} do not broadcast.") from None
 

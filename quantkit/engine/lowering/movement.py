@@ -68,8 +68,8 @@ def identity(state: Lowering, node: ir.Node) -> None:
 
 
 def reshape(state: Lowering, node: ir.Node) -> None:
-    shape, wanted = _input_shape(state, node), np.array(state.integers(node, 1))
-    _reshape_to(state, node, reshape_target(shape, wanted, attribute(node, "allowzero", 0)))
+    shape, wanted = _input_shape(state, node), state.integers(node, 1) or ()
+    _move(state, node, [Reshaped(reshape_target(shape, wanted, attribute(node, "allowzero", 0)))])
 
 
 def flatten(state: Lowering, node: ir.Node) -> None:

@@ -17,7 +17,7 @@ from quantkit.engine.ops.operator import UnsupportedError, supported
 from quantkit.engine.ops.table import Table
 from quantkit.engine.plan import Operation, Tensor
 from quantkit.graph.edit import attribute, is_op, name_of
-from quantkit.numerics.affine import Affine, Array
+from quantkit.numerics.affine import Affine, Array, level_range
 
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
@@ -54,14 +54,21 @@ def quantize_floats(state: Lowering, value: ir.Value, affine: Affine | ChannelAf
     levels = state.add(name, quantization(operator, source.shape, found.axis), [source], source.shape, affine.dtype)
     if found.widths is not None and found.fill is not None:
         levels = add_padding(state, name, levels, found.widths, affine.quantize(found.fill), found.axis)
-    low, high = (affine.quantize(np.array([[bound]])) for bound in (found.clamp.low, found.clamp.high))
-    if (low > output.levels[0]).any() or (high < output.levels[1]).any():
-        entries = np.clip(np.arange(output.levels[0], output.levels[1] + 1), low.T, high.T).astype(affine.dtype)
-        action = Operation.of(Table(entries.squeeze(), affine.dtype), channel_choices(1 if low.size > 1 else None))
-        levels = state.add(name, action, [levels], levels.shape, affine.dtype)
+    if found.clamp != NO_CLAMP:
+        levels = _clamped(state, name, levels, affine, found.clamp)
     if source in state.floating:
         state.floating.add(levels)
     return levels
+
+
+def _clamped(state: Lowering, name: str, levels: Tensor, affine: Affine | ChannelAffine, clamp: Clamp) -> Tensor:
+    low, high = (affine.quantize(np.array([[bound]])) for bound in (clamp.low, clamp.high))
+    least, greatest = level_range(affine.dtype)
+    if (low == least).all() and (high == greatest).all():
+        return levels
+    entries = np.clip(np.arange(least, greatest + 1), low.T, high.T).astype(affine.dtype)
+    action = Operation.of(Table(entries.squeeze(), affine.dtype), channel_choices(1 if low.size > 1 else None))
+    return state.add(name, action, [levels], levels.shape, affine.dtype)
 
 
 def _with_producer(state: Lowering, found: _Preparation) -> _Preparation | None:

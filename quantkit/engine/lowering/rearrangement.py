@@ -175,11 +175,8 @@ class Views:
     def rearranged(self, name: str, x: Tensor, changes: Sequence[Change], output: Tensor | None = None) -> Tensor:
         output = output or Tensor(name, shape_after(x.shape, changes), x.dtype)
         supported(all(output.shape), "Its output is empty.")
-        if (
-            len(changes) == 1
-            and isinstance(changes[0], Reshaped)
-            and longest_merge(x.shape, output.shape) > _LONGEST_VIEW
-        ):
+        only_reshapes = len(changes) == 1 and isinstance(changes[0], Reshaped)
+        if only_reshapes and prod(x.shape) > _LONGEST_VIEW < longest_merge(x.shape, output.shape):
             self._steps.append(Step(name, Operation(NEEDS_ORIGINAL, lambda _: Alias()), (x,), (output,)))
             return output
         source, view = self._known.get(x) or (x, self._whole(x.shape or (1,)))

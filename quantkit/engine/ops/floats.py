@@ -4,7 +4,7 @@ Each fixes the order of its roundings, so every CPU gives the same result.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import ClassVar
@@ -55,7 +55,7 @@ class FloatConvolution:
         return sums
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class FloatMap:
     """A formula of inputs that broadcast. Integers are read as floats.
 
@@ -67,6 +67,13 @@ class FloatMap:
 
     formula: Formula
     types: tuple[str, ...]
+    reduces: bool = field(init=False)
+    constant_shapes: list[Shape] = field(init=False)
+
+    def __post_init__(self) -> None:
+        parts = self.formula.parts
+        self.reduces = not {node.op for node in parts}.isdisjoint(REDUCTIONS)
+        self.constant_shapes = [node.leaf.shape for node in parts if node.op == "constant"]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FloatMap) and (self._spelling, self.types) == (other._spelling, other.types)
@@ -84,14 +91,6 @@ class FloatMap:
             else (node.leaf.tobytes() if node.leaf.size == 1 else node)
             for node in numbers
         )
-
-    @cached_property
-    def reduces(self) -> bool:
-        return any(node.op in REDUCTIONS for node in self.formula.parts)
-
-    @cached_property
-    def constant_shapes(self) -> list[Shape]:
-        return [node.leaf.shape for node in self.formula.parts if node.op == "constant"]
 
     def output_shape(self, *shapes: Shape) -> Shape:
         full = broadcast(*map(image_shape, shapes), *self.constant_shapes)

@@ -18,7 +18,7 @@ def replaceable_inputs(task: Task) -> list[Tensor]:
     if not isinstance(task.work, Kernel) or not isinstance(task.work.operator, Table | Binary | FloatMap):
         return []
     (y,), (*shapes, own) = task.outputs, task.kernel_shapes
-    return [x for x, shape in zip(task.inputs, shapes, strict=True) if (shape, x.nbytes) == (own, y.nbytes)]
+    return [x for x, shape in zip(task.inputs, shapes, strict=True) if shape == own and x.nbytes == y.nbytes]
 
 
 def in_fused_order(tasks: list[Task], kept: Collection[Tensor]) -> list[Task]:

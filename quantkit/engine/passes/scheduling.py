@@ -8,6 +8,8 @@ from quantkit.engine.plan import ExecutionPlan, FloatNodes, Step, Tensor
 
 def with_float_nodes_grouped(plan: ExecutionPlan) -> ExecutionPlan:
     """The plan with one step for each ONNX Runtime session."""
+    if not any(isinstance(step.action, FloatNodes) for step in plan.steps):
+        return plan
     rounds = _rounds(plan.steps)
     last_read = {tensor: turn for turn, steps in enumerate(rounds) for step in steps for tensor in step.inputs}
     last_read |= dict.fromkeys(plan.outputs.values(), len(rounds))

@@ -35,6 +35,12 @@ def test_a_token_layer_takes_in_its_bias_activation_and_residual():
     model = row_scaled([7, 21], nodes, TOKEN_AXES, w=weights(21, 21), bias=dyadic(21))
     found = check(model, with_odd_rows(model), 2e-5)
     assert (sessions(found), steps(found)["fully connected"], steps(found)["FloatMap"]) == (0, 1, 4)
+    assert found.layers[0].path == "by row"
+    assert [(node.op_type, node.acl_accepts) for node in found.nodes] == [
+        ("Gemm", False),
+        ("Gelu", True),
+        ("Add", True),
+    ]
 
 
 @pytest.mark.parametrize(
