@@ -180,7 +180,9 @@ def _judged(state: Lowering, floating: Container[ir.Node]) -> tuple[list[Node], 
     source = state.source
     # The nodes that spell a layer's rounding of its rows are no nodes of the file.
     spelling = {
-        own for node, x in source.row_scaled.items() for own in nodes_behind([required_input(node)], [x.producer()])
+        own
+        for node, x in source.row_scaled.items()
+        for own in nodes_behind([required_input(node)], {*filter(None, [x.producer()])})
     }
     computed = [node for node in source.nodes if node.outputs[0] not in state.from_shapes and node not in spelling]
     refusals = {node: node_refusal(state, node, node in floating) for node in computed}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.engine.lowering import (
@@ -21,7 +20,7 @@ from quantkit.engine.lowering.rearrangement import Views
 from quantkit.engine.lowering.rules import RULES
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.floats import MAP_TYPES
-from quantkit.engine.ops.operator import UnsupportedError, supported
+from quantkit.engine.ops.operator import UnsupportedError, broadcast, supported
 from quantkit.engine.ops.typed_map import OPERATIONS
 from quantkit.engine.plan import ExecutionPlan, FloatNodes, Step, Tensor
 from quantkit.graph.edit import is_op
@@ -107,12 +106,12 @@ def refusals(plan: ExecutionPlan) -> dict[ir.Node, str]:
 
 def _without_expands(site: FloatNode, expanded: dict[Tensor, Tensor]) -> FloatNode:
     """An op that broadcasts reads what an Expand reads, if its result keeps its shape."""
-    if expanded.keys().isdisjoint(site.step.inputs) or traits_of(site.node).kind is not Kind.BROADCASTING:
+    broadcasts = traits_of(site.node).kind is Kind.BROADCASTING and site.output.known_shape
+    if not broadcasts or expanded.keys().isdisjoint(site.step.inputs):
         return site
     reads = {name: expanded.get(x, x) for name, x in site.action.reads.items()}
     shorter = replace(site, action=replace(site.action, reads=reads))
-    shapes = [x.known_shape if isinstance(x, Tensor) else x.shape for x in shorter.operands]
-    return shorter if None not in shapes and np.broadcast_shapes(*shapes) == site.output.known_shape else site
+    return shorter if broadcast(*(x.shape for x in shorter.operands)) == site.output.shape else site
 
 
 def _native_steps(site: FloatNode) -> list[Step]:

@@ -55,7 +55,7 @@ def gather(site: FloatNode) -> list[Step]:
 
     if table is None or not packed:
         return [taken(site.operands[0], y)]
-    steps, terms = [], []
+    steps, terms = [], list[Operand]()
     figures = (spread(own, shape, table.axis) for own in (table.zero_point, table.scale))
     for part, term in enumerate((table.levels.numpy(), *figures)):
         sizes = (1,) * (len(shape) - term.ndim) + term.shape
@@ -108,5 +108,5 @@ def _taking(
     make: Callable[[], Take] = partial(Take, sizes, constants, tuple(str(x.dtype) for x in (*tensors, y)))
     operator = site.source.remember((site.node, part), make) if site.node.inputs[0] in site.source.constants else make()
     read = [shape for shape, own in zip(shapes, constants, strict=True) if own is None]
-    shapes = (*read, operator.output_shape(*read))
-    return Step(site.step.name, Operation.of(operator, NEEDS_ORIGINAL, shapes), tensors, (y,))
+    action = Operation.of(operator, NEEDS_ORIGINAL, (*read, operator.output_shape(*read)))
+    return Step(site.step.name, action, tensors, (y,))

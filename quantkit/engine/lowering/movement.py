@@ -108,7 +108,7 @@ def slice_(state: Lowering, node: ir.Node) -> None:
     axes = state.integers(node, 3, "axes") or range(len(starts))
     steps = state.integers(node, 4) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps) and all(steps), "Its ranges are not valid.")
-    axes = [_axis(axis, len(shape)) for axis in axes]
+    axes = tuple(_axis(axis, len(shape)) for axis in axes)
     # Unlike Python, ONNX starts a backward slice at the first element at the earliest.
     changes = [
         Taken(axis, range(shape[axis])[max(start, -shape[axis]) : end : step])

@@ -22,9 +22,8 @@ def mat_mul(state: Lowering, node: ir.Node) -> None:
     supported(all(value in state.quantized for value in node.inputs), "Its inputs are not both quantized.")
     left, right = (operand(state, value) for value in node.inputs)
     operator, shapes = MatMul(left.affine, right.affine), stacked(left.levels.shape, right.levels.shape)
-    shapes = (*shapes, operator.output_shape(*shapes))
     shape = *np.broadcast_shapes(left.levels.shape[:-2], right.levels.shape[:-2]), shapes[0][2], shapes[1][3]
-    action = Operation.of(operator, NEEDS_ORIGINAL, shapes)
+    action = Operation.of(operator, NEEDS_ORIGINAL, (*shapes, operator.output_shape(*shapes)))
     state.tensors[node.outputs[0]] = state.add(name_of(node), action, [left.levels, right.levels], shape, "float32")
 
 

@@ -37,13 +37,16 @@ class _Operand(NamedTuple):
 def plan_typed_map(operator: TypedMap, step: Step, machine: Machine) -> KernelPlan:
     """One call."""
     operands = _operands(operator, step)
+    spans: list[Span | int] = [*(own.span for own in operands), 0, 0]
     mapping = call(
         map_typed,
         machine.cpu,
         operator.operation,
         (*(own.dtype for own in operands), step.output.dtype),
         tuple(own.shape[3] > 1 for own in operands),
-        **dict(zip(("first", "second", "third"), [*(own.span for own in operands), 0, 0], strict=False)),
+        first=spans[0],
+        second=spans[1],
+        third=spans[2],
         target=writable(step.output),
         sizes=terms(*step.output.shape),
         strides=terms(*(own.stride(axis) for own in operands for axis in range(3))),
