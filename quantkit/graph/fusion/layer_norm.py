@@ -49,7 +49,7 @@ class LayerNorm(NamedTuple):
             moved = (n for n in x.consumers() if is_op(n, "Transpose") and permutation(n) == order)
             x = next((n.outputs[0] for n in moved if precedes(n, node)), None) or build.op("Transpose", x, perm=order)
         settings = {"axis": -len(self.axes), "epsilon": self.epsilon}
-        operands = [x, self.gain, self.bias if self.bias.any() else None]
+        operands = x, self.gain, self.bias if self.bias.any() else None
         (y,) = build.node("LayerNormalization", operands, settings, successor_of=node).outputs
         return build.op("Transpose", y, perm=np.argsort(order).tolist()) if moves else y
 

@@ -50,7 +50,7 @@ def _join_zeros(chain: Chain, amounts: Array, affine: Affine) -> None:
         chain.then("Pad", cuts.ravel())
     for side, axis in np.argwhere(amounts > 0).tolist():
         zeros = np.zeros([*shape[:axis], amounts[side, axis], *shape[axis + 1 :]])
-        chain.then("Concat", chain.weights(zeros, other), position=1 - side, axis=axis)
+        chain.join(chain.weights(zeros, other), axis, in_front=side == 0)
         shape[axis] += amounts[side, axis]
     chain.finish()
 
