@@ -126,6 +126,16 @@ POOL_OPS = ops_where(lambda traits: traits.gradient is Gradient.POOL)
 RESHAPING_OPS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 REDUCING_OPS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 RECURRENT_OPS = ("GRU", "LSTM", "RNN")
+# These multiply levels, and give the int32 sums.
+INTEGER_LAYER_OPS = ("ConvInteger", "MatMulInteger")
+# These keep the samples of a batch apart, provided that their result still has the batch as its first axis.
+PER_SAMPLE_OPS = (
+    *POOL_OPS,
+    *RESHAPING_OPS,
+    *REDUCING_OPS,
+    *("ArgMax", "ArgMin", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "Identity"),
+    *("InstanceNormalization", "LRN", "Split", "Transpose"),
+)
 # These choose rows by their values, so that rounding may change which rows come out, or how many.
 SELECTING_OPS = ("Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 # These give positions, and not values.

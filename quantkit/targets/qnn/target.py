@@ -49,7 +49,7 @@ class Qnn(Target):
     fixes_shapes = True
     never_float = ("Elu", "Gelu", "HardSigmoid")
     ends = "integer"
-    costs = MappingProxyType({Kind.WIDE: Cost(0.3, 8)})
+    costs = MappingProxyType({Kind.WIDE: Cost(0.5, 12)})
 
     def check(self, options: QuantizationOptions) -> None:
         if options.activations == "int8":
