@@ -48,7 +48,7 @@ class Pixels:
     def as_real(self, x: Array) -> Array:
         """The float model's input, as the values that the bytes stand for."""
         axis, (gains, offsets) = channel_axis(x.shape), self.to_real
-        real = np.moveaxis(x, axis, -1) * gains + offsets
+        real: Array = np.moveaxis(x, axis, -1) * gains + offsets
         return np.moveaxis(real[..., ::-1] if self.bgr else real, -1, axis)
 
 

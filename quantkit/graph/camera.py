@@ -38,7 +38,7 @@ def casts_bytes(value: ir.Value) -> bool:
 def with_camera_inputs(model: ir.Model, inputs: Mapping[str, Pixels], sample: Feed | None) -> ir.Model:
     """A copy in normal form. Each of these inputs takes `Pixels.as_real` of what it took, such as the sample."""
     model, feed = model.clone(), dict(sample or {})
-    values = {value: inputs[value.name] for value in model.graph.inputs if value.name in inputs}
+    values = {value: inputs[name_of(value)] for value in model.graph.inputs if value.name in inputs}
     for value, pixels in values.items():
         value.type = ir.TensorType(ir.DataType.FLOAT)
         if sample:

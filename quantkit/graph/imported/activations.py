@@ -51,7 +51,7 @@ def make_outputs_real(model: ir.Model) -> None:
 
 
 def _pair(editor: Editor, value: ir.Value, affine: Affine) -> list[ir.Value]:
-    numbers = {"scale": np.float32(affine.scale), "zero_point": np.array(affine.zero_point, affine.dtype)}
+    numbers = {"scale": np.array(affine.scale, np.float32), "zero_point": np.array(affine.zero_point, affine.dtype)}
     return [editor.constant(f"{value.name}_{name}", number) for name, number in numbers.items()]
 
 

@@ -114,7 +114,8 @@ def _parts(layer: ir.Node | None) -> tuple[Array, Array, Array] | None:
     bias = np.zeros(1, np.float32) if given is None else constant(given)
     if bias is None or bias.size not in (1, levels.shape[axis]):
         return None
-    return dequantize(levels, scale, None, axis), *(np.resize(each, levels.shape[axis]) for each in (scale, bias))
+    count = levels.shape[axis]
+    return dequantize(levels, scale, None, axis), np.resize(scale, count), np.resize(bias, count)
 
 
 def fold_into_scales(node: ir.Node, build: Builder) -> Replacement:

@@ -42,11 +42,12 @@ def _strided_slice(state: Reading, operator: Operator) -> ir.Value:
     for at, (start, end, step) in enumerate(zip(*(data(t).tolist() for t in operator.inputs[1:]), strict=True)):
         masks = ("begin", "end", "shrinkAxis", "ellipsis", "newAxis")
         from_edge, to_edge, single, ellipsis, new = (options.get(f"{mask}Mask", 0) >> at & 1 for mask in masks)
-        start = 0 if from_edge and single else None if from_edge else start
         if ellipsis:
             gap = len(cuts)
+        elif single and not new:
+            cuts.append(slice(1) if from_edge else slice(start, start + 1 or None))
         elif not new:
-            cuts.append(slice(start, start + 1 or None) if single else slice(start, None if to_edge else end, step))
+            cuts.append(slice(None if from_edge else start, None if to_edge else end, step))
     gap = len(cuts) if gap is None else gap
     cuts[gap:gap] = [slice(None)] * (len(x.shape) - len(cuts))
     ranges = [range(size)[cut] for size, cut in zip(x.shape, cuts, strict=True)]

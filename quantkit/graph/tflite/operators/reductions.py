@@ -38,7 +38,7 @@ def _arg_extreme(state: Reading, operator: Operator) -> ir.Value:
 
 def _cumsum(state: Reading, operator: Operator) -> ir.Value:
     flags = {name: int(operator.options.get(name, False)) for name in ("exclusive", "reverse")}
-    return state.op("CumSum", state.value(operator.inputs[0]), np.array(*_axes(operator)), **flags)
+    return state.op("CumSum", state.value(operator.inputs[0]), np.array(_axes(operator)[0]), **flags)
 
 
 def _l2_normalization(state: Reading, operator: Operator) -> ir.Value:

@@ -51,8 +51,8 @@ def _non_max_suppression(state: Reading, operator: Operator) -> list[ir.Value]:
         raise Unreadable("it lowers scores softly")
     boxes, scores, _, *limits = map(state.value, operator.inputs[:5])
     most = operator.outputs[0].shape
-    operands = [state.op("Unsqueeze", boxes, [0]), state.op("Unsqueeze", scores, [0, 1]), most]
-    triples = state.op("NonMaxSuppression", *operands, *(state.op("Reshape", limit, [1]) for limit in limits))
+    operands = [state.op("Unsqueeze", boxes, [0]), state.op("Unsqueeze", scores, [0, 1])]
+    triples = state.op("NonMaxSuppression", *operands, most, *(state.op("Reshape", limit, [1]) for limit in limits))
     chosen = state.op("Gather", triples, np.array(2), axis=1)
 
     def padded(x: ir.Value, dtype: str) -> ir.Value:
