@@ -245,7 +245,7 @@ def test_a_reader_whose_lines_change_is_not_close(line, changed, grade):
 
 @pytest.mark.parametrize(("score", "grade"), [(0.26, "different"), (0.9, "broken")])
 def test_a_padded_list_that_loses_a_box_is_broken_only_if_that_was_a_confident_one(score, grade):
-    body = "i = NonMaxSuppression(x, s) y = Cast<to = 1>(i)"
+    body = "i = NonMaxSuppression(x, s) c = Cast<to = 1>(i) y = Abs(c)"
     model = model_of(f"(float[1,9,4] x, float[1,2,9] s) => (float[K,C] y) {{ {body} }}")
     expected, actual = np.zeros((2, 30, 6), "f")
     expected[0] = 10, 10, 50, 50, score, 1
