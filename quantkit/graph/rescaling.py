@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from quantkit.errors import ModelError
 from quantkit.numerics.affine import Array
 
 METADATA_KEY = "quantkit.channel_factors.v1"
@@ -44,9 +45,12 @@ def encode_factors(factors: Mapping[str, Array]) -> dict[str, str]:
 
 def read_factors(metadata: Mapping[str, str]) -> dict[str, Array]:
     """Factors by tensor name; a tensor that is absent was not rescaled."""
-    factors = {name: _factors(steps) for name, steps in _arrays(metadata, METADATA_KEY).items()}
-    for name, bits in _arrays(metadata, SIGNS_KEY).items():
-        factors[name][np.unpackbits(bits.view(np.uint8), count=len(factors[name])) > 0] *= -1
+    try:
+        factors = {name: _factors(steps) for name, steps in _arrays(metadata, METADATA_KEY).items()}
+        for name, bits in _arrays(metadata, SIGNS_KEY).items():
+            factors[name][np.unpackbits(bits.view(np.uint8), count=len(factors[name])) > 0] *= -1
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError("The file's record of channel factors is damaged. Download or write it again.") from error
     return factors
 
 
