@@ -2,7 +2,15 @@
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I32, Emitter, Value
-from quantkit.engine.kernels.code.vectors import first_lanes, load_first, narrowed, rounded, store_first, widened
+from quantkit.engine.kernels.code.vectors import (
+    each_vector,
+    first_lanes,
+    load_first,
+    narrowed,
+    rounded,
+    store_first,
+    widened,
+)
 
 
 def quantize_rows(
@@ -57,6 +65,6 @@ def quantize_rows(
 def dequantize_run(b: Emitter, cpu: Cpu, *, source: Value, count: Value, target: Value, terms: Value) -> None:
     """Terms: the scale and the zero point."""
     scale, zero_point = b.load(terms, F32), b.load(terms + 4, I32)
-    with b.loop(count, cpu.lanes) as done:
-        (levels,) = widened(b, cpu, source + done, 1)
-        store_first(cpu, target + done * 4, (levels - zero_point).to(F32) * scale, (count - done) * 4)
+    for done, left in each_vector(cpu, count * 4):
+        (levels,) = widened(b, cpu, source + (done >> 2), 1)
+        store_first(cpu, target + done, (levels - zero_point).to(F32) * scale, left)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value
-from quantkit.engine.kernels.code.vectors import fma, lookup, narrowed, rounded, store_first, widened
+from quantkit.engine.kernels.code.vectors import each_vector, fma, lookup, narrowed, rounded, store_first, widened
 
 # From the addresses of two vectors of bytes to one vector of bytes.
 Mapping = Callable[[Value, Value], Value]
@@ -27,9 +27,10 @@ def map_rows(
 ) -> None:
     """Apply one of the operations below, which reads its constants from `terms`."""
     mapping = operation(b, cpu, terms)
-    with b.loop(rows) as row, b.loop(columns, cpu.width) as column:
-        result = mapping(first + row * first_pitch + column, second + row * second_pitch + column)
-        store_first(cpu, target + row * target_pitch + column, result, columns - column)
+    with b.loop(rows) as row:
+        for column, left in each_vector(cpu, columns):
+            result = mapping(first + row * first_pitch + column, second + row * second_pitch + column)
+            store_first(cpu, target + row * target_pitch + column, result, left)
 
 
 def copy(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
@@ -139,4 +140,5 @@ def _clamp(b: Emitter, cpu: Cpu, terms: Value) -> Callable[[Value], Value]:
 def _centred_product(cpu: Cpu, first_zero: Value, second_zero: Value) -> Callable[[Value, Value], Value]:
     if cpu.family != "arm":
         return lambda x, y: (x - first_zero) * (y - second_zero)
-    return lambda x, y: (x.to(I16) - first_zero.to(I16)).to(I32) * (y.to(I16) - second_zero.to(I16)).to(I32)
+    first, second = (zero.to(I8).splat(cpu.width).to(I16, signed=False) for zero in (first_zero, second_zero))
+    return lambda x, y: (x.to(I16) - first).to(I32) * (y.to(I16) - second).to(I32)

@@ -1,6 +1,6 @@
 """The one output stage, from int32 sums to stored values. plans/output.py chooses its form and parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Literal, get_args
 
@@ -17,12 +17,15 @@ from quantkit.engine.kernels.code.vectors import (
 )
 from quantkit.numerics.rounding import ROUNDER
 
-_AsDefined = Literal["int32", "float32", "float", "quotient", "line", "line by fma", "single", "double"]
+_AsDefined = Literal[
+    "int32", "float32", "float32, clamped", "float", "quotient", "line", "line by fma", "single", "double"
+]
 _Fitted = Literal["one fma", "one fma, clamped", "two fmas", "two fmas, clamped"]
 Form = Literal[_AsDefined, _Fitted, "single by fma", "single in int16", "double by fma", "double in int16"]
 PARAMETER_COUNTS: dict[Form, int] = {
     "int32": 0,
     "float32": 2,
+    "float32, clamped": 2,
     "float": 1,
     "quotient": 1,
     "line": 2,
@@ -43,7 +46,7 @@ _FITTED = get_args(_Fitted)
 
 def output_size(form: Form) -> int:
     """Bytes in one output value."""
-    return 4 if form in ("int32", "float32") else 1
+    return 4 if form in ("int32", "float32", "float32, clamped") else 1
 
 
 class Finisher:
@@ -54,7 +57,8 @@ class Finisher:
         self.zero_point = b.load(bounds, I32).splat(cpu.lanes)
         self.rounder = self.zero_point.to(F32) + ROUNDER
         self.low, self.high = (
-            b.load(bounds + at, F32) if form == "float32" else b.load(bounds + at, I8).splat(cpu.width) for at in (4, 8)
+            b.load(bounds + at, F32) if output_size(form) == 4 else b.load(bounds + at, I8).splat(cpu.width)
+            for at in (4, 8)
         )
 
     def parameters(self, address: Value, vectors: int) -> list[list[Value]]:
@@ -71,7 +75,7 @@ class Finisher:
 
     def store(
         self,
-        sums: Sequence[Sequence[Value]],
+        sums: Iterable[Sequence[Value]],
         parameters: Sequence[Sequence[Value]],
         targets: Sequence[Value],
         channels: Value,
@@ -115,9 +119,13 @@ class Finisher:
                 total = fma(self.cpu, total.view(F32), factor.view(F32), self.b.load_again(addend, F32, total.lanes))
             return total.view(I32)
         if self.form in ("single", "double"):
+            if self.cpu.family == "arm":
+                return neon("sqadd.v4i32", total, self._by_arm_instructions(total, *parameters[:3]), self.zero_point)
             return self._fixed_point(total, *parameters).at_most(2**16) + self.zero_point
         real, factors = total.to(F32), [parameter.view(F32) for parameter in parameters]
         if self.form == "float32":
+            return real * factors[0] + factors[1]
+        if self.form == "float32, clamped":
             return (real * factors[0] + factors[1]).at_least(self.low).at_most(self.high)
         if self.form == "float":
             return rounded(real * factors[0], self.zero_point)
@@ -134,8 +142,6 @@ class Finisher:
         return fma(self.cpu, real, factors[-1], ROUNDER).view(I32) + (self.zero_point - ROUNDER_BITS)
 
     def _fixed_point(self, total: Value, multiplier: Value, left: Value, right: Value, half: Value) -> Value:
-        if self.cpu.family == "arm":
-            return self._by_arm_instructions(total << left, multiplier, right.like(0) - right)
         product = (total << left).to(I64) * multiplier.to(I64)
         if self.form == "single":
             high = (product >> 31).to(I32)
@@ -145,8 +151,9 @@ class Finisher:
         # Adding half before the shift could overflow; its bit says the same.
         return (high >> right) + (high & half).at_most(1)
 
-    def _by_arm_instructions(self, total: Value, multiplier: Value, shift: Value) -> Value:
+    def _by_arm_instructions(self, total: Value, multiplier: Value, left: Value, right: Value) -> Value:
         """The instructions that define ACL's rules. A negative shift goes right."""
+        total, shift = total << left, right.like(0) - right
         if self.form == "single":
             return neon("srshl.v4i32", total, neon("sqdmulh.v4i32", total, total, multiplier), shift)
         high = neon("sqrdmulh.v4i32", total, total, multiplier)

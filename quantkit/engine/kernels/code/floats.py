@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import F32, I8, Emitter, Value, Variable
-from quantkit.engine.kernels.code.vectors import load_floats, store_first
+from quantkit.engine.kernels.code.vectors import each_vector, load_floats, store_first
 
 
 def mean_of_floats(
@@ -40,9 +40,9 @@ def blend_runs(
     with b.loop(rows) as row, b.loop(count) as index:
         record, destination = records + index * 12, target + (row * count + index) * size
         starts, share = [source + row * source_pitch + b.offset(record, i) for i in (0, 1)], b.load(record + 8, F32)
-        with b.loop(size, cpu.width) as done:
-            start, end = (load_floats(cpu, address + done, size - done) for address in starts)
-            store_first(cpu, destination + done, start * (share.like(1.0) - share) + end * share, size - done)
+        for done, left in each_vector(cpu, size):
+            start, end = (load_floats(cpu, address + done, left) for address in starts)
+            store_first(cpu, destination + done, start * (share.like(1.0) - share) + end * share, left)
 
 
 def copy_runs(
@@ -51,8 +51,8 @@ def copy_runs(
     """target[row] = the `size` bytes at source + row_offsets[row]. `size` is a multiple of four."""
     with b.loop(rows) as row:
         origin, destination = source + b.offset(row_offsets, row), target + row * pitch
-        with b.loop(size, cpu.width) as done:
-            store_first(cpu, destination + done, load_floats(cpu, origin + done, size - done), size - done)
+        for done, left in each_vector(cpu, size):
+            store_first(cpu, destination + done, load_floats(cpu, origin + done, left), left)
 
 
 def transpose_runs(

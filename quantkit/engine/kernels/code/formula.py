@@ -80,6 +80,10 @@ def map_floats(
             block.fixed[index] = number.splat(BLOCK_ROWS)
         elif own.operands and set(own.operands) <= set(block.fixed):
             block.fixed[index] = _PRIMITIVES[own.op](cpu, *(block.fixed[x] for x in own.operands))
+    # Arm's multiply-add overwrites its addend, so a fixed one is loaded anew each time.
+    for index in sorted({own.operands[2] for own in code if own.op == "fma" and cpu.family == "arm"} & {*block.fixed}):
+        block.addends[index] = b.stack(cpu.width)
+        b.store(block.addends[index], block.fixed[index].part(0, cpu.lanes))
     with b.loop(rows, BLOCK_ROWS) as start:
         block.start, block.count = start, (rows - start).at_most(BLOCK_ROWS)
         for index, own in enumerate(code):
@@ -124,6 +128,7 @@ class _Block:
         self.slots, self.channels, self.kept = [_Table(*slot) for slot in slots], channels, kept
         self.kept_count = sum(own.kept is not None for own in code)
         self.fixed: dict[int, Value] = {}
+        self.addends: dict[int, Value] = {}
         self.by_row: dict[int, Value] = {}
         self.in_scratch: set[int] = set()
 
@@ -234,11 +239,23 @@ class _Block:
         address = self.kept.row(row * self.kept_count + (own.kept or 0)) + column * 4
         if index in self.in_scratch:
             return b.load(address, F32, lanes)
-        value = _PRIMITIVES[own.op](self.cpu, *(self._value(operand, place, known) for operand in own.operands))
+        value = self._primitive(own, [self._value(operand, place, known) for operand in own.operands])
         if own.kept is not None:
             b.store(address, value)
             self._stored_now.add(index)
         return value
+
+    def _primitive(self, own: Instruction, operands: list[Value]) -> Value:
+        b, lanes, first = self.b, operands[0].lanes, self.code[own.operands[0]]
+        if self.cpu.family != "arm":
+            return _PRIMITIVES[own.op](self.cpu, *operands)
+        if own.op == "fma" and (addend := self.addends.get(own.operands[2])):
+            b.in_order(*(x.part(at, 4) for x in operands[:1] for at in range(0, lanes, 4)))
+            operands[2] = b.join([b.load_again(addend, F32, 4) for _ in range(0, lanes, 4)])
+        # Arm's one instruction keeps a NaN too, and differs only between 0 and -0.
+        if own.op in ("max", "min") and first.op == "literal" and first.place:
+            return b.call(f"llvm.{own.op}imum.v{lanes}f32", operands[0].raw.type, *operands)
+        return _PRIMITIVES[own.op](self.cpu, *operands)
 
 
 def _size(dtype: str) -> int:

@@ -1,11 +1,11 @@
 """The one multiply kernel: a tile of accumulators that stays in registers, with the instruction as a parameter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot, add_pairs, pair_sums
-from quantkit.engine.kernels.code.emitter import I8, I16, I32, I64, Emitter, Value, Variable
+from quantkit.engine.kernels.code.emitter import I8, I16, I32, Emitter, Value, Variable
 from quantkit.engine.kernels.code.finish import PARAMETER_COUNTS, Finisher, Form
 
 PANEL_HEADER = 64
@@ -59,37 +59,36 @@ def multiply(
             first, own = start.at_most(rows - tile.rows) * 4, range(tile.rows)
             inputs = [origin + b.offset(source_rows + first, row) for row in own]
             sums = _Sums(cpu, tile, bias, inputs, ahead, prefetch_step)
-            sums.add_steps(step_offsets, steps, bias + (1 + PARAMETER_COUNTS[tile.form]) * row_size)
+            parameters = bias + tile.dot.rows * row_size
+            sums.add_steps(step_offsets, steps, parameters + PARAMETER_COUNTS[tile.form] * row_size)
             targets = [destination + b.offset(target_rows + first, row) for row in own]
-            finisher.store(sums.by_row(), finisher.parameters(bias + row_size, tile.vectors), targets, channels)
+            finisher.store(sums.by_row(), finisher.parameters(parameters, tile.vectors), targets, channels)
 
 
 class _Sums:
     """The accumulators of one tile, and the loops that fill them."""
 
     def __init__(self, cpu: Cpu, tile: Tile, bias: Value, inputs: list[Value], ahead: Variable, stride: Value) -> None:
-        self.b, self.cpu, self.tile, self.inputs = bias.b, cpu, tile, inputs
+        self.b, self.cpu, self.tile = bias.b, cpu, tile
         self.ahead, self.stride, self.row_size = ahead, stride, tile.vectors * cpu.width
-        if tile.dot.rows == 2:
-            # A row without a partner is its own.
-            self.inputs = inputs + inputs[: len(inputs) % 2]
-            halves = [range(at, self.row_size, cpu.width) for at in (0, 8)] * (len(self.inputs) // 2)
-            starts = [[self.b.load(bias + at, I64).splat(2).view(I32) for at in own] for own in halves]
-        elif cpu.family == "arm":
-            places = range(0, self.row_size, cpu.width)
-            starts = [[self.b.load_again(bias + at, I32, cpu.lanes) for at in places] for _ in inputs]
-        else:
-            starts = [self._vectors(bias) for _ in inputs]
-        self.totals = [[Variable(start) for start in row] for row in starts]
+        # For a matrix instruction, a row without a partner takes the first.
+        self.inputs = inputs + inputs[: len(inputs) % tile.dot.rows]
+        load, places = self.b.load_again if cpu.family == "arm" else self.b.load, range(0, self.row_size, cpu.width)
+        starts = (bias + row % tile.dot.rows * self.row_size for row in range(len(self.inputs)))
+        self.totals = [[Variable(load(start + at, I32, cpu.lanes)) for at in places] for start in starts]
 
-    def by_row(self) -> list[list[Value]]:
-        """The sums as [row][vector]. A matrix instruction leaves two channels of two rows in each accumulator."""
+    def by_row(self) -> Iterator[list[Value]]:
+        """The sums of each row. A matrix instruction leaves two channels of two rows in each accumulator."""
         totals = [[total.value for total in row] for row in self.totals]
         if self.tile.dot.rows == 1:
-            return totals
-        pairs = [list(zip(*totals[at : at + 2], strict=True)) for at in range(0, len(totals), 2)]
-        rows = [[low.pick((at, at + 1, at + 4, at + 5), high) for low, high in own] for own in pairs for at in (0, 2)]
-        return rows[: self.tile.rows]
+            yield from totals
+            return
+        for row in range(0, self.tile.rows, 2):
+            pairs = list(zip(totals[row], totals[row + 1], strict=True))
+            # The first row then overwrites the accumulators, which are no longer needed.
+            second = [low.pick((2, 3, 6, 7), high) for low, high in pairs]
+            self.b.in_order(*second)
+            yield from [[low.pick((0, 1, 4, 5), high) for low, high in pairs], second][: self.tile.rows - row]
 
     def add_steps(self, offsets: Value, steps: Value, weights: Value) -> None:
         """All steps of a panel. An instruction that sums in int16 takes as many as it can in chains."""

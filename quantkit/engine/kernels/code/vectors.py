@@ -1,6 +1,6 @@
 """The few vector operations, other than dot products, that differ between instruction sets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from operator import or_
 
@@ -76,9 +76,30 @@ def load_first(address: Value, lanes: int, count: Value, kind: Type = F32) -> Va
     return b.call(name, zeros.raw.type, pointer, first_lanes(count, lanes), zeros)
 
 
-def load_floats(cpu: Cpu, address: Value, count: Value) -> Value:
+def each_vector(cpu: Cpu, size: Value) -> Iterator[tuple[Value, Value | None]]:
+    """The loop over `size` bytes: where a vector starts, and the bytes that are left, or None if it is surely whole.
+
+    Arm's vectors are short, so they go four at a time, and only the last is checked.
+    """
+    b, start = size.b, size.like(0)
+    if cpu.family != "arm":
+        with b.loop(size, cpu.width) as done:
+            yield done, size - done
+        return
+    for step in (4 * cpu.width, cpu.width):
+        end = size & -step
+        with b.when(start < end), b.loop(end - start, step) as done:
+            yield from ((start + done + at, None) for at in range(0, step, cpu.width))
+        start = end
+    with b.when(start < size):
+        yield start, size - start
+
+
+def load_floats(cpu: Cpu, address: Value, count: Value | None) -> Value:
     """A float32 vector of which no more than the first `count` bytes are read."""
     b = address.b
+    if count is None:
+        return b.load(address, F32, cpu.lanes)
     loaded = Variable(b.constant(0.0, F32).splat(cpu.lanes))
     with b.either(count >= cpu.width) as (whole, partial):
         with whole:
@@ -88,9 +109,12 @@ def load_floats(cpu: Cpu, address: Value, count: Value) -> Value:
     return loaded.value
 
 
-def store_first(cpu: Cpu, address: Value, value: Value, count: Value) -> None:
+def store_first(cpu: Cpu, address: Value, value: Value, count: Value | None) -> None:
     """Store no more than the first `count` bytes of a vector; `count` is positive."""
-    store_each(cpu, [address], [value.view(I8)], count)
+    if count is None:
+        address.b.store(address, value)
+    else:
+        store_each(cpu, [address], [value.view(I8)], count)
 
 
 def store_each(cpu: Cpu, addresses: Sequence[Value], rows: Sequence[Value], count: Value) -> None:

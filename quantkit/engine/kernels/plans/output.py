@@ -43,7 +43,8 @@ def stored(level: int, dtype: str) -> int:
 def finish_of(stage: OutputStage) -> Finish:
     """The stage as it is defined."""
     if isinstance(stage, ToFloat):
-        return Finish("float32", (stage.scale, stage.bias), terms(0, stage.low, stage.high))
+        form: Form = "float32, clamped" if np.isfinite([stage.low, stage.high]).any() else "float32"
+        return Finish(form, (stage.scale, stage.bias), terms(0, stage.low, stage.high))
     if not isinstance(stage, Requantize):
         return UNFINISHED
     bounds = terms(*(stored(level, stage.dtype) for level in (stage.zero_point, stage.low, stage.high)))

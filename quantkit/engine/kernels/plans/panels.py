@@ -150,6 +150,9 @@ def pack(
                 by_step = arranged(by_step, dot)
             elif dot.sums_two_in_int16:
                 by_step = _by_tap(by_step)
+            if dot.rows == 2:
+                # Each accumulator starts from two channels' bias, once for each of its rows.
+                parts[0] = parts[0].reshape(-1, vectors, 2, 2).swapaxes(1, 2)[..., [0, 1, 0, 1]].reshape(-1, 2, width)
             if sparse:
                 blocks, edges = without_zeros(cpu, by_step)
                 header, tile = np.concatenate([header, edges], 1), replace(tile, rows=SPARSE_ROWS)
