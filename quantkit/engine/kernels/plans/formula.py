@@ -1,8 +1,9 @@
 """The calls of a formula's kernel, for a whole tensor or for the regions of a convolution's output."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from quantkit.engine.kernels.plans.sizes import round_up, split
 from quantkit.engine.kernels.plans.spans import Span, constant, readable, scratch, writable
 from quantkit.engine.kernels.steps import ALIGNMENT, Step
 from quantkit.engine.ops.floats import FloatMap
-from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES, Formula
-from quantkit.engine.ops.operator import Shape
+from quantkit.engine.ops.formula import REDUCTIONS, SUM_LANES
+from quantkit.engine.ops.operator import Shape, broadcast
 from quantkit.numerics.affine import Array
 
 _SLOTS = "first", "second", "third", "fourth", "fifth"
+_UNUSED_SLOTS = {f"{name}{part}": 0 for name in _SLOTS for part in ("", "_pitch")}
 # Short rows are joined up to about this many values, so that the loop over rows costs little.
 _JOINED_VALUES = 256
 # A value that later passes need is kept in scratch if it takes more primitives than this.
@@ -57,7 +59,7 @@ class _Calls:
         shapes = [step.inputs[node.leaf].shape if node.op == "input" else node.leaf.shape for node in leaves]
         shapes.append(step.output.shape)
         shapes = _merged(shapes) if merging else shapes
-        self.shape = np.broadcast_shapes(*shapes)
+        self.shape = broadcast(*shapes)
         self.target = _Operand(writable(step.output), shapes[-1], step.output.dtype)
         # Where each tensor is whole or a single value, rows can be joined, even rows of one value.
         tensors = (
@@ -83,14 +85,19 @@ class _Calls:
                 code[node] = Instruction(
                     "slot", (), self._varies(shape), list(self.slots).index(key), self.slots[key].dtype
                 )
-        self.code = _instructions(parts, code)
+        numbers = {node: index for index, node in enumerate(parts)}
+        spelled = (
+            code.get(node) or (node.op, tuple(map(numbers.get, node.operands)), node.leaf or 0) for node in parts
+        )
+        self.code = _instructions(tuple(spelled))
         self.run = _linear_rows(self.shape, [own.shape for own in self.slots.values()])
         columns, whole = self.shape[3], SUM_LANES // gcd(self.shape[3], SUM_LANES)
         self.joined = whole * max(_JOINED_VALUES // (whole * columns), 1) if self.joinable else 1
         width = round_up(self.joined * columns, SUM_LANES) + SUM_LANES
-        table = np.array([np.resize(values, width) for values in channels], np.float32)
-        self.scalars, self.channels, self.pitch = constant(np.array(scalars, np.float32)), constant(table), 4 * width
-        self.has_channels = bool(channels)
+        self.pitch, self.channels = 4 * width, None
+        self.scalars = constant(np.array(scalars, np.float32)) if scalars else 0
+        if channels:
+            self.channels = constant(np.array(channels).take(np.arange(width), 1, mode="wrap"))
         kept_rows = min(prod(self.shape[:3]), BLOCK_ROWS) * sum(own.kept is not None for own in self.code)
         self.kept = scratch(self.pitch * kept_rows)
 
@@ -107,30 +114,36 @@ class _Calls:
 
     def _call(self, first: int, rows: int, channels: range, joined: int) -> Call:
         columns = len(channels) * joined
-        arguments: dict[str, Span | int] = {f"{name}{part}": 0 for name in _SLOTS for part in ("", "_pitch")}
-        position = np.unravel_index(first, self.shape[:3])
+        arguments: dict[str, Span | int] = dict(_UNUSED_SLOTS)
+        rest, third = divmod(first, self.shape[2])
+        position = *divmod(rest, self.shape[1]), third
         for name, (span, shape, dtype) in (("target", self.target), *zip(_SLOTS, self.slots.values(), strict=False)):
             size, varies = np.dtype(dtype).itemsize, self._varies(shape)
-            start = int(np.ravel_multi_index(position, shape[:3], mode="clip")) * shape[3] + channels.start * varies
+            row = (position[0] % shape[0] * shape[1] + position[1] % shape[1]) * shape[2] + position[2] % shape[2]
+            start = row * shape[3] + channels.start * varies
             pitch = shape[3] * joined * size * _advances(self.shape, shape)
             reach = (rows - 1) * pitch + size * (columns if varies else 1)
             arguments |= {name: span.at(start * size).holding(reach), f"{name}_pitch": pitch}
-        by_channel = self.channels.at(4 * channels.start) if self.has_channels else 0
+        by_channel = self.channels.at(4 * channels.start) if self.channels else 0
         arguments |= {"scalars": self.scalars, "channels": by_channel, "table_pitch": self.pitch, "kept": self.kept}
         return call(map_floats, self.cpu, self.code, self.target.dtype, rows=rows, columns=columns, **arguments)
 
 
-def _instructions(parts: list[Formula], leaves: dict[Formula, Instruction]) -> tuple[Instruction, ...]:
-    numbers = {node: index for index, node in enumerate(parts)}
+@lru_cache(256)
+def _instructions(spelled: tuple[Any, ...]) -> tuple[Instruction, ...]:
+    """From the instruction of each input or constant, and the op, operands and literal of each other part."""
     code: list[Instruction] = []
-    for node in parts:
-        operands = tuple(numbers[operand] for operand in node.operands)
+    for part in spelled:
+        if isinstance(part, Instruction):
+            code.append(part)
+            continue
+        op, operands, literal = part
         varies = any(code[operand].varies for operand in operands)
-        if node.op in REDUCTIONS:
+        if op in REDUCTIONS:
             # A row of one value is its own sum.
-            code.append(Instruction(node.op, operands, False) if varies else Instruction("max", operands * 2, False))
+            code.append(Instruction(op, operands, False) if varies else Instruction("max", operands * 2, False))
         else:
-            code.append(leaves.get(node) or Instruction(node.op, operands, varies, node.leaf or 0))
+            code.append(Instruction(op, operands, varies, literal))
     computed: set[int] = set()
     for end in (*(own.operands[0] for own in code if own.op in REDUCTIONS), len(code) - 1):
         for index in _varying(code, end, computed) & computed:
@@ -152,7 +165,7 @@ def _varying(code: list[Instruction], end: int, known: set[int] | None = None) -
 def _merged(shapes: list[Shape]) -> list[Shape]:
     """The last two axes as one, for as long as no operand is broadcast along just one of them."""
     for _ in range(3):
-        full = np.broadcast_shapes(*shapes)
+        full = broadcast(*shapes)
         if all(prod(shape[2:]) in (1, prod(full[2:])) for shape in shapes):
             shapes = [(1, *shape[:2], prod(shape[2:])) for shape in shapes]
     return shapes
@@ -160,7 +173,7 @@ def _merged(shapes: list[Shape]) -> list[Shape]:
 
 def _advances(full: Shape, shape: Shape) -> bool:
     """Whether an operand moves on from one row to the next."""
-    return next((shape[axis] > 1 for axis in (2, 1, 0) if full[axis] > 1), False)
+    return shape[2 if full[2] > 1 else 1 if full[1] > 1 else 0] > 1
 
 
 def _linear_rows(full: Shape, shapes: list[Shape]) -> int:

@@ -1,5 +1,6 @@
 """Products of two activations. A panel of the right matrix that needs packing gets it just before it is used."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.products import multiply_matrices, pack_levels, sum_rows
+from quantkit.engine.kernels.code.runner import FIRST_MEMORY
 from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.gather import copied
 from quantkit.engine.kernels.plans.output import stored
@@ -14,52 +16,75 @@ from quantkit.engine.kernels.plans.panels import tile_rows
 from quantkit.engine.kernels.plans.rows import Rows
 from quantkit.engine.kernels.plans.sizes import ceil_div, split
 from quantkit.engine.kernels.plans.spans import Span, constant, readable, scratch, terms, writable
-from quantkit.engine.kernels.steps import Step
+from quantkit.engine.kernels.steps import Step, Tensor
 from quantkit.engine.ops.products import FloatMatMul, MatMul
 
 _CROWDING_PITCH = 1024
 
 
 def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -> KernelPlan:
-    """A task is one band of rows of one matrix."""
-    (left, right), y, cpu = step.inputs, step.output, machine.cpu
-    (*batch, rows, columns), depth = y.shape, left.shape[3]
+    """A task is one band of rows of one matrix. The calls for a band are made once, and moved to each matrix."""
+    tensors, cpu = (*step.inputs, step.output), machine.cpu
+    (*batch, rows, _), depth = step.output.shape, step.inputs[0].shape[3]
     product_of = _IntegerProduct(operator, cpu, depth) if isinstance(operator, MatMul) else _FloatProduct(cpu, depth)
-    panels = split(columns, ceil_div(columns, len(cpu.tuning.tile_rows) * cpu.lanes), cpu.lanes)
-    threads = machine.threads_for(prod(y.shape) / cpu.lanes * product_of.steps * product_of.dot.cycles)
-    bands, tasks = split(rows, 1 if prod(batch) % threads == 0 else threads), []
-    for (number, place), band in product(enumerate(np.ndindex(*batch)), bands):
-        first, second = (int(np.ravel_multi_index(place, x.shape[:2], mode="clip")) for x in (left, right))
-        source = Rows(readable(left), left.pixel_size).at(first * rows + band.start)
-        matrix = Rows(readable(right), right.pixel_size).at(second * depth)
-        task, row_terms = product_of.row_terms(source, len(band))
-        for panel in panels:
-            vectors = ceil_div(len(panel), cpu.lanes)
-            packed = Rows(scratch((product_of.steps + 1) * vectors * cpu.width, scratch(4 * rows)), vectors * cpu.width)
-            target = Rows(writable(y), y.pixel_size).at(number * rows + band.start, 4 * panel.start)
-            packed, packing = product_of.packing(packed, matrix, panel)
-            multiplying = call(
-                multiply_matrices,
-                cpu,
-                product_of.dot,
-                isinstance(operator, MatMul),
-                tile_rows(cpu.tuning.tile_rows[vectors - 1], len(band)),
-                vectors,
-                left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
-                left_pitch=source.pitch,
-                panel=packed.holding(product_of.steps, vectors * cpu.width),
-                panel_pitch=packed.pitch,
-                target=target.holding(len(band), 4 * len(panel)),
-                target_pitch=target.pitch,
-                rows=len(band),
-                steps=product_of.steps,
-                size=4 * len(panel),
-                row_terms=row_terms,
-                scale=product_of.scale,
-            )
-            task += [*packing, multiplying]
-        tasks.append(task)
+    threads = machine.threads_for(prod(step.output.shape) / cpu.lanes * product_of.steps * product_of.dot.cycles)
+    matrices = [Tensor((1, 1, *x.shape[2:]), x.dtype, 0, number) for number, x in enumerate(tensors)]
+    bands = split(rows, 1 if prod(batch) % threads == 0 else threads)
+    by_band, tasks = [_band_task(product_of, *matrices, band) for band in bands], []
+    for outer, inner in product(*map(range, batch)):
+        numbers = (outer % x.shape[0] * x.shape[1] + inner % x.shape[1] for x in tensors)
+        places = [
+            (x.memory, x.offset + number * own.nbytes)
+            for x, own, number in zip(tensors, matrices, numbers, strict=True)
+        ]
+        tasks += [_moved(task, places) for task in by_band]
     return KernelPlan(f"product, {product_of.dot.name}", [tasks])
+
+
+def _band_task(
+    product_of: "_FloatProduct | _IntegerProduct", left: Tensor, right: Tensor, y: Tensor, band: range
+) -> Task:
+    cpu, (*_, rows, columns) = product_of.cpu, y.shape
+    source, matrix = Rows(readable(left), left.pixel_size).at(band.start), Rows(readable(right), right.pixel_size)
+    task, row_terms = product_of.row_terms(source, len(band))
+    for panel in split(columns, ceil_div(columns, len(cpu.tuning.tile_rows) * cpu.lanes), cpu.lanes):
+        vectors = ceil_div(len(panel), cpu.lanes)
+        packed = Rows(scratch((product_of.steps + 1) * vectors * cpu.width, scratch(4 * rows)), vectors * cpu.width)
+        target = Rows(writable(y), y.pixel_size).at(band.start, 4 * panel.start)
+        packed, packing = product_of.packing(packed, matrix, panel)
+        multiplying = call(
+            multiply_matrices,
+            cpu,
+            product_of.dot,
+            isinstance(product_of, _IntegerProduct),
+            tile_rows(cpu.tuning.tile_rows[vectors - 1], len(band)),
+            vectors,
+            left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
+            left_pitch=source.pitch,
+            panel=packed.holding(product_of.steps, vectors * cpu.width),
+            panel_pitch=packed.pitch,
+            target=target.holding(len(band), 4 * len(panel)),
+            target_pitch=target.pitch,
+            rows=len(band),
+            steps=product_of.steps,
+            size=4 * len(panel),
+            row_terms=row_terms,
+            scale=product_of.scale,
+        )
+        task += [*packing, multiplying]
+    return task
+
+
+def _moved(task: Task, places: Sequence[tuple[int, int]]) -> Task:
+    """Matrix i was planned at the start of memory i, and `places[i]` is the memory and offset that it goes to."""
+
+    def span(own: Span) -> Span:
+        if own.owner is not None or own.base < FIRST_MEMORY:
+            return own
+        memory, offset = places[own.base - FIRST_MEMORY]
+        return Span(FIRST_MEMORY + memory, offset + own.offset, own.size)
+
+    return [Call(kernel, tuple([span(x) if type(x) is Span else x for x in arguments])) for kernel, arguments in task]
 
 
 class _FloatProduct:

@@ -1,7 +1,7 @@
 """A list of steps as plans: which planner takes each, and which steps ride on the convolution before them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from math import prod
 from typing import Any
@@ -68,7 +68,8 @@ _ELEMENTWISE: dict[type, Callable[[Any, Step, Cpu], RegionPlan]] = {
 
 def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[KernelPlan]:
     """One plan for each step. That of a fused step is empty, as its calls are in the convolution's tasks."""
-    fused = 0
+    # The blocks of a network repeat many steps exactly, down to their places in memory.
+    fused, planned = 0, cache(partial(_plan, machine=machine))
     for index, step in enumerate(steps):
         _check_overlap(step)
         operator = step.operator
@@ -82,10 +83,13 @@ def schedule(steps: Sequence[Step], machine: Machine) -> Iterator[KernelPlan]:
             epilogue = [_regions(part, machine) for part in later]
             fused = len(epilogue)
             yield plan_convolution(operator, step, machine, epilogue)
-        elif type(operator) not in _PLANNERS:
-            yield _plan_elementwise(step, machine)
         else:
-            yield _PLANNERS[type(operator)](operator, step, machine)
+            yield planned(step)
+
+
+def _plan(step: Step, machine: Machine) -> KernelPlan:
+    planner = _PLANNERS.get(type(step.operator))
+    return planner(step.operator, step, machine) if planner else _plan_elementwise(step, machine)
 
 
 def _regions(step: Step, machine: Machine) -> RegionPlan:
