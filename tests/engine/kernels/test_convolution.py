@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -140,7 +141,18 @@ def test_extreme_sums_neither_saturate_nor_wrap(cpu, weight):
     for groups, channels, geometry in ((1, 16, POINTWISE), (64, 64, THREE), (1, 64, THREE), (1, 256, THREE)):
         weights = Weights.of(np.full((64, channels // groups, *geometry.kernel), weight, np.int8), 1)
         layer = Convolution(Affine(1, 0, "uint8"), weights, None, "int32", geometry, groups)
-        check_kernel(layer, [np.full((1, 12, 12, channels), 255, np.uint8)], cpu)
+        # Where inputs are made signed, it is the level 0 that becomes the largest in size.
+        check_kernel(layer, [np.repeat(np.uint8([255, 0]), 72 * channels).reshape(1, 12, 12, channels)], cpu)
+
+
+@every_multiplier
+def test_two_weights_of_minus_128_at_any_distance(cpu):
+    """Arm without a dot product sums two products in int16, and which two depends on the length of the rows."""
+    for inputs, apart in product((12, 24, 32), (1, 2, 3, 4, 8)):
+        weights = np.ones((16, inputs, 1, 1), np.int8)
+        weights[:, [0, apart]] = -128
+        layer = Convolution(Affine(1, 0, "uint8"), Weights.of(weights, 1), None, "int32", POINTWISE)
+        check_kernel(layer, [np.zeros((1, 1, 1, inputs), np.uint8)], cpu)
 
 
 def test_winograd_is_chosen_only_within_its_bound():

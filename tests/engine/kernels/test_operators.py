@@ -1,3 +1,4 @@
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -9,6 +10,7 @@ from quantkit.engine.ops.pooling import AveragePool, MaxPool
 from quantkit.engine.ops.resize import Coordinates, Nearest, Resize
 from quantkit.engine.ops.table import Table
 from quantkit.engine.ops.window import Window
+from quantkit.numerics.affine import Affine
 from tests.engine.kernels.harness import affine, check_kernel, clamp, every_cpu, levels, numbers, pick
 
 
@@ -31,6 +33,15 @@ def test_add_and_mul_with_any_broadcast(cpu):
             levels(rng, own, x.dtype) for own, x in zip(shapes[:: pick(rng, 1, -1)], (first, second), strict=True)
         ]
         check_kernel(operator, inputs, cpu, threads)
+
+
+@every_cpu
+def test_add_of_all_pairs_of_levels_on_both_sides_of_int16(cpu):
+    """Arm adds in int16 up to ratios that sum to about 8, or to 16 if the zero points centre the sum."""
+    pairs = [x.astype(np.uint8)[None, None] for x in np.meshgrid(range(256), range(256))]
+    for ratio, zero_point in product((0.37, 3.99, 4.03, 7.9, 8.1), (0, 128, 255)):
+        first, second = Affine(ratio * 0.9, zero_point, "uint8"), Affine(ratio * 1.1, zero_point, "uint8")
+        check_kernel(Add(first, second, Affine(1, 7, "uint8")), pairs, cpu)
 
 
 @every_cpu

@@ -1,5 +1,8 @@
 """Kernels for the product of two activations, whose right side has to be packed on every run. Pitches are in bytes."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value, Variable
@@ -36,6 +39,23 @@ def multiply_matrices(
     def panel_row(step: Value) -> list[Value]:
         return [b.load(panel + step * panel_pitch + v * cpu.width, I32, lanes) for v in range(vectors)]
 
+    def operands(source: Value, step: Value, dot: Dot) -> Iterator[Value]:
+        if dot.depth == 4:
+            yield from dot.operands(source + step * 4, lanes)
+        else:
+            yield b.load(source + step * 2, I16).splat(lanes).view(I8).part(0, 2 * lanes).to(I16, False).view(I32)
+
+    def add(sums: list[list[Variable]], sources: list[Value], first: Value, count: Value, dot: Dot) -> None:
+        with b.loop(count, dot.burst) as done:
+            inputs = [operands(source, first + done, dot) for source in sources]
+            for step in range(dot.burst):
+                weights = panel_row(first + done + step)
+                for totals, x in zip(sums, map(next, inputs), strict=True):
+                    for total, weight in zip(totals, weights, strict=True):
+                        total.value = dot.apply(total.value, x, weight)
+                if dot.burst > 1:
+                    b.in_order(*(total.value for totals in sums for total in totals))
+
     with b.loop(rows, tile_rows) as start:
         # The last tile overlaps the one before.
         own = [start.at_most(rows - tile_rows) + row for row in range(tile_rows)]
@@ -44,15 +64,13 @@ def multiply_matrices(
             sums = [[Variable(x + b.load(row_terms + row * 4, I32)) for x in panel_row(steps)] for row in own]
         else:
             sums = [[Variable(b.constant(0, I32).splat(lanes)) for _ in range(vectors)] for _ in own]
-        with b.loop(steps) as step:
-            weights = panel_row(step)
-            for totals, source in zip(sums, sources, strict=True):
-                if dot.depth == 2:
-                    x = b.load(source + step * 2, I16).splat(lanes).view(I8).part(0, 2 * lanes).to(I16, False).view(I32)
-                else:
-                    (x,) = dot.operands(source + step * 4, lanes)
-                for total, weight in zip(totals, weights, strict=True):
-                    total.value = dot.apply(total.value, x, weight)
+        if (burst := max(dot.bursts)) == 1:
+            add(sums, sources, b.constant(0), steps, dot)
+        else:
+            with b.when(steps >= burst):
+                add(sums, sources, b.constant(0), steps & -burst, replace(dot, burst=burst))
+            with b.when((steps & (burst - 1)) > 0):
+                add(sums, sources, steps & -burst, steps & (burst - 1), dot)
         for totals, row in zip(sums, own, strict=True):
             *whole, last = (
                 total.value.to(F32) * b.load(scale, F32) if in_integers else total.value for total in totals

@@ -80,8 +80,4 @@ def look_up_words(
             origin, destination = source + channel + row * source_pitch, target + channel + row * target_pitch
             for at, levels in [(at, b.load(origin + at, I64)) for at in range(0, size, 8)]:
                 found = [b.load(own[at + index] + (levels >> 8 * index & 255), I8) for index in range(8)]
-                if cpu.tuning.joins_bytes:
-                    b.store(destination + at, reduce(or_, (x.to(I64, False) << 8 * i for i, x in enumerate(found))))
-                else:
-                    for index, entry in enumerate(found):
-                        b.store(destination + (at + index), entry)
+                b.store(destination + at, reduce(or_, (x.to(I64, False) << 8 * i for i, x in enumerate(found))))

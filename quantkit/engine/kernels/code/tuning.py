@@ -12,9 +12,7 @@ class Tuning:
     tile_rows: tuple[int, ...]  # How many rows fit the registers in a tile 1, 2, ... vectors wide.
     # The largest depthwise kernel, and the fewest channels, at which sliding along the image beats staged lines.
     sliding: tuple[int, int] = (0, 0)
-    # Whether vector instructions beat scalar loads for a table that all channels share, and for one a channel.
-    vector_tables: tuple[bool, bool] = (True, True)
-    joins_bytes: bool = False  # Whether shifting looked-up bytes into a word beats storing each.
+    transposes_for_tables: bool = False  # Whether that and vector look-ups beat scalar ones, with a table a channel.
     # From this many output channels on, a 1x1 layer makes its input signed once, and not in each panel.
     staged_channels: float = inf
     # Cycles for one vector of one position of a Winograd tile, in and out.
@@ -25,10 +23,10 @@ class Tuning:
     sparse_costs: tuple[float, float] = (2.0, 2.0)
 
 
-AVX512 = Tuning((8, 8, 7, 6), sliding=(5, 16))
-AVX2 = Tuning((8, 6), sliding=(3, 32))
-PORTABLE = Tuning((4, 4), vector_tables=(False, False))
-NEON_DOT = Tuning((8, 8, 7, 5), sliding=(3, 16), vector_tables=(True, False), joins_bytes=True, staged_channels=64)
+AVX512 = Tuning((8, 8, 7, 6), sliding=(5, 16), transposes_for_tables=True)
+AVX2 = Tuning((8, 6), sliding=(3, 32), transposes_for_tables=True)
+PORTABLE = Tuning((4, 4))
+NEON_DOT = Tuning((8, 8, 7, 5), sliding=(3, 16), staged_channels=64)
 NEON_I8MM = replace(NEON_DOT, sparse_costs=(4.0, 4.0))
-# The estimate sees no memory. A Raspberry Pi 4 reads about 2.5 bytes a cycle from it.
-NEON = Tuning((8, 8, 5, 4), vector_tables=(False, False), transform_cycles=(6, 9), fetch_cycles=0.4)
+# The estimate sees no memory, and these boards' is slow. So Winograd's larger weights are assumed to come slowly.
+NEON = Tuning((8, 8, 5, 4), transform_cycles=(6, 9), fetch_cycles=0.7)

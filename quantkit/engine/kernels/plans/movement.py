@@ -1,5 +1,6 @@
 """Concat, channel gather, Pad and Transpose."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -26,11 +27,12 @@ def plan_concat(concat: Concat, step: Step, machine: Machine) -> KernelPlan:
     target, bands = Rows(writable(y), y.nbytes // rows), split(rows, machine.threads_for(y.nbytes / 16))
     tasks: list[Task] = [[] for _ in bands]
     for affine, x in zip(concat.inputs, step.inputs, strict=True):
-        rescale = None if affine == concat.output else shared_table(cpu, Table.rescaling(affine, concat.output))
+        alike = affine == concat.output
+        move = partial(copy_rows, cpu) if alike else shared_table(cpu, Table.rescaling(affine, concat.output))
         if columns := x.nbytes // rows:
             for task, band in zip(tasks, bands, strict=True):
-                move = target.at(band.start, column), len(band), columns, Rows(readable(x), columns).at(band.start)
-                task += rescale(*move) if rescale else [copy_rows(cpu, *move)]
+                source = Rows(readable(x), columns).at(band.start)
+                task.append(move(target.at(band.start, column), len(band), columns, source))
         column += columns
     return KernelPlan("copy of rows", [tasks])
 

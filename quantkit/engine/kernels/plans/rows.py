@@ -15,8 +15,6 @@ from quantkit.engine.kernels.plans.spans import Offsets, Span, constant, evenly
 from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
 
-_WORDS = (16, 8)
-
 
 class Rows(NamedTuple):
     """Rows that start `pitch` bytes apart."""
@@ -81,23 +79,17 @@ def stored_entries(table: Table) -> Array:
     return table.entries.view(np.uint8) ^ 128 if table.entries.dtype == np.int8 else table.entries
 
 
-def shared_table(cpu: Cpu, table: Table) -> Callable[[Rows, int, int, Rows], list[Call]]:
+def shared_table(cpu: Cpu, table: Table) -> Callable[[Rows, int, int, Rows], Call]:
     """Like `copy_rows`, through one table for all channels."""
     entries = constant(lookup_entries(cpu, stored_entries(table)))
 
-    def calls(target: Rows, rows: int, columns: int, source: Rows) -> list[Call]:
-        if cpu.tuning.vector_tables[0]:
-            return [RowMap(cpu, elementwise.look_up, entries).call(target, rows, columns, source)]
-        parts = [(target, rows, columns, source)]
-        if source.pitch == target.pitch == columns:
-            # Dense rows are cut anew, so that they are read in order and only the last is short.
-            whole, rest = divmod(rows * columns, _WORDS[0])
-            target, source = Rows(target.span, _WORDS[0]), Rows(source.span, _WORDS[0])
-            parts = [(target, whole, _WORDS[0], source), (target.at(whole), 1, rest, source.at(whole))]
-        tables = ChannelTables(entries, evenly(0, max(columns, _WORDS[0])).span)
-        return [call for part in parts if part[1] for call in look_up_rows(cpu, *part, tables)]
+    def look_up(target: Rows, rows: int, columns: int, source: Rows) -> Call:
+        if cpu.has_lookup:
+            return RowMap(cpu, elementwise.look_up, entries).call(target, rows, columns, source)
+        (only,) = look_up_rows(cpu, target, rows, columns, source, ChannelTables(entries, evenly(0, columns).span))
+        return only
 
-    return calls
+    return look_up
 
 
 def look_up_rows(
@@ -105,7 +97,7 @@ def look_up_rows(
 ) -> Iterator[Call]:
     """By scalar loads, with a table for each column. Only Arm has the registers to take words."""
     done = 0
-    for size in (*_WORDS, 1) if cpu.family == "arm" and rows > 1 else (1,):
+    for size in (16, 8, 1) if cpu.family == "arm" and rows > 1 else (1,):
         if count := (columns - done) // size * size:
             yield call(
                 *((look_up_words, cpu, size) if size > 1 else (look_up_bytes, cpu)),

@@ -31,7 +31,7 @@ def table_regions(table: Table, step: Step, cpu: Cpu) -> RegionPlan:
 
     def calls(region: Region) -> list[Call]:
         corner = region.pixels.start, region.channels.start
-        return shared(target.at(*corner), len(region.pixels), len(region.channels), source.at(*corner))
+        return [shared(target.at(*corner), len(region.pixels), len(region.channels), source.at(*corner))]
 
     return calls
 
@@ -44,7 +44,7 @@ class _ByChannel:
 
     def calls(self, region: Region) -> list[Call]:
         (pixels, channels), width = region, self.cpu.width
-        if not self.cpu.tuning.vector_tables[1] or len(pixels) < _FEWEST_BLOCK_ROWS:
+        if not self.cpu.tuning.transposes_for_tables or len(pixels) < _FEWEST_BLOCK_ROWS:
             return self._bytes(pixels, channels)
 
         def cost(together: int) -> int:

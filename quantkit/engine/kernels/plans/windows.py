@@ -55,7 +55,7 @@ def plan_resize(resize: Resize, step: Step, machine: Machine) -> KernelPlan:
         if resize.input != resize.output:
             corner = image * sources.size + pixels.start, own.start
             source, target = (Rows(span(step.output), channels).at(*corner) for span in (readable, writable))
-            tasks[-1] += rescale(target, len(pixels), len(own), source)
+            tasks[-1].append(rescale(target, len(pixels), len(own), source))
     return KernelPlan("copy of pixels", [tasks])
 
 
