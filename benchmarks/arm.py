@@ -21,7 +21,7 @@ import numpy as np
 from engine_timing import print_table
 
 import quantkit
-from quantkit.engine.compiler.check_values import check_feed
+from quantkit.engine.compiler.check_values import check_input
 
 INSTRUCTION_SETS = {"a76": "neon-dot", "a710": "neon-i8mm", "a72": "neon", "a53": "neon"}
 # Each buffer is a mapped file. The calls of getsid tell cycles.py what to count.
@@ -57,7 +57,7 @@ def estimate(cycles, *arguments):
 
 def compiled_estimate(cycles, core, path, work):
     compiled = quantkit.compile(path, work / "net.o", platform="linux-arm64", cpu=INSTRUCTION_SETS[core])
-    feed = check_feed(compiled.inputs)
+    feed = {port.name: check_input(port.shape, port.dtype) for port in compiled.inputs}
     expected = quantkit.Engine(path, threads=1).run(None, feed)
     files = [work / f"buffer{index}" for index in range(len(feed) + len(expected))]
     for file, array in zip(files, [*feed.values(), *map(np.zeros_like, expected)], strict=True):
@@ -104,7 +104,7 @@ def main():
     rows.append(["Geometric mean", *(f"{geometric_mean(own):.2f}x" for own in by_core[0])])
     rows.append(["Slowest", *(f"{min(own):.2f}x" for own in by_core[0])])
     rows.append(["Mean by instructions", *(f"{geometric_mean(own):.2f}x" for own in by_core[1])])
-    print_table(["Model", *given.cores], rows)
+    print_table("Millions of cycles, estimated, and the gain over LiteRT", ["Model", *given.cores], rows)
 
 
 if __name__ == "__main__":

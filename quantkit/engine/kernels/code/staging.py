@@ -27,11 +27,11 @@ def stage_lines(
 ) -> None:
     """Each line is `slots` rows of `count` bytes, interleaved and widened to `item_size`, between margins of padding.
 
-    A negative row offset stands for `blank_row`, one vector of the zero point. Up to four vectors are written past
-    each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
+    A negative row offset stands for `blank_row`, 64 bytes of the zero point. Up to four vectors are read and written
+    past each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
     `flips` makes the bytes signed.
     """
-    spread = slots * item_size
+    spread, together = slots * item_size, 1 if floats else max(1, 64 // (slots * cpu.width))
     chunk, top_bit = cpu.width // item_size, -128 * flips
     blank = b.load(blank_row, I8).splat(chunk) ^ top_bit
     with b.loop(lines) as line:
@@ -41,12 +41,13 @@ def stage_lines(
         start = target + line * pitch
         _fill(start, left * spread, _sized(blank, item_size))
         body = start + left * spread
-        with b.loop(count, chunk) as done:
+        with b.loop(count, together * chunk) as done:
             places = [row + (done & mask) for row, mask in rows]
             if floats:
                 parts = [load_floats(cpu, places[0], count - done)]
             else:
-                parts = _interleaved([b.load(place, I8, chunk) ^ top_bit for place in places])
+                loaded = [[b.load(at + v * chunk, I8, chunk) ^ top_bit for at in places] for v in range(together)]
+                parts = [part for own in loaded for part in _interleaved(own)]
             for index, part in enumerate(parts):
                 b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
         _fill(body + count * spread, right * spread, _sized(blank, item_size))

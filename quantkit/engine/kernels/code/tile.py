@@ -123,11 +123,12 @@ class _Sums:
     def _add_taps(self, offsets: Value, taps: Value, weights: Value) -> None:
         """An odd number of taps, each with a byte of weights a channel. All but the first go in pairs."""
         b, size = self.b, self.tile.vectors * self.cpu.lanes
+        lanes = 8 if size <= 8 else 16
 
         def add(own: list[Value]) -> None:
-            loaded = [(b.offset(offsets, tap), b.load(weights + tap * size, I8, 16).to(I16)) for tap in own]
+            loaded = [(b.offset(offsets, tap), b.load(weights + tap * size, I8, lanes).to(I16)) for tap in own]
             for row, address in zip(self.totals, self.inputs, strict=True):
-                first, *rest = (b.load(address + offset, I8, 16).to(I16) * w for offset, w in loaded)
+                first, *rest = (b.load(address + offset, I8, lanes).to(I16) * w for offset, w in loaded)
                 products = sum(rest, first)
                 for v, total in enumerate(row):
                     total.value += products.part(4 * v, 4).to(I32)

@@ -56,14 +56,14 @@ class Lines:
             self.flips,
             source=readable(self.source)
             .at(image * height * count)
-            .holding(height * count + (0 if floats else self.cpu.width)),
+            .holding(height * count + (0 if floats else 4 * self.cpu.width)),
             row_offsets=constant(offsets),
-            blank_row=blank_row(self.blank, self.cpu.width),
+            blank_row=blank_row(self.blank, 64),
             lines=len(lines),
             left=self.left * size,
             count=count,
             right=self.right * size,
-            target=target.holding(len(lines) * self.pitch + self.slots * self.cpu.width),
+            target=target.holding(len(lines) * self.pitch + 4 * self.cpu.width),
             pitch=self.pitch,
         )
         return staging, target
