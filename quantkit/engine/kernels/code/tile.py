@@ -23,6 +23,7 @@ class Tile:
     form: Form
     depthwise: bool  # Each lane has its own four bytes of input, where otherwise all lanes share them.
     totals_in_memory: bool = False  # Leaves the registers to a chain's weights, which pays over many steps.
+    widens_weights: bool = False  # The instruction takes int16 weights, but they fit int8 and are stored so.
 
 
 def multiply(
@@ -157,7 +158,7 @@ class _Sums:
 
     def _add_singly(self, offsets: Value, steps: Value, weights: Value) -> None:
         with self.b.loop(steps) as step:
-            offset, loaded = self.b.offset(offsets, step), self._vectors(weights + step * self.row_size)
+            offset, loaded = self.b.offset(offsets, step), self._weights(weights, step)
             self._prefetch(1)
             for row, address in zip(self.totals, self.inputs, strict=True):
                 for total, x, w in zip(row, self._values(address + offset), loaded, strict=True):
@@ -189,6 +190,12 @@ class _Sums:
         if self.tile.depthwise:
             return self._vectors(address)
         return [*self.tile.dot.operands(address, self.cpu.lanes)] * self.tile.vectors
+
+    def _weights(self, weights: Value, step: Value) -> list[Value]:
+        if not self.tile.widens_weights:
+            return self._vectors(weights + step * self.row_size)
+        row, count = weights + step * (self.row_size // 2), self.cpu.width // 2
+        return [self.b.load(row + v * count, I8, count).to(I16).view(I32) for v in range(self.tile.vectors)]
 
     def _vectors(self, address: Value) -> list[Value]:
         return [self.b.load(address + v * self.cpu.width, I32, self.cpu.lanes) for v in range(self.tile.vectors)]

@@ -159,6 +159,8 @@ def pack(
             elif dot.sums_in_int16 and steps >= CHAIN:
                 parts[0], by_step = chained(parts[0], by_step)
                 tile = replace(tile, totals_in_memory=steps >= 6 * CHAIN)
+            elif dot.item_size == 2 and dot.layout is None and (narrow := _as_bytes(by_step)) is not None:
+                by_step, tile = narrow, replace(tile, widens_weights=True)
             data = laid_out(header, parts if sparse else [*parts, by_step])
             packed.append(
                 replace(described(cpu, tile, taps or steps // dot.burst, data, first, finish.bounds), blocks=blocks)
@@ -182,6 +184,13 @@ def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Arr
     source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else tile.dot.reach))
     target_reach = np.maximum.accumulate(target + channels * output_size(tile.form))
     return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
+
+
+def _as_bytes(weights: Array) -> Array | None:
+    """Weights [panel, step, channel] that are pairs of int16 at half their size, if they fit int8."""
+    items = np.ascontiguousarray(weights).view(np.int16)
+    narrow = items.astype(np.int8)
+    return narrow.view(np.int32) if np.array_equal(narrow, items) else None
 
 
 def _by_tap(weights: Array) -> Array:
