@@ -52,9 +52,11 @@ class Cpu:
         return tuple(dot for dot in self.dots if dot.rows == 1)
 
     @property
-    def depthwise_dots(self) -> tuple[Dot, ...]:
-        """The instructions for lanes that each have their own input."""
-        return tuple(dots.INT16_PAIRS if dot is dots.SMLAL else dot for dot in self.single_dots)
+    def lanewise_dots(self) -> tuple[Dot, ...]:
+        """The instructions in which a lane's sum comes from that lane's bytes alone."""
+        if self.family != "arm":
+            return self.dots
+        return *(dot for dot in self.dots if dot.layout is dots.by_element), dots.INT16_PAIRS
 
 
 _AVX2 = ("avx2", "fma", "bmi", "bmi2")

@@ -41,10 +41,6 @@ class Dot:
         return 4 // self.depth
 
     @property
-    def takes_any_bytes(self) -> bool:
-        return not self.sums_in_int16 and not self.sums_two_in_int16
-
-    @property
     def reach(self) -> int:
         """Bytes of input that a burst loads."""
         return 4 << (self.burst - 1).bit_length()
@@ -67,7 +63,7 @@ class Dot:
             return
         loaded = self.signed(b.load(address, I32, self.reach // 4)).in_register()
         # LLVM finds the forms by element only in a shuffle of whole elements.
-        kind, items = (I32, 4) if self.layout is _by_element else (I16, self.depth // 2)
+        kind, items = (I32, 4) if self.layout is by_element else (I16, self.depth // 2)
         for own in self.places()[1]:
             yield loaded.view(kind).pick(own[::items] // items)
 
@@ -134,7 +130,7 @@ def neon(name: str, like: Value, *operands: Value) -> Value:
     return like.b.call(f"llvm.aarch64.neon.{name}", like.raw.type, *operands)
 
 
-def _by_element(step: Array, item: Array, burst: int) -> tuple[Array, Array]:
+def by_element(step: Array, item: Array, burst: int) -> tuple[Array, Array]:
     return item // 4, 4 * step + item % 4
 
 
@@ -171,12 +167,12 @@ VPDPBUSD = Dot("vpdpbusd", 4, _vpdpbusd)
 VPDPWSSD = Dot("vpdpwssd", 2, _vpdpwssd)
 VPMADDUBSW = Dot("vpmaddubsw", 4, _vpmaddubsw, cycles=0.8, sums_in_int16=True)
 VPMADDWD = Dot("vpmaddwd", 2, _vpmaddwd, cycles=0.55)
-SDOT = Dot("sdot", 4, _sdot, input_offset=-128, layout=_by_element, bursts=(4, 3, 2, 1))
-USDOT = Dot("usdot", 4, _usdot, layout=_by_element, bursts=(4, 3, 2, 1))
+SDOT = Dot("sdot", 4, _sdot, input_offset=-128, layout=by_element, bursts=(4, 3, 2, 1))
+USDOT = Dot("usdot", 4, _usdot, layout=by_element, bursts=(4, 3, 2, 1))
 USMMLA = Dot("usmmla", 4, _usmmla, cycles=0.28, layout=_as_matrix, bursts=(2,), rows=2)
 SMULL = Dot("smull", 4, _smull, 2, input_offset=-128, sums_two_in_int16=True, layout=_by_rotation, bursts=(4, 2, 1))
 SMLAL = Dot("smlal", 2, _smlal, cycles=2, layout=_by_halves, bursts=(4, 3, 2, 1))
-FMLA = Dot("float32", 4, _fma, layout=_by_element, bursts=(4, 2, 1))
+FMLA = Dot("float32", 4, _fma, layout=by_element, bursts=(4, 2, 1))
 FMA = Dot("float32", 4, _fma)
 FMA_IN_DOUBLE = Dot("float32 by float64", 4, _fma_in_double, cycles=2)
 INT16_PAIRS = Dot("int16 pairs", 2, _portable, cycles=1)

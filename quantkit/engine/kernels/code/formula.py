@@ -130,6 +130,7 @@ class _Block:
         self.fixed: dict[int, Value] = {}
         self.addends: dict[int, Value] = {}
         self.by_row: dict[int, Value] = {}
+        self.held: dict[int, Value] = {}
         self.in_scratch: set[int] = set()
 
     def compute_by_row(self, index: int) -> None:
@@ -175,6 +176,8 @@ class _Block:
     def _reduced(self, op: str, operand: int) -> Value:
         """Each row leaves a vector of partial results. Folding two in halves gives one with the halves of both."""
         b, (neutral, combine), size = self.b, _REDUCERS[op], 4 * SUM_LANES
+        if self.cpu.family == "arm" and op != "sum":
+            combine = _by_intrinsic("maxnum" if op == "largest" else "minnum")
         partial, blank = b.stack(BLOCK_ROWS * size), b.constant(neutral, F32).splat(SUM_LANES)
         with b.when(self.count < BLOCK_ROWS), b.loop(BLOCK_ROWS) as row:
             b.store(partial + row * size, blank.like(1.0))
@@ -196,7 +199,8 @@ class _Block:
             low, high = np.arange(2 * SUM_LANES).reshape(-1, 2, len(vectors) // 2).swapaxes(0, 1).reshape(2, -1)
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [combine(first.pick(low, second), first.pick(high, second)) for first, second in pairs]
-        return vectors[0]
+        # Which of 0 and -0 is larger depends on the CPU, so the sign goes.
+        return vectors[0] if op == "sum" else vectors[0] + 0.0
 
     @contextmanager
     def _pass(self) -> Iterator[None]:
@@ -207,6 +211,8 @@ class _Block:
     def _places(self, row: Value, narrow: int) -> Iterator[_Place]:
         """The loops over a row: wide vectors, then narrow ones, then the rest."""
         b, start = self.b, self.b.constant(0)
+        # x86 broadcasts from memory for nothing, and Arm has the registers to do it once a row.
+        self.held = {index: b.load(at + row * 4, F32) for index, at in self.by_row.items() if self.cpu.family == "arm"}
         wide = (vectors * self.cpu.lanes for vectors in (_WIDEST, _WIDE)[not self.cpu.has_masks :])
         for lanes in dict.fromkeys((*wide, narrow)):
             end = self.columns & -lanes
@@ -215,6 +221,7 @@ class _Block:
             start = end
         with b.when(start < self.columns):
             yield _Place(row, start, narrow, self.columns - start)
+        self.held = {}
 
     def _value(self, index: int, place: _Place, known: dict[int, Value]) -> Value:
         if index not in known:
@@ -226,7 +233,7 @@ class _Block:
         if index in self.fixed:
             return self.fixed[index].pick([0] * lanes)
         if index in self.by_row:
-            return b.load(self.by_row[index] + row * 4, F32).splat(lanes)
+            return (self.held.get(index) or b.load(self.by_row[index] + row * 4, F32)).splat(lanes)
         if own.op == "slot":
             address = self.slots[int(own.place)].row(self.start + row) + column * _size(own.dtype)
             kind = _TYPES[own.dtype]
@@ -254,8 +261,12 @@ class _Block:
             operands[2] = b.join([b.load_again(addend, F32, 4) for _ in range(0, lanes, 4)])
         # Arm's one instruction keeps a NaN too, and differs only between 0 and -0.
         if own.op in ("max", "min") and first.op == "literal" and first.place:
-            return b.call(f"llvm.{own.op}imum.v{lanes}f32", operands[0].raw.type, *operands)
+            return _by_intrinsic(f"{own.op}imum")(*operands)
         return _PRIMITIVES[own.op](self.cpu, *operands)
+
+
+def _by_intrinsic(name: str) -> Callable[[Value, Value], Value]:
+    return lambda x, y: x.b.call(f"llvm.{name}.v{x.lanes}f32", x.raw.type, x, y)
 
 
 def _size(dtype: str) -> int:

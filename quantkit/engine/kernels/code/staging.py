@@ -4,7 +4,7 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.emitter import I8, I16, I32, I64, Emitter, Value
-from quantkit.engine.kernels.code.vectors import load_floats, shuffled, store_first
+from quantkit.engine.kernels.code.vectors import each_vector, load_floats, shuffled, store_first
 
 
 def stage_lines(
@@ -31,7 +31,7 @@ def stage_lines(
     past each part, so the parts go in rising order. Rows of `floats` are only copied, and not read past their end.
     `flips` makes the bytes signed.
     """
-    spread, together = slots * item_size, 1 if floats else max(1, 64 // (slots * cpu.width))
+    spread, together = slots * item_size, max(1, 64 // (slots * cpu.width))
     chunk, top_bit = cpu.width // item_size, -128 * flips
     blank = b.load(blank_row, I8).splat(chunk) ^ top_bit
     with b.loop(lines) as line:
@@ -41,15 +41,16 @@ def stage_lines(
         start = target + line * pitch
         _fill(start, left * spread, _sized(blank, item_size))
         body = start + left * spread
-        with b.loop(count, together * chunk) as done:
-            places = [row + (done & mask) for row, mask in rows]
-            if floats:
-                parts = [load_floats(cpu, places[0], count - done)]
-            else:
+        if floats:
+            ((row, mask),) = rows
+            for done, rest in each_vector(cpu, count):
+                b.store(body + done, load_floats(cpu, row + (done & mask), rest))
+        else:
+            with b.loop(count, together * chunk) as done:
+                places = [row + (done & mask) for row, mask in rows]
                 loaded = [[b.load(at + v * chunk, I8, chunk) ^ top_bit for at in places] for v in range(together)]
-                parts = [part for own in loaded for part in _interleaved(own)]
-            for index, part in enumerate(parts):
-                b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
+                for index, part in enumerate(part for own in loaded for part in _interleaved(own)):
+                    b.store(body + done * spread + index * cpu.width, _sized(part, item_size))
         _fill(body + count * spread, right * spread, _sized(blank, item_size))
 
 

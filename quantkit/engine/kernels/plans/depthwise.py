@@ -10,9 +10,10 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.depthwise import Strip, slide_depthwise
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.plans.calls import Machine, Task, call
+from quantkit.engine.kernels.plans.layouts import in_steps
 from quantkit.engine.kernels.plans.lines import blank_row
 from quantkit.engine.kernels.plans.output import finishes, stored
-from quantkit.engine.kernels.plans.panels import in_steps, laid_out
+from quantkit.engine.kernels.plans.panels import laid_out
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import folded_bias
@@ -42,7 +43,7 @@ def pack_strips(layer: Convolution, cpu: Cpu) -> list[Strips]:
     if not (square and gains and isinstance(layer.output, Affine)):
         return []
     weights = layer.weights.centred()[:, 0].swapaxes(1, 2)
-    dot = fastest_dot(cpu.depthwise_dots, weights)
+    dot = fastest_dot(cpu.lanewise_dots, weights)
     return list(_packed(layer, cpu, dot, in_steps(weights, dot).reshape(channels, -1))) if dot.depth == 4 else []
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.floats import blend_runs, mean_of_floats
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine, call
+from quantkit.engine.kernels.plans.layouts import in_bursts
 from quantkit.engine.kernels.plans.output import UNFINISHED
-from quantkit.engine.kernels.plans.panels import in_bursts, pack
+from quantkit.engine.kernels.plans.panels import pack
 from quantkit.engine.kernels.plans.schemes import Product, Scheme, grid, tap_offsets
 from quantkit.engine.kernels.plans.sizes import split
 from quantkit.engine.kernels.plans.spans import constant, readable, writable
@@ -23,12 +24,14 @@ from quantkit.engine.ops.floats import (
 def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
     """One step for each weight. In a depthwise layer, neighbouring lanes read neighbouring channels."""
     (outputs, depth, *_), window = layer.weights.shape, layer.window
-    depthwise, dot = 1 < layer.groups == outputs and depth == 1, in_bursts(cpu.float_dot, 4 * depth, padded=False)
-    groups = 1 if depthwise else layer.groups
+    depthwise, (rows, columns), run = 1 < layer.groups == outputs and depth == 1, tap_offsets(window), depth
+    if layer.groups == 1 and window.dilations[1] == 1:
+        columns, run = columns[:1], depth * len(columns)
+    dot, groups = in_bursts(cpu.float_dot, 4 * run, padded=False), 1 if depthwise else layer.groups
     weights = np.ascontiguousarray(layer.weights.transpose(0, 2, 3, 1)).reshape(groups, outputs // groups, -1)
     origins = np.arange(outputs) // (outputs // layer.groups) * depth * 4
     panels = pack(cpu, dot, weights.view(np.int32), layer.bias, [(UNFINISHED, np.ones(1, bool))], origins, depthwise)
-    product = Product((0, 0), grid(*tap_offsets(window), np.arange(0, depth, dot.burst) * 4), panels)
+    product = Product((0, 0), grid(rows, columns, np.arange(0, run, dot.burst) * 4), panels)
     return Scheme("depthwise" if depthwise else "GEMM", dot, [product], (window.strides[0], window.strides[1]))
 
 

@@ -10,10 +10,10 @@ from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
 from quantkit.engine.kernels.code.sparse import multiply_sparse
-from quantkit.engine.kernels.code.tile import CHAIN, PANEL_HEADER, Tile, multiply
+from quantkit.engine.kernels.code.tile import PANEL_HEADER, Tile, multiply
 from quantkit.engine.kernels.plans.calls import Call, call
+from quantkit.engine.kernels.plans.layouts import arranged, for_tile
 from quantkit.engine.kernels.plans.output import Finish
-from quantkit.engine.kernels.plans.saturation import chained
 from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
 from quantkit.engine.kernels.plans.spans import Offsets, Span, adopted
 from quantkit.engine.kernels.plans.sparsity import SPARSE_ROWS, Blocks, without_zeros
@@ -91,32 +91,6 @@ def panel_vectors(cpu: Cpu, channels: int) -> int:
     return min(needed, widest - 1 if widest > 2 and needed % widest and not needed % (widest - 1) else widest)
 
 
-def in_bursts(dot: Dot, run: int, padded: bool = True) -> Dot:
-    """The instruction with the burst that suits runs of this many items: a long one, unless it needs much padding."""
-    steps, load = ceil_div(run, dot.depth), 0.25 if dot.input_offset and not dot.flipped_in_staging else 0.06
-    bursts = [burst for burst in dot.bursts if padded or steps % burst == 0]
-    return replace(dot, burst=min(bursts, key=lambda burst: ceil_div(steps, burst) * (burst + load)))
-
-
-def arranged(weights: Array, dot: Dot) -> Array:
-    """Weights [panel, step, channel] of a dense tile in the order of the instruction's layout."""
-    if dot.layout is None:
-        return weights
-    (panels, _, width), (channels, inputs) = weights.shape, dot.places()
-    items = np.ascontiguousarray(weights).view(f"i{dot.item_size}").reshape(panels, -1, dot.burst * width * dot.depth)
-    steps, within = np.divmod(inputs[:, None], dot.depth)
-    order = (steps * width + np.arange(0, width, 4)[:, None] + channels[:, None]) * dot.depth + within
-    return items.take(order.ravel(), 2).view(np.int32).reshape(weights.shape)
-
-
-def in_steps(weights: Array, dot: Dot) -> Array:
-    """Weights [..., run] as int32 [..., step], each holding what one lane of the instruction takes."""
-    *others, run = weights.shape
-    padded = np.zeros((*others, round_up(run, dot.depth * dot.burst)), f"i{dot.item_size}")
-    padded[..., :run] = weights
-    return padded.view(np.int32)
-
-
 def pack(
     cpu: Cpu,
     dot: Dot,
@@ -131,7 +105,8 @@ def pack(
     """Weights [group, channel, step] as panels, sorted by their width and by the fastest finish that suits them.
 
     `origins` [group, channel] is where the input of a panel that starts at that channel lies, in bytes.
-    The finishes repeat if the weights have several pixels' channels side by side.
+    The finishes repeat if the weights have several pixels' channels side by side. `taps` is given where a step holds
+    four of them, which the kernel counts one by one.
     """
     groups, channels, steps = weights.shape
     packed, indices = [], np.arange(groups * channels).reshape(groups, channels)
@@ -146,21 +121,11 @@ def pack(
             parts = [values[own][:, None] for values in finish.columns(bias)]
             by_step, blocks, vectors = weights.reshape(-1, steps)[own].swapaxes(1, 2), None, width // cpu.lanes
             tile = Tile(dot, round_up(cpu.tuning.tile_rows[vectors - 1], dot.rows), vectors, finish.form, depthwise)
-            if not depthwise:
-                by_step = arranged(by_step, dot)
-            elif dot.sums_two_in_int16:
-                by_step = _by_tap(by_step)
-            if dot.rows == 2:
-                # Each accumulator starts from two channels' bias, once for each of its rows.
-                parts[0] = parts[0].reshape(-1, vectors, 2, 2).swapaxes(1, 2)[..., [0, 1, 0, 1]].reshape(-1, 2, width)
             if sparse:
-                blocks, edges = without_zeros(cpu, by_step)
+                blocks, edges = without_zeros(cpu, arranged(by_step, dot))
                 header, tile = np.concatenate([header, edges], 1), replace(tile, rows=SPARSE_ROWS)
-            elif dot.sums_in_int16 and steps >= CHAIN:
-                parts[0], by_step = chained(parts[0], by_step)
-                tile = replace(tile, totals_in_memory=steps >= 6 * CHAIN)
-            elif dot.item_size == 2 and dot.layout is None and (narrow := _as_bytes(by_step)) is not None:
-                by_step, tile = narrow, replace(tile, widens_weights=True)
+            else:
+                tile, parts[0], by_step = for_tile(tile, parts[0], by_step)
             data = laid_out(header, parts if sparse else [*parts, by_step])
             packed.append(
                 replace(described(cpu, tile, taps or steps // dot.burst, data, first, finish.bounds), blocks=blocks)
@@ -184,19 +149,6 @@ def described(cpu: Cpu, tile: Tile, steps: int, data: Array, first_channels: Arr
     source_reach = np.maximum.accumulate(source + (tile.vectors * cpu.width if tile.depthwise else tile.dot.reach))
     target_reach = np.maximum.accumulate(target + channels * output_size(tile.form))
     return Panels(cpu, tile, steps, adopted(data), data.strides[0], first_channels, source_reach, target_reach, bounds)
-
-
-def _as_bytes(weights: Array) -> Array | None:
-    """Weights [panel, step, channel] that are pairs of int16 at half their size, if they fit int8."""
-    items = np.ascontiguousarray(weights).view(np.int16)
-    narrow = items.astype(np.int8)
-    return narrow.view(np.int32) if np.array_equal(narrow, items) else None
-
-
-def _by_tap(weights: Array) -> Array:
-    """Weights [panel, step, channel] with each of a step's four bytes in a row of its own."""
-    by_byte = np.ascontiguousarray(weights).view(np.int8).reshape(*weights.shape, 4)
-    return np.ascontiguousarray(by_byte.swapaxes(2, 3)).view(np.int32).reshape(weights.shape)
 
 
 def _panel_starts(cpu: Cpu, channels: int) -> list[tuple[Array, int]]:

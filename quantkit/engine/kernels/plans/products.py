@@ -108,7 +108,7 @@ class _IntegerProduct:
     """With b less 128, sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a) + depth * za * zb."""
 
     def __init__(self, operator: MatMul, cpu: Cpu, depth: int) -> None:
-        self.cpu, self.depth, self.dot = cpu, depth, next(dot for dot in cpu.depthwise_dots if dot.takes_any_bytes)
+        self.cpu, self.depth, self.dot = cpu, depth, next(dot for dot in cpu.lanewise_dots if not dot.sums_in_int16)
         self.steps, self.scale = ceil_div(depth, self.dot.depth), terms(operator.scale)
         left, right = (stored(own.zero_point, own.dtype) for own in (operator.left, operator.right))
         self.right_zero = right - 128

@@ -9,8 +9,9 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
+from quantkit.engine.kernels.plans.layouts import in_bursts, in_steps
 from quantkit.engine.kernels.plans.output import finishes, stored
-from quantkit.engine.kernels.plans.panels import Panels, in_bursts, in_steps, pack
+from quantkit.engine.kernels.plans.panels import Panels, pack
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.spans import SHARED, Offsets
 from quantkit.engine.kernels.plans.sparsity import density, sparse_cost
@@ -64,7 +65,7 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     # Flipping costs nothing where the input is staged anyway, and staging pays if many panels read it.
     staged = not window.is_pointwise or weights.shape[1] >= cpu.tuning.staged_channels
     dot, share, cost = sparsity(cpu, weights)
-    dot = _flipped(dot) if cost < 1 else dense_dot(cpu, weights, staged)
+    dot = _flipped(dot) if cost < 1 else _dense_dot(cpu, weights, staged)
     product = _product(layer, cpu, dot, weights, (0, 0), rows, columns, sparse=cost < 1)
     name = f"sparse {name} ({share:.0%} of the blocks)" if cost < 1 else name
     return Scheme(name, dot, [product], (window.strides[0], window.strides[1]))
@@ -73,7 +74,7 @@ def gemm_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
 def transposed_scheme(layer: ConvTranspose, cpu: Cpu) -> Scheme:
     """Each phase of a transposed convolution's stride is a small convolution with the taps that reach it."""
     window, weights = layer.window, _merged_groups(layer, cpu)
-    dot, products, stride = dense_dot(cpu, weights), [], window.strides[1]
+    dot, products, stride = _dense_dot(cpu, weights), [], window.strides[1]
     # Where each input column makes its own run of output columns, a narrow layer fills one panel with the whole run.
     in_runs = window.kernel[1] == window.span(1) == stride and not any((*window.pads[1::2], layer.output_padding[1]))
     side_by_side = (
@@ -94,16 +95,13 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
 
     With an odd stride, every other output row starts one slot into a line and has its weights shifted to match.
     """
+    if cpu.dots[0].sums_two_in_int16 and (by_tap := _scheme_by_tap(layer, cpu)):
+        return by_tap
     window, weights = layer.window, layer.weights.centred()[:, 0].swapaxes(1, 2)
     stride, forms = window.strides[0], finishes(layer, cpu)
     period = 1 + stride % 2
     # Shifting makes each weight the neighbour of both the one above and the one below.
-    dot = _flipped(fastest_dot(cpu.depthwise_dots, np.stack([weights, np.roll(weights, 1, -1)], -1)))
-    if dot.sums_two_in_int16:
-        by_tap = layer.weights.centred().reshape(len(weights), -1)
-        if fastest_dot(cpu.depthwise_dots, by_tap).sums_two_in_int16:
-            return _scheme_by_tap(layer, cpu, dot, by_tap)
-        dot = cpu.depthwise_dots[-1]
+    dot = _flipped(fastest_dot(cpu.lanewise_dots, np.stack([weights, np.roll(weights, 1, -1)], -1)))
     _, columns = tap_offsets(window)
     origins, products = np.arange(layer.output_channels)[None] * 4, []
     for first in range(period):
@@ -119,8 +117,11 @@ def depthwise_scheme(layer: Convolution, cpu: Cpu) -> Scheme:
     return Scheme("depthwise", dot, products, strides, -window.pads[0], (period, 1), dot.depth, spacing=2)
 
 
-def _scheme_by_tap(layer: Convolution, cpu: Cpu, dot: Dot, weights: Array) -> Scheme:
+def _scheme_by_tap(layer: Convolution, cpu: Cpu) -> Scheme | None:
     """Without a dot product nothing is interleaved. Taps of zeros make their number odd, and at least 3."""
+    weights = layer.weights.centred().reshape(layer.output_channels, -1)
+    if not (dot := _flipped(fastest_dot(cpu.dots, weights))).sums_two_in_int16:
+        return None
     taps = grid(*tap_offsets(layer.window), np.zeros(1, int))
     taps = np.resize(taps, (max(len(taps) | 1, 3), 3))
     steps = in_steps(np.pad(weights, ((0, 0), (0, len(taps) - weights.shape[1]))), dot)[None]
@@ -129,7 +130,7 @@ def _scheme_by_tap(layer: Convolution, cpu: Cpu, dot: Dot, weights: Array) -> Sc
     return Scheme("depthwise", dot, [Product((0, 0), taps, panels)], (layer.window.strides[0], layer.window.strides[1]))
 
 
-def dense_dot(cpu: Cpu, weights: Array, staged: bool = True) -> Dot:
+def _dense_dot(cpu: Cpu, weights: Array, staged: bool = True) -> Dot:
     """The fastest instruction for weights [..., run], in the bursts that suit them."""
     dot = fastest_dot(cpu.dots, weights)
     return in_bursts(_flipped(dot) if staged else dot, weights.shape[-1])

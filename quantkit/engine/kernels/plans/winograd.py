@@ -12,9 +12,10 @@ from quantkit.engine.kernels.code.finish import output_size
 from quantkit.engine.kernels.code.tile import Tile
 from quantkit.engine.kernels.code.winograd import LOST_BITS, WEIGHT_TRANSFORMS, transform_input, transform_output
 from quantkit.engine.kernels.plans.calls import Call, Machine, Task, call
+from quantkit.engine.kernels.plans.layouts import arranged, in_bursts
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.output import Finish, finishes, stored
-from quantkit.engine.kernels.plans.panels import Panels, arranged, described, in_bursts, laid_out, panel_vectors
+from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import folded_bias
 from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
