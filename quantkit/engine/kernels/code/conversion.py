@@ -17,6 +17,7 @@ def quantize_rows(
     b: Emitter,
     cpu: Cpu,
     divides: bool,
+    adjusts: bool,
     *,
     source: Value,
     source_pitch: Value,
@@ -32,7 +33,7 @@ def quantize_rows(
     """The first `multiplied` floats from `source` are scaled by the reciprocal, and the rest are divided.
 
     `divides` says that there are none of the first kind.
-    Gains and offsets go by column, or if `by_row` each row has its own, repeated to fill four vectors.
+    If it `adjusts`, gains and offsets go by column, or if `by_row` each row has its own, repeated to fill four vectors.
     Terms: the scale, its reciprocal and the zero point.
     """
     scale, reciprocal, zero_point = b.load(terms, F32), b.load(terms + 4, F32), b.load(terms + 8, I32)
@@ -42,6 +43,8 @@ def quantize_rows(
         own = (by_row > 0).where(row * cpu.width, column)
 
         def adjusted(real: Value, start: int) -> Value:
+            if not adjusts:
+                return real
             gain, offset = (b.load(values + (own + start) * 4, F32, cpu.lanes) for values in (gains, offsets))
             return real * gain + offset
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from quantkit.engine.kernels.code.cpus import Cpu
+from quantkit.engine.kernels.code.dots import neon
 from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value
 from quantkit.engine.kernels.code.vectors import each_vector, fma, lookup, narrowed, rounded, store_first, widened
 
@@ -95,7 +96,18 @@ def multiply_in_fixed_point(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:
     first_zero, second_zero, ratio, offset = (b.load(terms + at, I32) for at in (8, 12, 16, 20))
     first_zero, second_zero = first_zero & 255, second_zero & 255
     product = _centred_product(cpu, first_zero, second_zero)
-    return _clamped(b, cpu, terms, lambda x, y: (product(x, y) * ratio + offset) >> 18)
+    if cpu.family != "arm":
+        return _clamped(b, cpu, terms, lambda x, y: (product(x, y) * ratio + offset) >> 18)
+    # The offset's low 15 bits are zero, so the product may lose its own first, and the rest is done in int16.
+    factor, rest, clamp = (ratio << 16).splat(4), (offset >> 15).to(I16).splat(16), _clamp(b, cpu, terms)
+
+    def mapping(first: Value, second: Value) -> Value:
+        products = product(*(b.load(address, I8, 16).to(I32, signed=False) for address in (first, second)))
+        highs = b.join([neon("sqdmulh.v4i32", factor, products.part(at, 4), factor) for at in range(0, 16, 4)])
+        sums = b.call("llvm.sadd.sat.v16i16", rest.raw.type, highs.at_least(-(2**15)).at_most(2**15 - 1).to(I16), rest)
+        return clamp((sums >> 3).at_least(0).at_most(255).to(I8))
+
+    return mapping
 
 
 def multiply_in_float(b: Emitter, cpu: Cpu, terms: Value) -> Mapping:

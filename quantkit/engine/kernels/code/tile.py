@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot, add_pairs, pair_sums
@@ -103,16 +104,20 @@ class _Sums:
             self._add_bursts(offsets, steps, weights)
 
     def _add_bursts(self, offsets: Value, bursts: Value, weights: Value) -> None:
-        b, dot = self.b, self.tile.dot
+        """Two vectors of weights at a time, while the next two are loaded, so that a core in order never waits."""
+        b, dot, vectors = self.b, self.tile.dot, self.tile.vectors
         with b.loop(bursts) as burst:
             offset, own = b.offset(offsets, burst), weights + burst * (dot.burst * self.row_size)
             self._prefetch(1)
+            loaded: list[Value] = []
             for step, operands in enumerate(self._operands(offset)):
-                rows = self.totals[step % dot.rows :: dot.rows]
-                for v, w in enumerate(self._vectors(own + step * self.row_size)):
-                    for row, x in zip(rows, operands, strict=True):
-                        row[v].value = dot.apply(row[v].value, x, w)
-                    b.in_order(*(row[v].value for row in rows))
+                rows, first = self.totals[step % dot.rows :: dot.rows], step * vectors
+                for pair in (range(v, min(v + 2, vectors)) for v in range(0, vectors, 2)):
+                    while len(loaded) < min(first + pair.stop + 2, dot.burst * vectors):
+                        loaded.append(b.load(own + len(loaded) * self.cpu.width, I32, self.cpu.lanes))
+                    for v, (row, x) in product(pair, zip(rows, operands, strict=True)):
+                        row[v].value = dot.apply(row[v].value, x, loaded[first + v])
+                    b.in_order(*(row[v].value for row in rows for v in pair), *loaded[first + pair.stop :])
 
     def _operands(self, offset: Value) -> Iterable[Sequence[Value]]:
         """A burst's inputs as [step][row]. A matrix instruction takes two rows, for half of the channels a step."""

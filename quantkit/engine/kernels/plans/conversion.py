@@ -64,6 +64,7 @@ class _Quantizer:
 
     def __init__(self, quantize: Quantize, cpu: Cpu, channels: int, sample_size: int, planar: bool) -> None:
         self.cpu, self.planar, self.multiplied = cpu, planar, quantize.multiplied(sample_size)
+        self.adjusts = bool(np.any(np.not_equal(quantize.gain, 1)) or np.any(quantize.offset))
         self.row_size = lcm(channels, cpu.width)
         by_channel = (np.full(channels, values, np.float32) for values in (quantize.gain, quantize.offset))
         self.gains, self.offsets = (
@@ -81,6 +82,7 @@ class _Quantizer:
             quantize_rows,
             self.cpu,
             not self.multiplied,
+            self.adjusts,
             source=sample.at(4 * start).holding(4 * ((rows - 1) * pitch + columns)),
             source_pitch=pitch,
             rows=rows,

@@ -17,7 +17,7 @@ from quantkit.engine.kernels.plans.panels import laid_out
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import folded_bias
-from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
 from quantkit.engine.kernels.plans.spans import Span, adopted, readable, writable
 from quantkit.engine.kernels.steps import Tensor
 from quantkit.engine.ops.convolution import Convolution
@@ -81,7 +81,7 @@ def strip_tasks(
     cpu, window, image_size = machine.cpu, layer.window, height * width * pitch
     blank = blank_row(stored(layer.input.zero_point, layer.input.dtype), width * pitch + cpu.width)
     threads = machine.threads_for(y.nbytes / cpu.lanes * window.kernel[1])
-    parts = round_up(batch * ceil_div(image_size + y.nbytes // batch, BAND_BYTES), threads)
+    parts = round_up(batch * ceil_div(image_size + y.nbytes // batch, cpu.tuning.band_bytes), threads)
     bands = split(rows, ceil_div(parts, batch), cpu.width // min(own.strip.channels for own in packed))
     for image, band in product(range(batch), bands):
         pixels = range((image * rows + band.start) * columns, (image * rows + band.stop) * columns)

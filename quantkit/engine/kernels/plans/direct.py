@@ -11,7 +11,7 @@ from quantkit.engine.kernels.plans.calls import Call, Machine, Task
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
-from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.plans.spans import Offsets, Span, evenly, readable, writable
 from quantkit.engine.kernels.steps import Tensor
 
@@ -43,7 +43,7 @@ def pointwise_tasks(
     """A 1x1 layer whose input is the matrix itself, so the pixels of all images form one list."""
     (product,), pixels, depth = scheme.products, prod(x.shape[:3]), x.pixel_size
     source_pitch, target_pitch = depth * scheme.dot.item_size, y.pixel_size
-    band_size = max(BAND_PIXELS, BAND_BYTES // (source_pitch + target_pitch))
+    band_size = max(BAND_PIXELS, machine.cpu.tuning.band_bytes // (source_pitch + target_pitch))
     parts, shares = _divided(scheme, y, machine, ceil_div(pixels, band_size))
     # Bands end on whole tiles, and long ones also on whole blocks of a table look-up.
     tile_rows = product.panels[0].tile.rows
@@ -106,7 +106,7 @@ class _Sweep:
         """Periods in a band. Depthwise lines, which are spaced, take more room and have few weights to pay for."""
         pixels = self.scheme.periods[0] * self.width
         size = self.scheme.strides[0] * self.lines.pitch + pixels * self.target_pitch
-        return max(BAND_BYTES // size, ceil_div(BAND_PIXELS, pixels * self.scheme.spacing))
+        return max(self.lines.cpu.tuning.band_bytes // size, ceil_div(BAND_PIXELS, pixels * self.scheme.spacing))
 
     def lines_read(self, band: range) -> range:
         stride = self.scheme.strides[0]

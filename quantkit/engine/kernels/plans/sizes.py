@@ -3,10 +3,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-# A band's input and output should stay in the L2 cache. On Zen 5, 96 KiB to 768 KiB are within 2%, and
-# larger bands are fewer calls to plan.
-BAND_BYTES = 384 * 1024
-
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor

@@ -14,7 +14,7 @@ from quantkit.engine.kernels.plans.output import Finish, finishes
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.saturation import fastest_dot
 from quantkit.engine.kernels.plans.schemes import folded_bias
-from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
 from quantkit.engine.kernels.plans.spans import SHARED, Span, constant, readable, scratch, writable
 from quantkit.engine.kernels.steps import Tensor
 from quantkit.engine.ops.convolution import Convolution
@@ -70,7 +70,7 @@ def quad_tasks(packed: Quads, x: Tensor, y: Tensor, machine: Machine, epilogue: 
     threads, filled = machine.threads_for(ceil_div(pixels, cpu.width) * packed.cost / 2), round_up(depth, cpu.width)
     by_channel = pixels < 4 * cpu.width * threads and outputs >= threads * cpu.width
     shares = split(outputs, threads if by_channel else 1, cpu.width)
-    parts = round_up(ceil_div(x.nbytes + y.nbytes, BAND_BYTES), 1 if by_channel else threads)
+    parts = round_up(ceil_div(x.nbytes + y.nbytes, cpu.tuning.band_bytes), 1 if by_channel else threads)
     record_size = 4 * (4 + len(packed.finish.parameters))
     for band, own in ((band, own) for own in shares for band in split(pixels, parts, cpu.width)):
         multiplying = call(

@@ -1,7 +1,7 @@
 """Pooling and Resize: a record for each output pixel says which input pixels make it."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -71,10 +71,12 @@ class _Reducer:
         (x,), y = self.step.inputs, self.step.output
         source = readable(x).at(image * prod(x.shape[1:]) + channels.start)
         target = Rows(writable(y), y.shape[3]).at(image * self.pixels + pixels.start, channels.start)
+        # A maximum is one instruction a vector, so Arm's short ones go four at a time.
+        wide = self.cpu.family == "arm" and not self.finish and len(channels) % 32 == 0
         return call(
             reduce_windows,
             self.cpu,
-            _vectors(self.cpu, len(channels)),
+            gcd(len(channels), 64) // self.cpu.lanes if wide else _vectors(self.cpu, len(channels)),
             self.finish.form if self.finish else None,
             source=source.holding(self.reach + len(channels) + self.cpu.width),
             records=self.records.at(pixels.start).holding(len(pixels), self.records.pitch),

@@ -18,15 +18,14 @@ from quantkit.engine.kernels.plans.output import Finish, finishes, stored
 from quantkit.engine.kernels.plans.panels import Panels, described, laid_out, panel_vectors
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import folded_bias
-from quantkit.engine.kernels.plans.sizes import BAND_BYTES, ceil_div, channel_shares, round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
 from quantkit.engine.kernels.plans.spans import SHARED, Offsets, Span, constant, evenly, scratch, writable
 from quantkit.engine.kernels.steps import ALIGNMENT, Tensor
 from quantkit.engine.ops.convolution import Convolution
 from quantkit.numerics.affine import Array
 
-# Enough tiles to pay for fetching the weights, or more if they fit in these bytes.
+# Enough tiles to pay for fetching the weights, or more if they fit in two thirds of a band's bytes.
 BAND_TILES = 24
-CHUNK_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +91,7 @@ def winograd_tasks(
     right = max(0, tile_columns * side + 2 - left - x.shape[2])
     lines = Lines(machine.cpu, x, stored(layer.input.zero_point, layer.input.dtype), left, right, top=-top)
     most = max(1, tile_rows * tile_columns // BAND_TILES)
-    parts, shares = min(most, ceil_div((x.nbytes + y.nbytes) // batch, BAND_BYTES)), [range(outputs)]
+    parts, shares = min(most, ceil_div((x.nbytes + y.nbytes) // batch, machine.cpu.tuning.band_bytes)), [range(outputs)]
     if batch * most < machine.threads:
         shares = channel_shares(range(0, outputs, packed.width), outputs, machine.threads)
     elif batch % machine.threads:
@@ -114,7 +113,7 @@ def _chunks(packed: Winograd, lines: Lines, y: Tensor, height: int) -> list["_Ch
     corners = (row * lines.pitch + column * lines.pixel_size).ravel()
     pixels = np.minimum(row + down, height - 1) * width + np.minimum(column + across, width - 1)
     places = pixels.reshape(len(corners), -1) * outputs * output_size(packed.finish.form)
-    size = max(BAND_TILES, CHUNK_BYTES // (packed.input_pitch + packed.sum_pitch))
+    size = max(BAND_TILES, lines.cpu.tuning.band_bytes * 2 // 3 // (packed.input_pitch + packed.sum_pitch))
     staged = lines.space(round_up(height, side) + 2)
     parts = split(len(corners), max(1, len(corners) // size), packed.panels.tile.rows)
     return [_Chunk(packed, lines, staged, Offsets(corners[part]), Offsets(places[part])) for part in parts]
