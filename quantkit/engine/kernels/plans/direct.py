@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.engine.kernels.plans.calls import Call, Machine, Task
+from quantkit.engine.kernels.plans.grids import Grid
 from quantkit.engine.kernels.plans.lines import Lines
 from quantkit.engine.kernels.plans.regions import RegionPlan, epilogue_calls
 from quantkit.engine.kernels.plans.schemes import Product, Scheme
 from quantkit.engine.kernels.plans.sizes import ceil_div, channel_shares, round_up, split
-from quantkit.engine.kernels.plans.spans import Offsets, Span, evenly, readable, writable
+from quantkit.engine.kernels.plans.spans import Offsets, Span, readable, writable
 from quantkit.engine.kernels.steps import Tensor
 
 # A band should have enough pixels to pay for fetching the weights.
@@ -25,16 +26,22 @@ class _Placed(NamedTuple):
     """A product, with where each output of a band reads, where each step reads from there, and where it goes."""
 
     product: Product
-    sources: Offsets
+    sources: Grid
     steps: Offsets
-    targets: Offsets
+    targets: Grid
 
     def calls(self, source: Span, target: Span, outputs: int, channels: range) -> list[Call]:
-        return [
-            panels.multiply(chosen, source, self.sources, self.steps, target, self.targets, outputs)
+        if not outputs:
+            return []
+        cpu = self.product.panels[0].cpu
+        sources, first, in_use = self.sources.table(cpu, outputs, after=source)
+        targets, second, _ = self.targets.table(cpu, outputs, after=in_use)
+        multiplies = (
+            panels.multiply(chosen, source, sources, self.steps, target, targets, outputs)
             for panels in self.product.panels
-            if outputs and (chosen := panels.within(channels))
-        ]
+            if (chosen := panels.within(channels))
+        )
+        return [*first, *second, *multiplies]
 
 
 def pointwise_tasks(
@@ -49,8 +56,7 @@ def pointwise_tasks(
     tile_rows = product.panels[0].tile.rows
     block = lcm(tile_rows, machine.cpu.width)
     bands = split(pixels, parts, block if pixels >= 4 * block * parts else tile_rows)
-    longest, steps = max(map(len, bands)), product.pointwise_steps
-    placed = _Placed(product, evenly(source_pitch, longest), steps, evenly(target_pitch, longest))
+    placed = _Placed(product, Grid(source_pitch), product.pointwise_steps, Grid(target_pitch))
     for band, channels in itertools.product(bands, shares):
         source, task = readable(x).at(band.start * depth), []
         if scheme.dot.item_size > 1 or scheme.dot.flipped_in_staging:
@@ -71,7 +77,7 @@ def windowed_tasks(
     periods = ceil_div(height, period)
     parts, shares = _divided(scheme, y, machine, batch * ceil_div(periods, sweep.band_size()))
     bands = split(periods, ceil_div(parts, batch))
-    placed = [sweep.placed(product, max(map(len, bands))) for product in sweep.products]
+    placed = list(map(sweep.placed, sweep.products))
     for image, band, channels in itertools.product(range(batch), bands, shares):
         staging, source = sweep.lines.stage(image, sweep.lines_read(band))
         rows = range(band.start * period, min(band.stop * period, height))
@@ -112,16 +118,14 @@ class _Sweep:
         stride = self.scheme.strides[0]
         return range(band[0] * stride + self.first_line, band[-1] * stride + self.last_line + 1)
 
-    def placed(self, product: Product, periods: int) -> _Placed:
-        """Offsets that serve every band of up to this many periods."""
+    def placed(self, product: Product) -> _Placed:
+        """Offsets that serve every band."""
         strides, (down, across), lines = self.scheme.strides, self.scheme.periods, self.lines
-        row, column = np.arange(periods)[:, None], np.arange(self.columns(product))
-        sources = row * strides[0] * lines.pitch + column * strides[1] * lines.pixel_size
+        columns, pixel, (top, left) = self.columns(product), self.target_pitch, product.first
+        sources = Grid(strides[1] * lines.pixel_size, columns, strides[0] * lines.pitch)
         steps = (product.taps + np.array([-self.first_line, lines.left, 0])) @ (lines.pitch, lines.pixel_size, 1)
-        if down == across == 1:
-            return _Placed(product, Offsets(sources), Offsets(steps), evenly(self.target_pitch, sources.size))
-        pixels = (product.first[0] + row * down) * self.width + product.first[1] + column * across
-        return _Placed(product, Offsets(sources), Offsets(steps), Offsets(pixels * self.target_pitch))
+        phase = Grid(across * pixel, columns, down * self.width * pixel, (top * self.width + left) * pixel)
+        return _Placed(product, sources, Offsets(steps), Grid(pixel) if down == across == 1 else phase)
 
     def _last_column(self, product: Product, pixel_size: int) -> int:
         """The last input column that is read. A burst's bytes may lie some pixels past its tap's column."""
