@@ -1,14 +1,16 @@
 """What both Vela, which compiles for Ethos-U NPUs, and LiteRT Micro take: integers of 8 and 16 bits."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from types import MappingProxyType
 
 import onnx_ir as ir
 
-from quantkit.graph.activations import Activation, variables
+from quantkit.graph.activations import Activation, clamp_bounds, variables
 from quantkit.graph.edit import attribute, is_op, required_input
 from quantkit.graph.tflite.network import Network
 from quantkit.numerics.affine import Affine
+from quantkit.options.quantization import IoType
 from quantkit.plan.activations import Form, IntegerActivation
 from quantkit.plan.placement import Placement, Role
 from quantkit.plan.upgrades import Cost, Kind
@@ -23,6 +25,8 @@ from quantkit.targets.tflite.target import NORMS, Tflite, as_it_is, attends_to_m
 _NARROW_OPS = "Elu", "ReduceMax", "ReduceMin"
 # A norm computes in 16 bits anyway. Were that free, its neighbours would all follow it.
 _WIDE_NORM = Cost(0, 1)
+# And 8 bits are too few for the networks that have norms, so there a higher peak is only given a fair price.
+_MEMORY_WITH_NORMS = 0.5
 
 
 class EthosU(Tflite):
@@ -39,10 +43,17 @@ class EthosU(Tflite):
     memory_cost = 1000.0
     fragile = Kind.WIDE
 
+    def __init__(self, io_type: IoType | None) -> None:
+        super().__init__(io_type)
+        # Unless their type is given, inputs and outputs may get 16 bits as any tensor may.
+        self._has_narrow_ends = io_type in ("int8", "uint8")
+
     def for_model(self, place: Callable[[Target], Placement]) -> Target:
-        placement = place(self)
+        placement, target = place(self), copy(self)
         nodes = *placement.roles, *(each.activation.nodes[0] for each in placement.integer_activations.values())
-        return _EthosUWithNorms(self.io_type) if any(is_op(node, *NORMS) for node in nodes) else self
+        if any(is_op(node, *NORMS) for node in nodes):
+            target.memory_cost = _MEMORY_WITH_NORMS
+        return target
 
     def network(self, model: ir.Model) -> Network:
         return with_low_peak(super().network(model))
@@ -61,8 +72,13 @@ class EthosU(Tflite):
             return as_it_is(node)
         return super().integer_activation(node)
 
+    def narrow_operand(self, node: ir.Node, index: int) -> bool:
+        return self._has_narrow_ends and required_input(node, index).is_graph_input()
+
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
-        if kind is Kind.WIDE and is_op(node, *_NARROW_OPS):
+        clamps = filter(clamp_bounds, node.outputs[0].consumers())
+        is_narrow_end = self._has_narrow_ends and any(each.outputs[0].is_graph_output() for each in (node, *clamps))
+        if kind is Kind.WIDE and (is_narrow_end or is_op(node, *_NARROW_OPS)):
             return None
         is_norm = is_op(node, *NORMS) or norm_before(node)
         return _WIDE_NORM if kind is Kind.WIDE and is_norm else super().cost(kind, node)
@@ -73,9 +89,3 @@ class EthosU(Tflite):
         """A long Softmax computes in 16 bits, so its 8-bit result can have steps that fit its range."""
         is_free = covering.bits == 8 and any(attends_to_many(value.producer()) for value in rounded)
         return covering if is_free else super().affine(rounded, covering, placement, earlier)
-
-
-class _EthosUWithNorms(EthosU):
-    """Norms compute in 16 bits, and 8 are too few for the networks that have them, so the peak has a fair price."""
-
-    memory_cost = 0.5

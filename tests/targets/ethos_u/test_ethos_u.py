@@ -95,3 +95,9 @@ def test_no_gate_or_padded_copy_raises_the_peak(body, tmp_path):
     _, arena = in_micro(file.contents, file.feed)
     assert arena <= 32 * 12 * 10 * (1.25 if "strides" in body else 2)
     assert sqnr_db > 25
+
+
+def test_a_given_io_type_holds_where_sixteen_bits_are_used(tmp_path):
+    file, _ = checked(BLOCKS["convnext"], tmp_path, io_type="int8", effort="default")
+    assert {tensor.dtype for tensor in (file.network.inputs | file.network.outputs).values()} == {"int8"}
+    assert "int16" in {layer.inputs[0].dtype for layer in file.network.operators if layer.kind == "DEPTHWISE_CONV_2D"}
