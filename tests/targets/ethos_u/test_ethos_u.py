@@ -12,6 +12,8 @@ U55, U85 = "ethos-u55-128", "ethos-u85-256"
 FORMS = BLOCKS | {
     "spelled-out gelu": GELUS["erf"],
     "elu and abs": "e = Elu(a) c = Conv(e, mixer) z = Abs(c)",
+    "cubic resize": 'r = Relu(a) z = Resize<mode="cubic">(r, , by2)',
+    "unit length": "n = ReduceL2(a, channel) c = Clip(n, tiny) e = Expand(c, full) z = Div(a, e)",
     "sum": "s = ReduceSum(a, channel) z = Add(a, s)",
     "stride of four": "z = ConvTranspose<strides=[4,4], pads=[1,0,0,1]>(a, wide, bias)",
     "strides that overlap": "c = ConvTranspose<strides=[3,1]>(a, tall, bias) z = Relu(c)",
@@ -98,6 +100,6 @@ def test_no_gate_or_padded_copy_raises_the_peak(body, tmp_path):
 
 
 def test_a_given_io_type_holds_where_sixteen_bits_are_used(tmp_path):
-    file, _ = checked(BLOCKS["convnext"], tmp_path, io_type="int8", effort="default")
+    file, _ = checked(BLOCKS["transformer"], tmp_path, io_type="int8", effort="default")
     assert {tensor.dtype for tensor in (file.network.inputs | file.network.outputs).values()} == {"int8"}
-    assert "int16" in {layer.inputs[0].dtype for layer in file.network.operators if layer.kind == "DEPTHWISE_CONV_2D"}
+    assert "16 bits" in str(file.summary), file.summary

@@ -14,6 +14,7 @@ from tests.targets.tflite.devices import in_litert
 _CONSTANTS = {
     "root": 2**0.5,
     "one": 1.0,
+    "tiny": 1e-12,
     "half": 0.5,
     "cubic": 0.044715,
     "three": 3.0,
