@@ -1,60 +1,121 @@
-"""Leaves one step out of the default effort at a time, and prints what the output SQNR loses.
+"""Leaves out one step of the quantizer at a time, or halves and doubles one constant, and prints what the SQNR does.
 
-python benchmarks/ablation.py [NAME ...] [--shared ../shared] [--steps fits ...] [--limit 256]
+    python benchmarks/ablation.py [NAME[.tflite|.qnn] ...] [--steps fits ...] [--constants MARGIN ...] [--orders 3]
+
+It uses calibration images only. In each of several orders, the first half of them makes the file and the rest score it.
+A step earns its place if, on some model, it gains more than the spread: the standard deviation that the order alone
+gives the SQNR on the same images.
 """
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from statistics import mean, stdev
 from unittest.mock import patch
 
+import numpy as np
 from engine_timing import print_table
 from zoo_bench import command_line, open_zoo
 
-import quantkit
+from quantkit.data.dataset import Batch
+from quantkit.options.calibration import CalibrationOptions
+from quantkit.options.data import DataOptions
+from quantkit.options.evaluation import EvaluationOptions
+from quantkit.options.quantization import QuantizationOptions
+from quantkit.plan.upgrades import Kind
+from quantkit.quantization import tuning
+from quantkit.quantization.calibration import calibrate
+from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.effort import EFFORTS
-from quantkit.quantization.mixed_precision import self_check
+from quantkit.quantization.job import Job
+from quantkit.quantization.opening import open_samples
+from quantkit.quantization.placement.placed import place_model
+from quantkit.quantization.planning import Planner
+from quantkit.quantization.sensitivity.model import measure
+from quantkit.quantization.sources.source import open_source
+from quantkit.quantization.upgrades.choosing import first_plan
+from quantkit.quantization.weights.sequential import round_weights
+from quantkit.targets.registry import choose_target
 
-MODELS = ("mobilenetv2", "mobilenetv3_small", "yunet", "selfie_seg")
-# Each field of `Effort` that switches a step off when it is zero.
-STEPS = {
-    "trims_outliers": "trimming outliers",
-    "headroom": "headroom beyond the extremes seen",
-    "trims_flat_ends": "trimming where the activation is flat",
-    "probes": "measured sensitivity, and the float layers that need it",
-    "equalizing_rounds": "equalization",
-    "precise_share": "8-bit weights for a few layers",
-    "float_share": "a few layers in float",
-    "refits": "the least-squares refit",
-    "feeds_errors_on": "error feedback in rounding",
-    "corrects_bias": "bias correction",
-    "fits": "all fitting on samples",
-}
+MODELS = ("mobilenetv3_small.tflite", "mobilenetv2", "yunet", "selfie_seg.tflite", "face_landmark")
+# Fields of `Effort` and constants of tuning.py, each of which switches a step off when it is zero.
+STEPS = (
+    *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
+    *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates", "turns_channels"),
+    *("fits", "refits", "feeds_errors_on", "tries_grids", "corrects_bias", "follows_clamps"),
+    *(kind.name for kind in Kind),
+)
+# What calibration and the measuring of sensitivity depend on. For the others, those steps are not repeated.
+EARLY = {"trims_outliers", "fits", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"}
+MOST_SAMPLES = 64
 
 
-def measure(zoo, name, steps, limit):
-    """The SQNR with each group of steps left out. A step that the model does not use costs no second judging."""
-    folder, files, by_content = zoo.folder(name), {}, {}
-    for label, fields in {"nothing": [], **{step: [step] for step in steps}, "everything": STEPS}.items():
-        path = zoo.file(name, f"without-{label}")
-        effort = replace(EFFORTS["default"], **dict.fromkeys(fields, 0))
-        # The self-check would mend the very damage that is to be shown.
-        with patch.dict(EFFORTS, default=effort), patch.object(self_check, "_is_suspect", lambda _: False):
-            quantkit.quantize(folder / "model.onnx", folder / "calib", path)
-        files[label] = by_content.setdefault(path.read_bytes(), path)
-    rows = zoo.judged(name, {path: path for path in files.values()}, limit)
-    return {label: rows[path]["sqnr_db"] for label, path in files.items()}
+class Study:
+    """One model with one order of its samples."""
+
+    def __init__(self, folder, ending, order, effort):
+        paths = sorted((folder / "calib").iterdir())
+        half = min(len(paths) // 2, MOST_SAMPLES)
+        random.Random(0).shuffle(paths)
+        making, scoring = paths[:half], paths[half : 2 * half]
+        random.Random(order).shuffle(making)
+        self.options = QuantizationOptions(target="qnn" if ending == "qnn" else "portable", effort=effort)
+        target = choose_target(self.options, f"file.{ending}", stated=ending == "qnn")
+        source = open_source(folder / "model.onnx", list(map(np.load, making)), DataOptions(), self.options, target)
+        self.open = lambda: open_samples(source, None, target, self.options, EvaluationOptions(), None)
+        self.place = lambda opened: place_model(source.model, opened.normalized, target, self.options, opened.shapes)
+        self.scoring = [Batch({source.model.graph.inputs[0].name: np.load(path)}, (path.name,), 1) for path in scoring]
+        self.measured = None
+
+    def sqnr_db(self, name=None, times=0):
+        """The first file's, with a step left out or a constant multiplied. No search mends the damage."""
+        effort = EFFORTS[self.options.effort]
+        with ExitStack() as stack:
+            if name in Kind.__members__:
+                effort = replace(effort, upgrades=tuple(kind for kind in Kind if kind.name != name))
+            elif name and name.isupper():
+                stack.enter_context(patch.object(tuning, name, getattr(tuning, name) * times))
+            elif name:
+                effort = replace(effort, **{name: 0})
+            job = Job(self.options, effort, stack.enter_context(ThreadPoolExecutor(1)), lambda *_: None)
+            opened, calibration, sensitivity = self._measure(job) if name in EARLY or not name else self.measured
+            self.measured = self.measured or (opened, calibration, sensitivity)
+            rounded = round_weights(first_plan(Planner(calibration, sensitivity, job)), calibration, job)
+            written = Written(rounded.model, calibration.placed.target, calibration.placed.model, opened.shapes)
+            checker = Checker(calibration.placed.model, opened.scorer, calibration.samples, job)
+            return checker.evaluate(written, self.scoring).sqnr_db
+
+    def _measure(self, job):
+        opened = self.open()
+        calibration = calibrate(self.place(opened), opened, None, CalibrationOptions(), job)
+        return opened, calibration, measure(calibration, opened.scorer.parts, job)
+
+
+def column(zoo, model, changes, arguments):
+    name, _, ending = model.partition(".")
+    usual, differences = [], []
+    for order in range(arguments.orders):
+        study = Study(zoo.folder(name), ending or "onnx", order, arguments.effort)
+        usual.append(study.sqnr_db())
+        differences.append([study.sqnr_db(*change) - usual[-1] for change in changes])
+    cells = [f"{mean(usual):.1f}", f"{stdev(usual):.2f}", *(f"{each:+.2f}" for each in np.mean(differences, axis=0))]
+    print(model, *cells, flush=True)
+    return cells
 
 
 def main():
     parser = command_line(__doc__, MODELS)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--limit", type=int, default=256, help="score on at most this many images")
+    parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS)
+    parser.add_argument("--constants", nargs="*", choices=[name for name in vars(tuning) if name.isupper()], default=())
+    parser.add_argument("--orders", type=int, default=3, help="two or more")
+    parser.add_argument("--effort", choices=EFFORTS, default="default")
     arguments = parser.parse_args()
+    changes = [*((step, 0) for step in arguments.steps), *((c, times) for c in arguments.constants for times in (0.5, 2))]
     with open_zoo(arguments) as zoo:
-        results = [measure(zoo, name, arguments.steps, arguments.limit) for name in arguments.names]
-    rows = [["nothing", *(f"{sqnr['nothing']:.1f}" for sqnr in results)]]
-    for step in (*arguments.steps, "everything"):
-        rows.append([STEPS.get(step, step), *(f"{sqnr[step] - sqnr['nothing']:+.1f}" for sqnr in results)])
-    print_table("Output SQNR, and its change without each step, dB", ["Left out", *arguments.names], rows)
+        columns = [column(zoo, model, changes, arguments) for model in arguments.names]
+    labels = ["SQNR", "spread", *(f"`{name}` x {times}" if times else f"without `{name}`" for name, times in changes)]
+    print_table("The worst output's SQNR and its changes, dB", ["", *arguments.names], list(zip(labels, *columns, strict=True)))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ class Effort:
     fits: bool = True
     refits: bool = True
     feeds_errors_on: bool = True
+    tries_grids: bool = True
     corrects_bias: bool = True
+    follows_clamps: bool = True
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
     rows: int = 4096
     block: int = 1280

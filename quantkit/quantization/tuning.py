@@ -13,6 +13,7 @@ ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
 # On a target with 16-bit tensors, the far margin grows by up to this much, and by half of it where a tensor's rounding
 # causes that noise. The 16-bit tensors themselves get twice their range.
 SPARE_MARGIN, NOISE_AT_HALF_SPARE, WIDE_HEADROOM = 2.0, 3e-5, 2
+QUIET_ROOM = 1.0
 
 # Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
 COHERENT_SHARE = 0.01
@@ -30,7 +31,7 @@ DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
 NEIGHBOUR_CORRELATION = 0.8
 
 # Upgrades. Doubling a model's time, or its size, has to gain this many dB.
-PRICE_DB = 6.0
+PRICE_DB = 13.0
 # Noise is counted as if this much were added to it, so that little is paid for more than 30 dB.
 HARMLESS_NOISE = 1e-3
 # Unasked, float layers may take this share of the multiply-adds.

@@ -143,7 +143,3 @@ class Target:
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         """What an upgrade costs at an integer node, or None if the runtime does not have it there."""
         return self.costs.get(kind)
-
-    @property
-    def runs_here(self) -> bool:
-        return self.runtime != "qnn"

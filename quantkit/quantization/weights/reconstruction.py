@@ -63,7 +63,7 @@ def reconstruct_layer(
             for own, at in zip(hessians, spans, strict=True)
         )
         result = QuantizedWeights(grid, np.concatenate(list(rounded), axis=2), bias)
-    elif depth <= _FEW_WEIGHTS and encoding.per_channel:
+    elif depth <= _FEW_WEIGHTS and encoding.per_channel and effort.tries_grids:
         result = QuantizedWeights(*_on_luckiest_grid(weights, grid, hessians[0]), bias)
     elif encoding.per_channel and effort.weight_clips and not encoding.block:
         largest = np.abs(weights).max(axis=2, keepdims=True)
@@ -78,6 +78,8 @@ def reconstruct_layer(
         result = QuantizedWeights(*_on_best_grid(weights, chain([grid], narrower), hessians, spans, pool), bias)
     if bias is None or not effort.corrects_bias:
         return result
+    if not effort.follows_clamps:
+        return replace(result, bias=mean.residual(result.real).ravel())
     return replace(result, bias=corrected_bias(layer, plan, result.real, mean, patches, pool))
 
 
