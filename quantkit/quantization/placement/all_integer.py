@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 import onnx_ir as ir
 
 from quantkit.graph.activations import variables
-from quantkit.graph.edit import is_float, is_op, sole_consumer, values_leading_to
+from quantkit.graph.edit import is_float, is_op, required_input, sole_consumer, values_leading_to
 from quantkit.graph.traits import REARRANGING_OPS, data_inputs
 from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement, Role, operands_of
@@ -24,12 +24,15 @@ def extend(
     if target.ends != "float":
         _end_matmuls(placement)
     steps = _steps(placement, graph, target, roles, free)
-    wanted = {*placement.tensors, *(graph.outputs if target.ends != "float" else ())}
+    # ARG_MAX finds its place among levels, and Vela fails on a file in which it reads floats.
+    searched = [required_input(node) for node in graph if is_op(node, "ArgMax", "ArgMin")]
+    ends = [*graph.outputs, *searched] if target.ends != "float" else []
+    wanted = {*placement.tensors, *ends}
     for node in reversed(graph):
         if node in steps and (is_op(node, *target.never_float) or not wanted.isdisjoint(node.outputs)):
             wanted.update(_take(placement, node, steps[node]))
     if target.ends != "float":
-        placement.unscaled.update(placement.tensors.keys() & {*graph.inputs, *graph.outputs})
+        placement.unscaled.update(placement.tensors.keys() & {*graph.inputs, *ends})
 
 
 def _end_matmuls(placement: Placement) -> None:
