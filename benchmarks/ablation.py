@@ -42,7 +42,15 @@ MODELS = ("mobilenetv3_small.tflite", "mobilenetv2", "yunet", "selfie_seg.tflite
 # Fields of `Effort` and constants of tuning.py, each of which switches a step off when it is zero.
 STEPS = (
     *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
-    *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates", "turns_channels"),
+    *(
+        "headroom",
+        "QUIET_ROOM",
+        "SPARE_MARGIN",
+        "trims_flat_ends",
+        "equalizing_rounds",
+        "stretches_gates",
+        "turns_channels",
+    ),
     *("fits", "refits", "feeds_errors_on", "tries_grids", "corrects_bias", "follows_clamps"),
     *(kind.name for kind in Kind),
 )
@@ -111,11 +119,16 @@ def main():
     parser.add_argument("--orders", type=int, default=3, help="two or more")
     parser.add_argument("--effort", choices=EFFORTS, default="default")
     arguments = parser.parse_args()
-    changes = [*((step, 0) for step in arguments.steps), *((c, times) for c in arguments.constants for times in (0.5, 2))]
+    changes = [
+        *((step, 0) for step in arguments.steps),
+        *((c, times) for c in arguments.constants for times in (0.5, 2)),
+    ]
     with open_zoo(arguments) as zoo:
         columns = [column(zoo, model, changes, arguments) for model in arguments.names]
     labels = ["SQNR", "spread", *(f"`{name}` x {times}" if times else f"without `{name}`" for name, times in changes)]
-    print_table("The worst output's SQNR and its changes, dB", ["", *arguments.names], list(zip(labels, *columns, strict=True)))
+    print_table(
+        "The worst output's SQNR and its changes, dB", ["", *arguments.names], list(zip(labels, *columns, strict=True))
+    )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from quantkit.analysis.outputs import OutputsJob
 from quantkit.analysis.results import Comparison, LayerError
 from quantkit.analysis.samples import Samples, open_samples
 from quantkit.analysis.thresholds import check_thresholds, failures
+from quantkit.calibration.large_inputs import releasing_memory
 from quantkit.data.progress import Progress
 from quantkit.errors import ModelError, OptionError
 from quantkit.evaluation.latency import measure_speed
@@ -37,7 +38,6 @@ from quantkit.options.engine import EngineOptions
 from quantkit.options.evaluation import EvaluationOptions
 from quantkit.parallel.mapping import map_merge
 from quantkit.parallel.opening import open_workers
-from quantkit.quantization.large_inputs import releasing_memory
 
 Several = Sequence[ModelSource] | Mapping[str, ModelSource]
 _CHECKED_SAMPLES = 4

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantkit.calibration.calibrate import build_table
+from quantkit.calibration.layer_targets import LayerTargets, TargetSampler
 from quantkit.calibration.masks import bound_masks
 from quantkit.calibration.migration import migrated
+from quantkit.calibration.recorder import Recorder
+from quantkit.calibration.samples import Samples
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Dataset
 from quantkit.graph.edit import name_of
@@ -16,9 +19,6 @@ from quantkit.quantization.job import Job
 from quantkit.quantization.opening import Opened
 from quantkit.quantization.placement.fragile import unseen_layers
 from quantkit.quantization.placement.placed import Placed
-from quantkit.quantization.recorder import Recorder
-from quantkit.quantization.samples import Samples
-from quantkit.quantization.weights.layer_targets import LayerTargets, TargetSampler
 from quantkit.quantization.workload import Workload
 
 

@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 import onnx_ir as ir
 
+from quantkit.calibration.large_inputs import is_large
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Batch, Dataset, Feed, open_dataset
 from quantkit.errors import OptionError
@@ -21,7 +22,6 @@ from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.parallel.mapping import peek
 from quantkit.quantization.effort import EFFORTS
-from quantkit.quantization.large_inputs import is_large
 from quantkit.quantization.sources.source import Source
 from quantkit.quantization.workload import stated_shape
 from quantkit.targets.target import Target

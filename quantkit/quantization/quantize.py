@@ -9,6 +9,8 @@ from typing import Any
 import onnx
 from threadpoolctl import threadpool_limits
 
+from quantkit.calibration.large_inputs import releasing_memory
+from quantkit.calibration.samples import Samples
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.progress import Progress
 from quantkit.errors import OptionError
@@ -27,11 +29,9 @@ from quantkit.quantization.checks.candidate import check_file
 from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.job import Job
-from quantkit.quantization.large_inputs import releasing_memory
 from quantkit.quantization.opening import Opened, open_samples
 from quantkit.quantization.placement.placed import place_model
 from quantkit.quantization.planning import Planner
-from quantkit.quantization.samples import Samples
 from quantkit.quantization.sensitivity.model import measure
 from quantkit.quantization.sources.source import Source, open_source
 from quantkit.quantization.summary import Summary, summarize

@@ -132,7 +132,10 @@ def _with_headroom(seen: Seen, sensitivity: Array, samples: int, positions: int,
     extent = np.maximum(seen.extremes * _SIGNS + margin, 0) * (widest > 0)
     # A channel that was quiet may be loud on other samples, so it gets the room that costs little to give.
     as_costly_as_most = np.sqrt(np.mean(np.square(extent) * sensitivity, axis=1, keepdims=True) / sensitivity)
-    cheap = np.minimum(tuning.QUIET_ROOM * min(0.1 + 0.8 * doubt, 1 + 3 / samples) * as_costly_as_most, extent.max(axis=1, keepdims=True))
+    cheap = np.minimum(
+        tuning.QUIET_ROOM * min(0.1 + 0.8 * doubt, 1 + 3 / samples) * as_costly_as_most,
+        extent.max(axis=1, keepdims=True),
+    )
     # A value or two say nothing of a channel, and little of the tensor.
     return np.asarray(np.maximum(np.maximum(extent, cheap), widest * 1.5 / values))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from quantkit.calibration.samples import FEWEST_TO_JUDGE
 from quantkit.data.dataset import Feed
 from quantkit.errors import ModelError
 from quantkit.evaluation.grade import GRADES
@@ -16,8 +17,10 @@ from quantkit.evaluation.results import Evaluation, Grade, Metric
 from quantkit.evaluation.runtimes import RUNTIMES, Runtime
 from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import is_op, name_of
+from quantkit.graph.load import source_files
 from quantkit.graph.qdq import activation_bits
 from quantkit.graph.save import saved_bytes
+from quantkit.graph.tflite.read import is_tflite
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.plan.plan import Plan
 from quantkit.plan.upgrades import Kind, nodes_with
@@ -27,11 +30,11 @@ from quantkit.quantization.checks.checker import Check, Checker, Written
 from quantkit.quantization.checks.device import try_on_device
 from quantkit.quantization.job import Job
 from quantkit.quantization.opening import shapes_of
-from quantkit.quantization.samples import FEWEST_TO_JUDGE
 from quantkit.quantization.sensitivity.measure import stand_in_feeds
 from quantkit.quantization.sources.source import Source
 from quantkit.quantization.workload import Workload
 from quantkit.targets.file import Port
+from quantkit.targets.tflite.images import image_layouts
 
 # Float nodes of one type are named if they take this share of the model's time together.
 _TIME_SHOWN = 0.01
@@ -77,13 +80,14 @@ class Summary:
     shape_changes: int = 0
     notes: tuple[str, ...] = ()
     tensor_bits: Mapping[str, int] = field(default_factory=dict, repr=False)
+    _from_float: bool = field(default=True, repr=False)
     _rows: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         share = "not measured" if self.int8_share is None else f"{100 * self.int8_share:.1f}% of the multiply-adds"
         rows = [
             ("Target", self.target),
-            ("Size", f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)} in float"),
+            ("Size", f"{_size(self.quantized_bytes)}, from {_size(self.float_bytes)}" + " in float" * self._from_float),
             *(("Input", str(port)) for port in self.inputs),
             *(("Output", str(port)) for port in self.outputs),
             ("In int8", share),
@@ -101,14 +105,20 @@ def summarize(
 ) -> Summary:
     """The summary of the file that was made of the source. It times the file, or tries it on its device."""
     written, file, options = candidate.written, candidate.written.file, job.options
+    # An .onnx file has the layouts of the float model.
+    layouts = {} if file.contents else image_layouts(written.reference.graph)
+    ends = [
+        tuple(replace(p, layout=layouts.get(p.name, p.layout)) for p in side) for side in (file.inputs, file.outputs)
+    ]
     summary = Summary(
         target=f"int{options.weight_bits} weights, float activations" if options.weights_only else written.target.name,
-        float_bytes=saved_bytes(source.model),
+        float_bytes=_bytes_of(source.model),
         quantized_bytes=len(file.contents) if file.contents else saved_bytes(file.model),
-        inputs=file.inputs,
-        outputs=file.outputs,
+        inputs=ends[0],
+        outputs=ends[1],
         int8_share=0.0 if options.weights_only else None,
         tensor_bits=activation_bits(written.model.graph),
+        _from_float=candidate.rounded is not None,
         notes=source.notes + candidate.notes + file.notes,
     )
     samples = (*checker.batches, *checker.samples.used) if checker else ()
@@ -118,12 +128,10 @@ def summarize(
     if RUNTIMES[written.target.runtime].is_device:
         text, share = try_on_device(written, checker, feed, job)
         summary = summary._with(("Device", text), int8_share=share)
-    elif feed is not None:
-        summary = (
-            _timed(summary, source.model, written, feed, job)
-            if feeds
-            else summary._with(int8_share=written.runner.integer_share(feed))
-        )
+    elif feeds:
+        summary = _timed(summary, source.model, written, feeds[0], job)
+    elif feed is not None or file.contents:
+        summary = summary._with(int8_share=written.runner.integer_share(feed or {}))
     if checker and candidate.check:
         summary = _checked(summary, candidate.check, checker.samples.distinct, options.has_budget)
     else:
@@ -131,6 +139,12 @@ def summarize(
     if candidate.rounded and calibration:
         summary = _planned(summary, candidate.rounded.plan, calibration.workload, options.weights_only)
     return summary._with(*file.rows)
+
+
+def _bytes_of(model: ir.Model) -> int:
+    """A .tflite file may hold in float16 what the model has in float32."""
+    files = [path for path in source_files(model) if is_tflite(path)]
+    return files[0].stat().st_size if files else saved_bytes(model)
 
 
 def _timed(summary: Summary, given: ir.Model, written: Written, feed: Feed, job: Job) -> Summary:

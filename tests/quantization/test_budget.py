@@ -1,4 +1,4 @@
-"""A budget is met with the fewest layers in float, as an exhaustive search finds them, or refused."""
+"""A budget is met with the layers that do the harm in float, or is refused."""
 
 import re
 
@@ -96,5 +96,5 @@ def test_a_refusal_never_quotes_a_figure_that_meets_the_budget():
         [x / 30 if index in (0, 5, 10, 13) else x for index, x in enumerate(images(16))],
     )  # Those held out.
     with pytest.raises(BudgetError) as refusal:
-        quantkit.quantize(model, data, min_sqnr=30)
+        quantkit.quantize(model, data, min_sqnr=30, target="qnn", activations="uint8")
     assert float(re.search(r"had (\S+) dB", str(refusal.value))[1]) < 30

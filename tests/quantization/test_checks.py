@@ -79,11 +79,31 @@ def test_a_broken_result_is_mended_and_the_cost_is_told(effort):
     result = quantkit.quantize(model, images(32), effort=effort)
     assert error_db(model, result.model, FRESH, True) > 25
     assert result.summary.grade == "close"
-    assert "50.0% of the multiply-adds" in result.summary.notes[0]
+    assert (result.summary.int8_share, result.summary.upgrades["float"]) == (0.5, 1)
+    assert "The first result was broken" in result.summary.notes[0]
+
+
+def test_where_8_bits_cannot_carry_a_model_only_its_weights_are_quantized():
+    model = chaotic("y = Identity(s)")
+    result = quantkit.quantize(model, images(32), effort="fast")
+    assert error_db(model, result.model, FRESH[:32], True) > 25
+    assert result.summary.int8_share == 0 and "Only the weights are quantized" in str(result.summary)
+
+
+def test_where_the_estimate_misses_the_harm_the_measurement_finds_it():
+    """No slope shows what rounding does to the Floor, which comes late in a long chain."""
+    chain = " ".join(f"t{index + 1} = Conv(t{index}, turn)" for index in range(14))
+    body = f"t0 = Identity(x) {chain} [steep] a = Conv(x, large) f = Floor(a) s = Sub(a, f) y = Add(s, t14)"
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(8, 8)))[0].reshape(8, 8, 1, 1)
+    model = network(body, turn=turn, large=np.full((8, 8, 1, 1), 9.0))
+    result = quantkit.quantize(model, images(32), effort="fast")
+    assert [node.name for node in result.summary.float_nodes if node.has_weights] == ["steep"]
+    assert error_db(model, result.model, FRESH[:32], True) > 22
 
 
 def test_a_result_that_cannot_be_mended_is_not_written(cli, tmp_path):
-    onnx.save(chaotic("y = Identity(s)"), tmp_path / "float.onnx")
+    steeper = np.random.default_rng(0).normal(0, 1e5, (8, 8, 1, 1))
+    onnx.save(network("a = Conv(x, large) f = Floor(a) y = Sub(a, f)", large=steeper), tmp_path / "float.onnx")
     np.save(tmp_path / "data.npy", np.concatenate(images(32)))
     done = cli("quantize", tmp_path / "float.onnx", "--data", tmp_path / "data.npy", "-o", tmp_path / "q.onnx")
     assert (done.code, "broken" in done.stderr, (tmp_path / "q.onnx").exists()) == (1, True, False)

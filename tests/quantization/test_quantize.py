@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import quantkit
+from quantkit.calibration import large_inputs
 from quantkit.errors import DataError, OptionError, QuantkitError
 from quantkit.graph.load import load
 from quantkit.parallel import workers
-from quantkit.quantization import large_inputs
 from quantkit.quantization.weights import reconstruction as fitting
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of, stored
 

@@ -6,7 +6,7 @@ from quantkit.evaluation.runtimes import Runtime
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.checks.checker import Check, Checker, Written
-from quantkit.quantization.checks.clipping import with_unseen_clipping
+from quantkit.quantization.checks.simulation import with_unseen_clipping
 from quantkit.quantization.weights.sequential import Rounded
 
 
@@ -32,7 +32,7 @@ def check_file(
     """More precision is no cure for a fault of the writer, so a poor file is also held to its own QDQ model."""
     if checker is None:
         return Candidate(written, None, rounded)
-    clipping = with_unseen_clipping(rounded.plan, calibration) if rounded and calibration else None
+    clipping = with_unseen_clipping(rounded.plan, calibration.extents) if rounded and calibration else None
     candidate = Candidate(written, check := checker.check(written, clipping), rounded)
     is_converted = written.file.contents is not None or written.file.model is not written.model
     if is_converted and (candidate.is_worse_than_planned or check.grade == "broken"):

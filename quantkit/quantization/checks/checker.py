@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.calibration.samples import FEWEST_TO_JUDGE, Samples
 from quantkit.data.dataset import Batch, Feed
 from quantkit.errors import DeviceError
 from quantkit.evaluation.grade import part_grade
@@ -22,7 +23,6 @@ from quantkit.numerics.affine import Array
 from quantkit.numerics.metrics import ErrorEnergy, decibels
 from quantkit.quantization.job import Job
 from quantkit.quantization.opening import shapes_of
-from quantkit.quantization.samples import FEWEST_TO_JUDGE, Samples
 from quantkit.targets.file import File
 from quantkit.targets.target import Target
 

@@ -7,15 +7,14 @@ import onnx_ir as ir
 
 from quantkit.evaluation.parts import Part, channel_axis
 from quantkit.graph.edit import is_float, is_op, name_of
+from quantkit.graph.traits import DECIDING_OPS
 from quantkit.numerics.affine import Array
 from quantkit.quantization import tuning
-
-_DECIDING_OPS = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression", "TopK")
 
 
 def deciding_tensors(graph: ir.Graph) -> list[Part]:
     """The scores and boxes by which classes or rows are chosen. No gradient passes a choice, yet they decide it."""
-    read = (value for node in graph if is_op(node, *_DECIDING_OPS) for value in node.inputs[:2])
+    read = (value for node in graph if is_op(node, *DECIDING_OPS) for value in node.inputs[:2])
     names = dict.fromkeys(name_of(value) for value in read if value and is_float(value) and value.producer())
     return [Part(name, name) for name in names]
 

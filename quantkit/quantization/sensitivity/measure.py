@@ -15,11 +15,11 @@ from quantkit.calibration.tensor_range import TensorRange
 from quantkit.data.dataset import Feed
 from quantkit.evaluation.parts import Part
 from quantkit.graph.edit import is_float, is_op, name_of
+from quantkit.graph.gradients import Trace, Vjp, vjp_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
 from quantkit.quantization import tuning
 from quantkit.quantization.sensitivity.directions import Directions, deciding_tensors
-from quantkit.quantization.sensitivity.gradients import Trace, Vjp, vjp_of
 
 # By tensor name, for each channel: the output noise, as a share of its part's energy, per unit of noise variance.
 Sensitivities = dict[str, Array]
@@ -55,7 +55,7 @@ def measure_sensitivities(
     directions = Directions(parts, pool.map(ends.run, feeds))
 
     def one_pass(seed: int, feed: Feed) -> Sensitivities:
-        trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed))
+        trace = Trace({**feed, **session.run(feed)}, np.random.default_rng(seed), tuning.LEAK)
         pending = {values[name]: direction for name, direction in directions.draw(trace.tensors, trace.random).items()}
         with np.errstate(all="ignore"):  # Figures that come out as NaN or infinite are not used.
             return _pass_back(trace, pending, vjps, tensors, watch)

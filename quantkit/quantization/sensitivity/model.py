@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from quantkit.calibration.large_inputs import cropped, is_large
 from quantkit.evaluation.parts import Part, output_parts
 from quantkit.graph.session import Session
 from quantkit.plan.upgrades import RUN_TIME_SCALES, Kind
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.job import Job
-from quantkit.quantization.large_inputs import cropped, is_large
 from quantkit.quantization.sensitivity.measure import Sensitivities, measure_sensitivities, stand_in_feeds
 from quantkit.quantization.sensitivity.run_time import RunTimeRanges
 

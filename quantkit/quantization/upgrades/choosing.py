@@ -1,67 +1,87 @@
 """Chooses the upgrades: first by the estimate, and then, if the file falls short, by trying."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from quantkit.data.dataset import Batch
 from quantkit.errors import ModelError
 from quantkit.graph.edit import describe, is_op
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.plan.plan import Plan
+from quantkit.plan.ranking import Choice, Offers, ranked
 from quantkit.plan.upgrades import Kind, Upgrades, nodes_with
 from quantkit.quantization import tuning
 from quantkit.quantization.checks.candidate import Candidate, check_file
 from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.planning import Planner
-from quantkit.quantization.upgrades.goals import Budget, Unbroken
+from quantkit.quantization.upgrades.goals import Budget, Unbroken, worth
 from quantkit.quantization.upgrades.offers import offers
-from quantkit.quantization.upgrades.ranking import Choice, ranked
+from quantkit.quantization.upgrades.remeasure import remeasured
 from quantkit.quantization.upgrades.search import Try, search
 from quantkit.quantization.weights.sequential import round_weights
 
 
 def first_plan(planner: Planner) -> Plan:
-    """With the upgrades that are worth their price. A budget leaves 8 bits only as far as it has to."""
-    plain, job = planner.plain, planner.job
+    """With the upgrades that are estimated to be worth their price."""
+    plain = planner.plain
     if not (plain.placement.layers or plain.stored_bits):
         reasons = (f"{describe(n)}: {why}" for n, why in plain.placement.float_reasons.items() if is_op(n, *LAYER_OPS))
         found = next(
             (f"Its layers all stay float, as does {r}." for r in reasons), "It has no layers outside If or Loop."
         )
         raise ModelError(f"The model has nothing to quantize. {found} Check the samples, or keep the float model.")
-    if not planner.sensitivity.channels:
-        return plain
-    without = (*planner.calibration.placed.target.last_resorts, *((Kind.FLOAT, Kind.WIDE) * job.options.has_budget))
-    work, price = planner.calibration.workload.macs, tuning.PRICE_DB * job.effort.price
-
-    def is_mostly_int8(upgrades: Upgrades) -> bool:
-        return sum(map(work.__getitem__, nodes_with(upgrades, Kind.FLOAT))) <= tuning.MOST_FLOAT * sum(work.values())
-
-    choices = ranked(offers(planner, without), allows=is_mostly_int8)
-    return planner.plan(max(choices, key=lambda choice: choice.worth(price)).upgrades)
+    return planner.plan(_worthwhile(planner, offers(planner)).upgrades) if planner.sensitivity.channels else plain
 
 
 def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: Iterable[Batch]) -> Candidate:
-    """The first file if it will do, or else one with more upgrades. Raises a BudgetError if there is none."""
-    job, options, calibration = planner.job, planner.job.options, planner.calibration
-    budget = Budget(checker, batches, options.min_sqnr, options.max_drop)
-    goal = budget if options.has_budget else Unbroken(tuning.PRICE_DB * job.effort.price)
+    """The first file if it will do, or else one with other upgrades. Raises a BudgetError if there is none."""
+    options, effort = planner.job.options, planner.job.effort
+    goal = Budget(checker, batches, options.min_sqnr, options.max_drop) if options.has_budget else Unbroken(effort)
     first, missing_db = goal.judge(first, is_first=True)
-    if missing_db <= 0 or first.rounded is None:
+    surprises = first.is_worse_than_planned and bool(planner.sensitivity.channels)
+    if first.rounded is None or (missing_db <= 0 and (options.has_budget or not surprises)):
         return first
-
-    def attempt(choice: Choice, failure: Try) -> Try | None:
-        earlier = failure.candidate.rounded
-        plan = planner.plan(choice.upgrades, earlier.plan if earlier else None)
-        if not (plan.placement.layers or plan.stored_bits):
-            return None  # That would be the float model.
-        job.progress(f"{goal.why(failure)}; trying upgrades that cost {choice.cost:.0%} more time", 0, None)
-        rounded, like = round_weights(plan, calibration, job, earlier), first.written
-        candidate = check_file(
-            Written(rounded.model, like.target, like.reference, like.shapes), checker, rounded, calibration
-        )
-        candidate, missing_db = goal.judge(candidate)
-        return Try(candidate, choice.cost, missing_db)
-
-    offered = offers(planner)
+    offered, tries = offers(planner), _Tries(planner, checker, goal)
+    if surprises:
+        planner.job.progress("The file has more noise than was estimated; measuring where it comes from", 0, None)
+        offered = remeasured(offered, planner.plain, checker)
     given = first.rounded.plan.upgrades.intersection(offered.expenses)
-    return goal.best(search(offered, given, Try(first, offered.cost(given), missing_db), attempt))
+    start = Try(first, offered.cost(given), missing_db)
+    if missing_db > 0:
+        return goal.best(search(offered, given, start, tries.attempt))
+    choice = _worthwhile(planner, offered)
+    second = tries.attempt(choice, start) if choice.upgrades - given else None
+    return Unbroken(effort).most_worth([start, second or start]).candidate
+
+
+def _worthwhile(planner: Planner, offered: Offers) -> Choice:
+    """The start of the ranking that is worth most. A budget leaves 8 bits only as far as it has to."""
+    work, job = planner.calibration.workload.macs, planner.job
+    barred = {*planner.calibration.placed.target.last_resorts, *(Kind.FLOAT, Kind.WIDE) * job.options.has_budget}
+    most_float, free = tuning.MOST_FLOAT * sum(work.values()), planner.plain.upgrades
+    remedies = [remedy for remedy in offered.remedies if barred.isdisjoint(each.kind for each in remedy.needs - free)]
+
+    def is_mostly_int8(upgrades: Upgrades) -> bool:
+        return sum(map(work.__getitem__, nodes_with(upgrades - free, Kind.FLOAT))) <= most_float
+
+    choices = ranked(Offers(offered.noise, remedies, offered.expenses), allows=is_mostly_int8)
+    return max(choices, key=lambda choice: worth(choice.noise, choice.cost, job.effort))
+
+
+@dataclass(frozen=True)
+class _Tries:
+    planner: Planner
+    checker: Checker
+    goal: Budget | Unbroken
+
+    def attempt(self, choice: Choice, failure: Try) -> Try | None:
+        """Steps 4 to 6 again, for what differs from the failure. None if that would give the float model."""
+        job, calibration, earlier = self.planner.job, self.planner.calibration, failure.candidate.rounded
+        plan, like = self.planner.plan(choice.upgrades, earlier.plan if earlier else None), failure.candidate.written
+        if not (plan.placement.layers or plan.stored_bits):
+            return None
+        job.progress(f"{self.goal.why(failure)}; trying upgrades that cost {choice.cost:.0%} more", 0, None)
+        rounded = round_weights(plan, calibration, job, earlier)
+        written = Written(rounded.model, like.target, like.reference, like.shapes)
+        candidate, missing_db = self.goal.judge(check_file(written, self.checker, rounded, calibration))
+        return Try(candidate, choice.cost, missing_db)

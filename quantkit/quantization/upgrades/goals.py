@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from quantkit.data.dataset import Batch
 from quantkit.errors import BudgetError
 from quantkit.evaluation.results import Evaluation, Metric
+from quantkit.quantization import tuning
 from quantkit.quantization.checks.candidate import Candidate
 from quantkit.quantization.checks.checker import Check, Checker
-from quantkit.quantization.upgrades.ranking import Choice
+from quantkit.quantization.effort import Effort
 from quantkit.quantization.upgrades.search import Try
 
 # Metrics that count hits. With fewer misses than this to spend, luck decides whether a model meets a budget.
@@ -20,11 +21,16 @@ _SUSPECT_DROP = 25
 _CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
 
 
+def worth(noise: float, cost: float, effort: Effort) -> float:
+    """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
+    return -10 * math.log10(noise + tuning.HARMLESS_NOISE) - tuning.PRICE_DB * effort.price * cost
+
+
 @dataclass(frozen=True)
 class Unbroken:
     """A broken file is given upgrades until it is close. Of those that are not broken, the one worth most is kept."""
 
-    price: float
+    effort: Effort
 
     def judge(self, candidate: Candidate, is_first: bool = False) -> tuple[Candidate, float]:
         """The candidate, and about how many dB it lacks."""
@@ -38,20 +44,21 @@ class Unbroken:
 
     def best(self, tries: list[Try]) -> Candidate:
         first = tries[0].candidate
-        if first.check is None or not tries[0].missing_db:
-            return first
-        checks = [(each, check) for each in tries if (check := each.candidate.check) and not _is_broken(check)]
-        if not checks and first.check.grade != "broken":
-            return first
-        if not checks:
-            raise BudgetError(
-                f"The quantized model is broken, and no upgrade that the target has mends it. "
-                f"{_damage(first.check.graded)} Check that the samples are typical and preprocessed as in training, "
-                "and --task. To accept it all the same, state what is enough with --min-sqnr or --max-drop."
-            )
-        best, _ = max(checks, key=lambda pair: Choice(frozenset(), pair[1].noise, pair[0].cost).worth(self.price))
-        note = f"The first result was {first.check.grade}. {_damage(first.check.graded)} It took more upgrades to mend."
-        return replace(best.candidate, notes=(note,))
+        assert first.check is not None
+        best = self.most_worth(tries).candidate
+        if (is_mended := best.check is not None and not _is_broken(best.check)) or first.check.grade != "broken":
+            note = f"The first result was {first.check.grade}. {_damage(first.check.graded)} More upgrades mended it."
+            return replace(best, notes=(note,)) if is_mended else first
+        raise BudgetError(
+            f"The quantized model is broken, and no upgrade that the target has mends it. "
+            f"{_damage(first.check.graded)} Check that the samples are typical and preprocessed as in training, "
+            "and --task. To accept it all the same, state what is enough with --min-sqnr or --max-drop."
+        )
+
+    def most_worth(self, tries: list[Try]) -> Try:
+        """By the noise that was measured, among those that are not broken."""
+        checked = [(each, check) for each in tries if (check := each.candidate.check)]
+        return max(checked, key=lambda c: (not _is_broken(c[1]), worth(c[1].noise, c[0].cost, self.effort)))[0]
 
 
 def _is_broken(check: Check) -> bool:

@@ -1,35 +1,35 @@
 """Lists what a target offers for a model: each upgrade with the noise that it removes, and what it costs."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer, stored_weights
-from quantkit.plan.upgrades import RUN_TIME_SCALES, Cost, Kind, Upgrade
+from quantkit.plan.ranking import Expense, Offers, Remedy
+from quantkit.plan.upgrades import RUN_TIME_SCALES, Kind, Upgrade
 from quantkit.quantization import tuning
 from quantkit.quantization.planning import Planner
 from quantkit.quantization.upgrades.copies import blocks_of_copies
 from quantkit.quantization.upgrades.groups import rounded_together
-from quantkit.quantization.upgrades.ranking import Expense, Offers, Remedy
 from quantkit.quantization.upgrades.stored_bits import FEWEST_STORED
 
 # The share of its noise that a tensor, or a layer's weights, keep with 16 bits.
 _LEFT_BY_16_BITS = 4.0**-8
 
 
-def offers(planner: Planner, without: Collection[Kind] = ()) -> Offers:
-    """The upgrades beyond those of the planner's plain plan, other than some kinds."""
-    lister, plan = _Lister(planner, without), planner.plain
+def offers(planner: Planner) -> Offers:
+    """The upgrades beyond those of the planner's plain plan."""
+    lister, plan = _Lister(planner), planner.plain
     found = (*lister.for_weights(), *lister.for_tensors(), *lister.for_channels())
     remedies = [remedy for remedy in found if remedy]
     return Offers({**plan.tensor_noise, **plan.weight_noise}, remedies, lister.expenses)
 
 
 class _Lister:
-    def __init__(self, planner: Planner, without: Collection[Kind]) -> None:
-        self._planner, self._without, self._plan = planner, without, planner.plain
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._plan = planner, planner.plain
         self._target, self._work = planner.calibration.placed.target, planner.calibration.workload
         self._weights = {node: sum(w.size for w in stored_weights(node).values()) for node in self._plan.model.graph}
         self._bytes = max(sum(self._weights.values()), FEWEST_STORED)
@@ -75,10 +75,12 @@ class _Lister:
     def for_channels(self) -> Iterator[Remedy | None]:
         """Each block of copies builds on those before it."""
         table, work = self._planner.calibration.table, self._work
-        if table is None or not any(self._cost(Kind.COPIES, layer.node) for layer in self._plan.placement.layers):
+        if table is None or not any(
+            self._planner.cost(Kind.COPIES, layer.node) for layer in self._plan.placement.layers
+        ):
             return
         for bundle, blocks in blocks_of_copies(self._plan, table):
-            cost, needs = self._cost(Kind.COPIES, bundle.maker), list[Upgrade | None]()
+            cost, needs = self._planner.cost(Kind.COPIES, bundle.maker), list[Upgrade | None]()
             for number, (channels, left) in enumerate(blocks if cost else (), 1):
                 share, names = len(channels) / bundle.channels, list(map(name_of, bundle.nodes))
                 peak = max(work.alive[name] + number * share * work.values[name] for name in names)
@@ -89,11 +91,8 @@ class _Lister:
                 self.expenses[upgrade] = Expense(share * sum(work.time(name, cost) for name in names), share * size)
                 yield _remedy(needs, left)
 
-    def _cost(self, kind: Kind, node: ir.Node) -> Cost | None:
-        return None if kind in self._without else self._planner.cost(kind, node)
-
     def _offer(self, kind: Kind, node: ir.Node) -> Upgrade | None:
-        if (cost := self._cost(kind, node)) is None:
+        if (cost := self._planner.cost(kind, node)) is None:
             return None
         upgrade, work = Upgrade(kind, name_of(node)), self._work
         # A float layer that does not store its weights as integers has three more bytes for each.
@@ -110,7 +109,7 @@ class _Lister:
         return bool(self._target.stored_bits) and self._weights[node] >= FEWEST_STORED
 
     def _wide_weights(self, node: ir.Node) -> Upgrade | None:
-        if Kind.WIDE_WEIGHTS in self._without:
+        if Kind.WIDE_WEIGHTS not in self._planner.job.effort.upgrades:
             return None
         upgrade = Upgrade(Kind.WIDE_WEIGHTS, name_of(node))
         self.expenses[upgrade] = Expense(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from quantkit.plan.ranking import Choice, Offers, ranked
 from quantkit.plan.upgrades import Upgrades
 from quantkit.quantization.checks.candidate import Candidate
-from quantkit.quantization.upgrades.ranking import Choice, Offers, ranked
 
 # Each try is steps 4 to 6, so that a search takes less than four times an ordinary run.
 TRIES = 5

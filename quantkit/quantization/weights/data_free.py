@@ -9,11 +9,11 @@ from quantkit.calibration.table import CalibrationTable
 from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
+from quantkit.numerics.error_feedback import Hessian
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization import tuning
 from quantkit.quantization.effort import Effort
-from quantkit.quantization.weights.rounding import Hessian
 
 _MOST_TAPS = 1024
 

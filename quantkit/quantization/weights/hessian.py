@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg import cho_solve, cholesky
 
 from quantkit.numerics.affine import Array
+from quantkit.numerics.error_feedback import Hessian
 from quantkit.quantization import tuning
-from quantkit.quantization.weights.rounding import Hessian
 
 # numpy is quicker for a stack of small matrices, and scipy, which stays in float32, for large ones.
 _LARGE = 64

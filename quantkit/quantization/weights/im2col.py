@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.calibration.layer_targets import LayerTarget
 from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
-from quantkit.quantization.weights.layer_targets import LayerTarget
 
 # A layer's stored input for one sample, and its reconstruction target.
 Pair = tuple[Array, LayerTarget]

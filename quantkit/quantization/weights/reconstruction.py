@@ -10,13 +10,13 @@ import numpy as np
 
 from quantkit.graph.layers import Layer
 from quantkit.numerics.affine import Array
+from quantkit.numerics.error_feedback import Hessian
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import Grid, QuantizedWeights, covering_grid
 from quantkit.quantization.effort import Effort
 from quantkit.quantization.weights.bias import corrected_bias
 from quantkit.quantization.weights.hessian import factor, solve, solve_within
 from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
-from quantkit.quantization.weights.rounding import Hessian
 
 # Fixed, so that sums are taken in the same order however many cores there are.
 _TASKS = 2

@@ -15,7 +15,6 @@ from quantkit.graph.session import Session
 from quantkit.graph.traits import Gradient, traits_of
 from quantkit.graph.windows import Window
 from quantkit.numerics.affine import Array
-from quantkit.quantization import tuning
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Trace:
 
     tensors: Mapping[str, Array]
     random: np.random.Generator
+    # The share of a slope that is taken from the mean slope, so that none is quite zero.
+    leak: float = 0.0
 
     def __getitem__(self, value: ir.Value | None) -> Array:
         assert value is not None
@@ -108,8 +109,8 @@ def _unary(node: ir.Node) -> Vjp:
         slope = np.asarray(shifted)
         slope -= trace[result]
         mean = slope.mean()
-        slope *= 1 - tuning.LEAK
-        slope += tuning.LEAK * mean
+        slope *= 1 - trace.leak
+        slope += trace.leak * mean
         slope *= arrived[node.outputs[0]]
         slope /= step
         return [(source, slope)]
@@ -199,7 +200,7 @@ def _softmax(node: ir.Node) -> Vjp:
     def vjp(trace: Trace, arrived: Arrived) -> Gradients:
         y, gradient = trace[node.outputs[0]], arrived[node.outputs[0]]
         exact = y * (gradient - (y * gradient).sum(attribute(node, "axis", -1), keepdims=True))
-        return [(node.inputs[0], exact + tuning.LEAK * np.abs(exact).mean() * trace.noise_like(node.outputs[0]))]
+        return [(node.inputs[0], exact + trace.leak * np.abs(exact).mean() * trace.noise_like(node.outputs[0]))]
 
     return vjp
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.calibration.large_inputs import in_groups
 from quantkit.data.dataset import Batch
 from quantkit.graph.edit import name_of
 from quantkit.graph.layers import Layer
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
-from quantkit.quantization.large_inputs import in_groups
 
 # Layers with this many inputs to fit get all the rows, and shallower ones fewer.
 _DEEP = 256

@@ -5,13 +5,13 @@ from threading import Lock
 
 import numpy as np
 
+from quantkit.calibration.layer_targets import TargetSampler
 from quantkit.calibration.probe import Observation
+from quantkit.calibration.samples import Reservoir, Samples
 from quantkit.calibration.summary import HIGH, LOW
 from quantkit.data.dataset import Batch
 from quantkit.evaluation.parts import Part
 from quantkit.numerics.affine import Array
-from quantkit.quantization.samples import Reservoir, Samples
-from quantkit.quantization.weights.layer_targets import TargetSampler
 
 # Scores mark the samples that hold objects, so they get more than other parts do.
 _PEAKS_OF_SCORES, _PEAKS_OF_VALUES, _MOST_PEAKS = 12, 2, 16

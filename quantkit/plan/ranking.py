@@ -1,4 +1,4 @@
-"""Ranks upgrades by the noise that they remove for their cost, and says what a choice of them is worth."""
+"""Ranks upgrades by the noise that they remove for their cost."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from quantkit.plan.upgrades import Upgrade, Upgrades
-from quantkit.quantization import tuning
 
 
 class Expense(NamedTuple):
@@ -45,10 +44,6 @@ class Choice(NamedTuple):
     upgrades: Upgrades
     noise: float
     cost: float
-
-    def worth(self, price: float) -> float:
-        """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
-        return -10 * math.log10(self.noise + tuning.HARMLESS_NOISE) - price * self.cost
 
 
 def ranked(
