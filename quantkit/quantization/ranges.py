@@ -56,6 +56,11 @@ class Seen:
         """How far the channels went below and above zero."""
         return np.asarray(np.maximum(self.extremes * _SIGNS, 0))
 
+    @property
+    def energy(self) -> Array:
+        """The channels' variances. One that never varies still has a size, by which its noise is to be judged."""
+        return np.asarray(self.variance + np.square(self.extent.max(axis=0) / 16))
+
     def as_stated(self, extent: Array) -> Array:
         """Keep to the range where a method or the user has made it narrower or wider than the extremes."""
         widest = self.extent.max(axis=1, keepdims=True)
@@ -79,7 +84,7 @@ def clipping_ranges(
         seen = Seen.of(entry)
         extent, positions = seen.extent, math.prod(entry.shape[2:]) * (entry.shape[0] if value in on_tokens else 1)
         if effort.headroom:
-            sensitivity = sensitivity_of(value, seen.variance, sensitivities)
+            sensitivity = sensitivity_of(value, seen.energy, sensitivities)
             far_margin = tuning.FAR_MARGIN + _spare_margin(seen, sensitivity)
             extent = _with_headroom(seen, sensitivity, table.samples, positions, far_margin)
         for holder in _holders(value, placement):
@@ -94,9 +99,7 @@ def clipping_ranges(
         if activation and (curve := _curve(activation, extent, len(entry.shape))) is not None:
             attainable[activation.output] = np.maximum([-curve.min(axis=(0, 1)), curve.max(axis=(0, 1))], 0)
             extent = extent * _share_before_flat(curve) if effort.trims_flat_ends else extent
-        found[value] = ClippingRange(
-            extent, sensitivity_of(placement.before_clamp(value), seen.variance, sensitivities)
-        )
+        found[value] = ClippingRange(extent, sensitivity_of(placement.before_clamp(value), seen.energy, sensitivities))
     return found
 
 

@@ -31,7 +31,7 @@ DAMPING, CHANCE_DAMPING, OWN_DAMPING = 0.003, 0.6, 0.4
 NEIGHBOUR_CORRELATION = 0.8
 
 # Upgrades. Doubling a model's time, or its size, has to gain this many dB.
-PRICE_DB = 14.0
+PRICE_DB = 7.0
 # Noise is counted as if this much were added to it, so that little is paid for more than 30 dB.
 HARMLESS_NOISE = 1e-3
 # Unasked, float layers may take this share of the multiply-adds.

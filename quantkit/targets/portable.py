@@ -95,12 +95,13 @@ class Portable(Target):
     activations = "uint8"
     precise_weights = UINT8
     stored_bits = (8, 16)
+    # Twice what a CPU with AVX2 shows, since dot-product instructions about halve the time of the plain int8 nodes.
     costs = MappingProxyType(
         {
-            Kind.FINER_WEIGHTS: Cost(0.5, 10),
+            Kind.FINER_WEIGHTS: Cost(1, 20),
             Kind.CALL_SCALE: FREE,
-            Kind.TOKEN_SCALE: Cost(0, 45),
-            Kind.FLOAT: Cost(2, 75),
+            Kind.TOKEN_SCALE: Cost(0, 80),
+            Kind.FLOAT: Cost(4, 150),
         }
     )
 

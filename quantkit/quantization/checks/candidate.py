@@ -20,10 +20,14 @@ class Candidate:
     notes: tuple[str, ...] = ()
 
     @property
-    def is_worse_than_planned(self) -> bool:
-        """Whether the check has found far more noise than the plan estimates."""
-        estimate = self.rounded.plan.noise if self.rounded else 0
-        return self.check is not None and self.check.noise > tuning.SURPRISE * (estimate + tuning.HARMLESS_NOISE)
+    def surprises(self) -> bool:
+        """Whether the check has found far more noise than the plan estimates, or vastly less."""
+        if self.check is None:
+            return False
+        ratio = (self.check.noise + tuning.HARMLESS_NOISE) / (
+            (self.rounded.plan.noise if self.rounded else 0) + tuning.HARMLESS_NOISE
+        )
+        return not tuning.SURPRISE**-4 < ratio < tuning.SURPRISE
 
 
 def check_file(
@@ -35,7 +39,7 @@ def check_file(
     clipping = with_unseen_clipping(rounded.plan, calibration.extents) if rounded and calibration else None
     candidate = Candidate(written, check := checker.check(written, clipping), rounded)
     is_converted = written.file.contents is not None or written.file.model is not written.model
-    if is_converted and (candidate.is_worse_than_planned or check.grade == "broken"):
+    if is_converted and (candidate.surprises or check.grade == "broken"):
         as_planned = Runtime(exact=True).open(written.model).run
         checker.hold_to(as_planned, check.graded, checker.batches, written.runtime.title)
     return candidate

@@ -63,13 +63,16 @@ def measure_sensitivities(
     return _mean(list(pool.map(one_pass, range(len(feeds)), feeds)))
 
 
-def sensitivity_of(value: ir.Value, variance: Array, sensitivities: Sensitivities) -> Array:
-    """By channel, given their variances. Unmeasured, each channel is taken to matter as much as any."""
+def sensitivity_of(value: ir.Value, energy: Array, sensitivities: Sensitivities) -> Array:
+    """By channel, given their energies. Unmeasured, each channel is taken to matter as much as any."""
     sensitivity = sensitivities.get(name_of(value))
     if sensitivity is None or not np.isfinite(sensitivity).all() or not sensitivity.any():
-        return np.asarray(1 / (variance + 0.1 * np.median(variance) + 1e-6 * variance.max() + 1e-30) / len(variance))
-    if sensitivity.shape != variance.shape:
-        return np.full(variance.shape, sensitivity.sum() / len(variance))
+        floored = energy + 0.1 * np.median(energy) + 1e-6 * energy.max() if energy.any() else energy + 1e30
+        # No gradient came through, as behind a Relu that was never open. Only other samples could change that.
+        share = tuning.LEAK**2 if sensitivity is not None and not sensitivity.any() else 1
+        return np.asarray(share / floored / len(energy))
+    if sensitivity.shape != energy.shape:
+        return np.full(energy.shape, sensitivity.sum() / len(energy))
     return np.asarray(sensitivity + 1e-9 * sensitivity.max())
 
 

@@ -38,12 +38,12 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
     options, effort = planner.job.options, planner.job.effort
     goal = Budget(checker, batches, options.min_sqnr, options.max_drop) if options.has_budget else Unbroken(effort)
     first, missing_db = goal.judge(first, is_first=True)
-    surprises = first.is_worse_than_planned and bool(planner.sensitivity.channels)
+    surprises = first.surprises and bool(planner.sensitivity.channels)
     if first.rounded is None or (missing_db <= 0 and (options.has_budget or not surprises)):
         return first
     offered, tries = offers(planner), _Tries(planner, checker, goal)
     if surprises:
-        planner.job.progress("The file has more noise than was estimated; measuring where it comes from", 0, None)
+        planner.job.progress("The noise is not as estimated; measuring where it comes from", 0, None)
         offered = remeasured(offered, planner.plain, checker)
     given = first.rounded.plan.upgrades.intersection(offered.expenses)
     start = Try(first, offered.cost(given), missing_db)

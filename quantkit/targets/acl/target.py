@@ -29,7 +29,7 @@ class Acl(Target):
     writer = AclWriter
     all_integer = True
     stored_bits = (8, 16)
-    costs = MappingProxyType({Kind.FLOAT: Cost(3, 50)})
+    costs = MappingProxyType({Kind.FLOAT: Cost(4, 150)})
 
     def check(self, options: QuantizationOptions) -> None:
         if options.activations == "uint8":
