@@ -33,7 +33,7 @@ from quantkit.quantization.opening import Opened, open_samples
 from quantkit.quantization.placement.placed import place_model
 from quantkit.quantization.planning import Planner
 from quantkit.quantization.sensitivity.model import measure
-from quantkit.quantization.sources.source import Source, open_source
+from quantkit.quantization.sources.source import Source, open_source, record_target
 from quantkit.quantization.summary import Summary, summarize
 from quantkit.quantization.upgrades.choosing import first_plan, good_enough
 from quantkit.quantization.weights.sequential import round_weights
@@ -102,7 +102,7 @@ def quantize(
     with ThreadPoolExecutor(1 if opened.is_large else thread_count()) as pool, threadpool_limits(1):
         job = Job(chosen, EFFORTS[chosen.effort], pool, report)
         if is_quantized(source.model):
-            summary, file = _converted(source, opened, target, job)
+            summary, file = _converted(source, opened, record_target(source.model, target), job)
         else:
             summary, file = _six_steps(source, opened, target, table, ranging, job)
     result = Quantized(summary, file, target.suffix, files)

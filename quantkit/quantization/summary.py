@@ -18,6 +18,7 @@ from quantkit.evaluation.runtimes import RUNTIMES, Runtime
 from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.load import source_files
+from quantkit.graph.pixels import pixel_tensors
 from quantkit.graph.qdq import activation_bits
 from quantkit.graph.save import saved_bytes
 from quantkit.graph.tflite.read import is_tflite
@@ -182,7 +183,8 @@ def _planned(summary: Summary, plan: Plan, workload: Workload, weights_only: boo
     """With what the plan leaves in float, and its upgrades."""
     placement = plan.placement
     in_gates = {node for step in plan.activations.values() for node in step.activation.nodes}
-    found = ((n, why) for n, why in placement.float_reasons.items() if n not in in_gates)
+    as_bytes = {value.producer() for value in pixel_tensors(plan.model)}  # The writer moves these as levels.
+    found = ((n, why) for n, why in placement.float_reasons.items() if n not in in_gates and n not in as_bytes)
     nodes = [FloatNode(name_of(node), node.op_type, reason, is_op(node, *LAYER_OPS)) for node, reason in found]
     nodes = [node for node in nodes if node.has_weights or not weights_only]
     times, by_reason = defaultdict[str, float](float), defaultdict[str, list[FloatNode]](list)
