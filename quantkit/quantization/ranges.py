@@ -85,7 +85,7 @@ def clipping_ranges(
         extent, positions = seen.extent, math.prod(entry.shape[2:]) * (entry.shape[0] if value in on_tokens else 1)
         if effort.headroom:
             sensitivity = sensitivity_of(value, seen.energy, sensitivities)
-            far_margin = tuning.FAR_MARGIN + _spare_margin(seen, sensitivity)
+            far_margin = tuning.FAR_MARGIN + (0 if wide is None else _spare_margin(seen, sensitivity))
             extent = _with_headroom(seen, sensitivity, table.samples, positions, far_margin)
         for holder in _holders(value, placement):
             extent = Seen.of(table.tensors[name_of(holder)]).as_stated(extent)

@@ -34,6 +34,8 @@ NEIGHBOUR_CORRELATION = 0.8
 PRICE_DB = 7.0
 # Noise is counted as if this much were added to it, so that little is paid for more than 30 dB.
 HARMLESS_NOISE = 1e-3
+# However many upgrades a file has, it costs no more than the float model does.
+COST_OF_FLOAT = 2.0
 # Unasked, float layers may take this share of the multiply-adds.
 MOST_FLOAT = 0.08
 # An int8 node takes this many multiply-adds' time for each value that it reads or writes, and for this many at least.

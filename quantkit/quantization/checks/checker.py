@@ -67,13 +67,21 @@ class Check:
     """`graded` is on the test samples and those with the largest outputs, and `tested` on the test samples alone.
 
     `sqnr_db` is what new samples should reach at least. There is none if the test samples lack what it would measure.
-    Nor is there without any, and `graded` is then on samples that shaped the model. With a `doubt` it is not close.
+    Nor is there without any, and `graded` is then on samples that shaped the model.
     """
 
     graded: Evaluation
     tested: Evaluation | None = None
     sqnr_db: float | None = None
-    doubt: str = ""
+    # Whether that bound is as low as a broken file's SQNR, and whether all samples are repeats of one.
+    may_be_broken: bool = False
+    is_on_one_sample: bool = False
+
+    @property
+    def doubt(self) -> str:
+        """Why the file is not called close, whatever the samples gave."""
+        few = "One sample is too few to call the model close."
+        return "New samples may be far off." if self.may_be_broken else few * self.is_on_one_sample
 
     @property
     def grade(self) -> Grade:
@@ -105,8 +113,7 @@ class Checker:
         self.job.progress("Checking the file", 0, None)
         parts, test = self.scorer.parts, self.samples.test
         if not test or self.samples.distinct == 1:
-            doubt = "One sample is too few to call the model close." * (self.samples.distinct == 1)
-            return Check(self.evaluate(written, self.batches), doubt=doubt)
+            return Check(self.evaluate(written, self.batches), is_on_one_sample=self.samples.distinct == 1)
         ties = {part: list[float]() for part in parts if part.is_probability and self.scorer.classes}
         score = self._score(written, test, ties)
         tested = score.result()
@@ -122,7 +129,7 @@ class Checker:
         # Rows that change places are a large error by position, which says nothing of the file.
         if not (filled.any() and np.array_equal(shown, filled)) or any(part.selected for part in broken):
             return Check(graded, tested)
-        return Check(graded, tested, min(bounds.values()), "New samples may be far off." * bool(broken))
+        return Check(graded, tested, min(bounds.values()), may_be_broken=bool(broken))
 
     def evaluate(self, model: Written | Run, batches: Iterable[Batch]) -> Evaluation:
         """The figures on these batches."""

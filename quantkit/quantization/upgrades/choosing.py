@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from quantkit.data.dataset import Batch
 from quantkit.errors import ModelError
@@ -65,7 +66,10 @@ def _worthwhile(planner: Planner, offered: Offers) -> Choice:
         return sum(map(work.__getitem__, nodes_with(upgrades - free, Kind.FLOAT))) <= most_float
 
     choices = ranked(Offers(offered.noise, remedies, offered.expenses), allows=is_mostly_int8)
-    return max(choices, key=lambda choice: worth(choice.noise, choice.cost, job.effort))
+    return max(
+        takewhile(lambda choice: choice.cost < tuning.COST_OF_FLOAT, choices),
+        key=lambda choice: worth(choice.noise, choice.cost, job.effort),
+    )
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,11 @@ class _Tries:
         plan, like = self.planner.plan(choice.upgrades, earlier.plan if earlier else None), failure.candidate.written
         if not (plan.placement.layers or plan.stored_bits):
             return None
-        job.progress(f"{self.goal.why(failure)}; trying upgrades that cost {choice.cost:.0%} more", 0, None)
+        job.progress(
+            f"{self.goal.why(failure)}; trying upgrades that cost {min(choice.cost, tuning.COST_OF_FLOAT):.0%} more",
+            0,
+            None,
+        )
         rounded = round_weights(plan, calibration, job, earlier)
         written = Written(rounded.model, like.target, like.reference, like.shapes)
         candidate, missing_db = self.goal.judge(check_file(written, self.checker, rounded, calibration))

@@ -15,7 +15,6 @@ from quantkit.quantization.upgrades.search import Try
 
 # Metrics that count hits. With fewer misses than this to spend, luck decides whether a model meets a budget.
 _COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
-# A drop of this many points is as bad as broken, on samples too few to prove it.
 _SUSPECT_DROP = 25
 # A file that is not close is taken to be short of this SQNR, and by this much at least.
 _CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
@@ -23,7 +22,9 @@ _CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
 
 def worth(noise: float, cost: float, effort: Effort) -> float:
     """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
-    return -10 * math.log10(noise + tuning.HARMLESS_NOISE) - tuning.PRICE_DB * effort.price * cost
+    return -10 * math.log10(noise + tuning.HARMLESS_NOISE) - tuning.PRICE_DB * effort.price * min(
+        cost, tuning.COST_OF_FLOAT
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class Unbroken:
 
 
 def _is_broken(check: Check) -> bool:
-    return check.grade == "broken" or (check.grade == "different" and (check.graded.metric.drop or 0) > _SUSPECT_DROP)
+    """Or as bad as that, on samples too few to prove it."""
+    drops_far = check.grade == "different" and (check.graded.metric.drop or 0) > _SUSPECT_DROP
+    return check.grade == "broken" or check.may_be_broken or drops_far
 
 
 def _damage(evaluation: Evaluation) -> str:
