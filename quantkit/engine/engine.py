@@ -71,7 +71,7 @@ class Engine:
         self._checker, self._parameters = FeedChecker(model.graph.inputs), find_parameters(model.graph)
         self.source = Source(model, list(model.graph.outputs), self.options, {})
         self._index_limits = index_limits(self.source)
-        if self.adapter and not self.source.has_integer_work:
+        if self.adapter and not self.source.runs_natively:
             raise OptionError("The model has no quantized activations, so a GPU would do nothing. Use device='cpu'.")
         self.threads = self.options.threads or available_cores()
         self._workers = Workers(self.threads)

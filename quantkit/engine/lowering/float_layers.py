@@ -81,7 +81,8 @@ def matrix_product(site: FloatNode) -> list[Step]:
     supported(len(_weight_shape(site)) == 2 and not attribute(node, "transA"), "Its input is transposed.")
 
     def build() -> FloatConvolution:
-        weights = np.asarray(site.constant(1)) * alpha
+        weights = np.asarray(site.constant(1))
+        weights = weights if alpha == 1 else weights * alpha
         weights = weights if attribute(node, "transB") else weights.T
         return FloatConvolution(weights[..., None, None], _bias(site, len(weights)) * beta, Window((1, 1)))
 

@@ -66,7 +66,7 @@ FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
 
 def with_native_floats(plan: ExecutionPlan, source: Source) -> ExecutionPlan:
     """The plan, which has a step for each float node, with those replaced that the engine has operators for."""
-    if not source.has_integer_work or source.options.memory == "low":
+    if not source.runs_natively or source.options.memory == "low":
         return plan
     sites, native, left = {}, {}, {}
     expanded: dict[Tensor, Tensor] = {}

@@ -79,7 +79,7 @@ def _takes_any_layout(state: Lowering, node: ir.Node, shape: Shape | None) -> bo
 def infer_outputs(state: Lowering, node: ir.Node) -> list[_Type]:
     """The shape and type of each output, as far as ONNX can tell from those of the inputs."""
     tensors = [state.tensors[value] for value in state.source.reads[node] if value in state.tensors]
-    if not state.source.has_integer_work or any(t.known_shape is None or t.dtype is None for t in tensors):
+    if not state.source.runs_natively or any(t.known_shape is None or t.dtype is None for t in tensors):
         return [(None, None)] * len(node.outputs)
     if (shape := _broadcast_shape(state, node, tensors)) is not None:
         return [(shape, "float32")]

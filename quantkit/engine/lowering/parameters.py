@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantkit.engine.ops.operator import Shape
 from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.qdq import is_qdq
-from quantkit.graph.traits import LAYER_OPS
+from quantkit.graph.traits import INTEGER_LAYER_OPS, LAYER_OPS
 from quantkit.numerics.affine import Array
 
 
@@ -34,4 +34,4 @@ def _is_parameter(node: ir.Node, index: int, quantized: bool, depth: int) -> boo
         return index > 0 or _configures(node.outputs[0], True, depth - 1)
     if is_op(node, "Cast", "Mul"):
         return not quantized and _configures(node.outputs[0], False, depth - 1)
-    return index > 0 and (is_op(node, "ConvInteger", "MatMulInteger") or (quantized and is_op(node, *LAYER_OPS)))
+    return index > 0 and (is_op(node, *INTEGER_LAYER_OPS) or (quantized and is_op(node, *LAYER_OPS)))

@@ -89,7 +89,7 @@ def lower(source: Source, shapes: Mapping[str, Shape | None], state: Lowering | 
 def _lower_node(state: Lowering, node: ir.Node) -> None:
     rule = elementwise.elementwise if traits_of(node).elementwise else RULES.get(node.op_type)
     try:
-        supported(state.source.has_integer_work, "The model has no quantized activations.")
+        supported(state.source.runs_natively, "The model has no quantized activations.")
         if rule is None or (node.domain and not is_qdq(node)):
             raise UnsupportedError("The engine has no integer form of it.")
         rule(state, node)

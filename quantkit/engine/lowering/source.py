@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from quantkit.engine.lowering.constants import Constants, is_foldable
 from quantkit.engine.lowering.output_quantizers import affine_of, find_output_quantizers
-from quantkit.graph.edit import is_op, name_of, nodes_behind, nodes_needed, values_read
+from quantkit.graph.edit import dims, is_op, name_of, nodes_behind, nodes_needed, required_input, values_read
 from quantkit.graph.qdq import is_qdq
 from quantkit.graph.record import recorded_rounding
 from quantkit.graph.row_scales import IMAGE_AXES, TOKEN_AXES, before_row_rounding
 from quantkit.graph.session import Session
+from quantkit.graph.traits import INTEGER_LAYER_OPS
 from quantkit.numerics.affine import Affine, Array
 from quantkit.numerics.rounding import Rounding
 from quantkit.options.engine import EngineOptions
@@ -24,7 +25,6 @@ T = TypeVar("T")
 _AS_FLOAT = {"session.disable_quant_qdq": "1", "session.disable_double_qdq_remover": "1"}
 # A constant with more values than this is data, and no list of sizes or axes.
 LONGEST_SHAPE = 64
-_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger")
 
 
 class Source:
@@ -47,13 +47,24 @@ class Source:
         self.before_8_bits: set[ir.Node] = set()
         if self.rounding != "onnx":
             self.before_8_bits = set(self.nodes) - nodes_behind(outputs, self.row_scaled)
-        self.has_integer_work = any(
-            is_qdq(node) or is_op(node, *_INTEGER_LAYERS) or node in self.row_scaled for node in self.nodes
+        has_levels = any(
+            is_qdq(node) or is_op(node, *INTEGER_LAYER_OPS) or node in self.row_scaled for node in self.nodes
         )
+        self.runs_natively = has_levels or (options.memory == "normal" and self._has_stored_weights_and_one_plan())
+        self.has_integer_work = self.runs_natively
         # Quantized tensors that plans also return, and whether they return nothing else. Neither changes any value.
         self.taps: Sequence[ir.Value] = ()
         self.taps_only = False
         self._made: dict[Hashable, Any] = {}
+
+    def _has_stored_weights_and_one_plan(self) -> bool:
+        """A weights-only model is left to ONNX Runtime if its sizes are free, since that needs no plan for each."""
+        fixed = all(
+            (sizes := dims(x)) is not None and all(isinstance(n, int) for n in sizes[1:])
+            for x in self.model.graph.inputs
+        )
+        stored = (required_input(node).dtype for node in self.constants.nodes if is_op(node, "Cast") or is_qdq(node))
+        return fixed and any(dtype is not None and dtype.is_integer() and dtype.bitwidth <= 16 for dtype in stored)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Plans for different shapes share packed weights, tables and sessions."""
@@ -91,7 +102,7 @@ class Source:
             behind = self.constants.nodes_behind(value for node in nodes for value in values_read(node))
             # Optimizing expands the weights to float, once.
             optimize = self.options.memory == "normal" and not _misleads_optimizer(nodes)
-            if optimize and not self.has_integer_work and len(nodes) == len(self.nodes):
+            if optimize and not self.runs_natively and len(nodes) == len(self.nodes):
                 return Session(self.model, outputs, threads, config=_AS_FLOAT)
             return Session.of_nodes(
                 [*behind, *nodes],

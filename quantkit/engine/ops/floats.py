@@ -36,8 +36,9 @@ class FloatConvolution:
             f"Weights of shape {list(shape)} do not go with the bias or with {self.window}.",
         )
         require(self.groups > 0 and shape[0] % self.groups == 0, f"{shape[0]} channels make no {self.groups} groups.")
-        for name in ("weights", "bias"):
-            object.__setattr__(self, name, frozen(getattr(self, name), np.float32))
+        # The weights are not copied, as the model holds them too, and kernels pack them once more.
+        object.__setattr__(self, "weights", np.asarray(self.weights, np.float32))
+        object.__setattr__(self, "bias", frozen(self.bias, np.float32))
 
     def output_shape(self, *shapes: Shape) -> Shape:
         batch, height, width, channels = image_shape(*shapes)

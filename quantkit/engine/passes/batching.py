@@ -6,13 +6,7 @@ from quantkit.engine.lowering.rearrangement import Rearrangement
 from quantkit.engine.plan import ExecutionPlan, FloatNodes, HostNode, Step
 from quantkit.graph.edit import attribute, is_op
 from quantkit.graph.qdq import is_qdq
-from quantkit.graph.traits import traits_of
-
-_PER_SAMPLE_OPS = (
-    *("AveragePool", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "Flatten", "GlobalAveragePool"),
-    *("GlobalMaxPool", "Identity", "InstanceNormalization", "LRN", "MaxPool", "ReduceL2", "ReduceMax"),
-    *("ReduceMean", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-)
+from quantkit.graph.traits import PER_SAMPLE_OPS, traits_of
 
 
 def samples_are_independent(whole: ExecutionPlan, single: ExecutionPlan, batch: int) -> bool:
@@ -51,7 +45,7 @@ def _works_on_each_sample(step: Step, twin: Step) -> bool:
         return len(step.inputs) == 1 and attribute(node, "axis", -1) % min(ranks) != 0
     if is_op(node, "Resize"):
         return len(step.inputs) == 1
-    return _reads_one_sample_tensor(node, step) if is_op(node, "Gemm", "MatMul") else is_op(node, *_PER_SAMPLE_OPS)
+    return _reads_one_sample_tensor(node, step) if is_op(node, "Gemm", "MatMul") else is_op(node, *PER_SAMPLE_OPS)
 
 
 def _reads_one_sample_tensor(node: ir.Node, step: Step) -> bool:

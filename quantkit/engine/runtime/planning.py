@@ -20,7 +20,7 @@ _CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**19, 2**28
 
 def plan_for(source: Source, shapes: Shapes) -> ExecutionPlan:
     """ONNX Runtime needs no shapes ahead of time, so a model that it runs alone is planned without them."""
-    return lower(source, shapes if source.has_integer_work else dict.fromkeys(shapes))
+    return lower(source, shapes if source.runs_natively else dict.fromkeys(shapes))
 
 
 def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
@@ -31,7 +31,7 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
         return Runner(partial(workers.run, executable), executable.nbytes)
 
     threads = workers.threads
-    if not source.has_integer_work:
+    if not source.runs_natively:
         return as_a_whole(source.remember(Executable, partial(executable, shapes, threads)))
     whole, batch = lower(source, shapes), _shared_batch(source, shapes)
     single = _plan_for_batch(source, shapes, 1) if batch > 1 else None
@@ -48,7 +48,7 @@ def make_runner(source: Source, shapes: Shapes, workers: Workers) -> Runner:
 
 def can_stack(source: Source, single: Shapes, count: int) -> bool:
     """Whether `count` samples with the shapes `single` can run as one batch."""
-    if not source.has_integer_work or _shared_batch(source, single) != 1:
+    if not source.runs_natively or _shared_batch(source, single) != 1:
         return False
     whole = _plan_for_batch(source, single, count)
     return whole is not None and samples_are_independent(whole, lower(source, single), count)

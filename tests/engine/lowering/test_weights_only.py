@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from quantkit import Engine
-from tests.engine.models import Dequantized, integers, qdq_model, weights
+from tests.engine.models import Dequantized, check, integers, qdq_model, sessions, weights
 from tests.graph.support import random_feed, run
 
 
@@ -17,11 +17,11 @@ def blocked(rows, depth, kind=ir.DataType.INT4):
     return Dequantized(levels, rng.uniform(0.01, 0.02, (rows, -(-depth // 16))), first + 8, "axis=1, block_size=16")
 
 
-def network(bits, width=7):
+def network(bits, width=7, image="H, W"):
     shapes = {"w1": (width, 3, 3, 3), "w2": (width, 1, 3, 3), "w3": (width * 2, width, 3, 2), "w4": (6, width, 1, 1)}
     stored = {name: weights(*s, bits=8) if bits == 8 else blocked(s[0], np.prod(s[1:])) for name, s in shapes.items()}
     return qdq_model(
-        f"""(float[N, 3, H, W] x) => (float[N, 4] y) {{
+        f"""(float[N, 3, {image}] x) => (float[N, 4] y) {{
             {" ".join(f"k{name[1]} = Reshape({name}, {name}_shape)" for name in shapes)}
             a = Conv<auto_pad="SAME_UPPER", strides=[2, 1]>(x, k1, bias)  b = Relu(a)
             c = Conv<group={width}, pads=[1, 1, 1, 1]>(b, k2)  d = Add(b, c)
@@ -51,6 +51,11 @@ def test_both_modes_give_the_float_result(bits, memory, monkeypatch):
         np.testing.assert_allclose(engine.run(None, feed)[0], run(model, feed)[0], rtol=1e-4, atol=1e-6, strict=True)
     packed = [step for step in engine.inspect().other_steps if "tile by tile" in step.operator]
     assert len(packed) == (4 if memory == "low" else 0)
+
+
+@pytest.mark.parametrize(("image", "in_sessions"), [("6, 7", 0), ("H, 7", 1)])
+def test_a_model_of_fixed_sizes_needs_no_session(image, in_sessions):
+    assert sessions(check(network(4, image=image), tolerance=1e-5, H=6)) == in_sessions
 
 
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.30), (4, 0.24)])
