@@ -68,10 +68,10 @@ def compile(
     system, instructions = select_platform(options.platform, options.cpu)
     loaded, name = load(model), identifier(Path(output).stem)
     path, header, check = _paths(Path(output), options.check_program, [*source_files(loaded), recipe])
+    fixed = _fix_input_shapes(loaded, shapes or {})
     engine = Engine(loaded, 1, engine_options.rounding)
-    if not engine.source.has_integer_work:
-        raise ModelError("The model has no quantized activations. Make it an int8 one with `quantkit quantize`.")
-    fixed = _input_shapes(loaded, shapes or {})
+    if not engine.source.runs_natively:
+        raise ModelError("The model is not quantized. Make it an int8 one with `quantkit quantize`.")
     table, inputs, outputs = exclusively(lambda: whole_model(engine.source, fixed, instructions, options.threads))
     code = exclusively(lambda: object_file(name, table, [*inputs, *outputs], system))
     compiled = Compiled(
@@ -111,9 +111,9 @@ def _paths(output: Path, with_check: bool, inputs: Sequence[object]) -> tuple[Pa
     return output, header, check
 
 
-def _input_shapes(model: ir.Model, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+def _fix_input_shapes(model: ir.Model, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     """A guess at an image's size would end up in the user's program, so only the batch has a default."""
-    model, shapes = model.clone(), {}
+    shapes = {}
     set_input_shapes(model, given)
     for value in model.graph.inputs:
         name, sizes = name_of(value), value.shape
@@ -122,6 +122,7 @@ def _input_shapes(model: ir.Model, given: Mapping[str, Sequence[int]]) -> dict[s
             raise OptionError(f"Input {name!r} has {found}, but an object is for one size. Give that with --shape.")
         shapes[name] = tuple(size if isinstance(size, int) else 1 for size in sizes)
         check_tensor_size(name, shapes[name])
+    set_input_shapes(model, shapes)
     return shapes
 
 

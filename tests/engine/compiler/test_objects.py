@@ -9,7 +9,7 @@ import pytest
 
 import quantkit
 from tests.engine.compiler.toolchain import STRICT, UNTIMED, Library, assert_equal, output_of
-from tests.engine.models import integers, qdq_model, residual_block, weights
+from tests.engine.models import dyadic, integers, qdq_model, residual_block, weights
 from tests.engine.random_graphs import random_graph
 from tests.graph.support import parse, random_feed, run
 
@@ -120,6 +120,13 @@ def test_levels_are_described_past_moves_unless_their_scales_differ(tmp_path):
     )
     compiled = quantkit.compile(model, tmp_path / "net.o")
     assert [(port.scale, port.zero_point) for port in compiled.inputs] == [(0.25, 9), (0, 0)]
+
+
+def test_a_file_with_only_int8_weights_compiles_for_its_given_shape(tmp_path):
+    model = qdq_model("(float[N, 3, H, 4] x) => (float[N, 4, H, 4] y) { y = Conv(x, w) }", w=weights(4, 3, 1, 1))
+    feed = {"x": dyadic(1, 3, 5, 4)}
+    compiled = quantkit.compile(model, tmp_path / "net.o", shapes={"x": (1, 3, 5, 4)})
+    assert_equal(Library(compiled).call(feed), run(model, feed))
 
 
 def test_each_rounding_equals_the_engines(tmp_path):
