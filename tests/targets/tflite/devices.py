@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from quantkit.graph.tflite.flatbuffer import decode
@@ -57,16 +58,14 @@ def _micro(contents, feed, count):
 
 def in_micro(contents, feed, count=1):
     """And the bytes of its arena that activations take."""
-    import tflite_micro.python.tflite_micro.runtime  # noqa: F401 (Once, and not in each fork.)
-
+    pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     outputs, log = in_a_fork(_micro, contents, feed, count)
     return (log or "crashed", 0) if outputs is None else (outputs, int(re.search(r"head (\d+) bytes", log)[1]))
 
 
 def left_to_the_cpu(contents, accelerator):
     """The operators that Vela does not give to this Ethos-U, or its text if it fails."""
-    from ethosu.vela.vela import main
-
+    main = pytest.importorskip("ethosu.vela.vela").main
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "m.tflite")
         path.write_bytes(contents)
@@ -85,7 +84,7 @@ def in_armnn(files):
             path.write_bytes(contents)
             np.savez(path.with_suffix(".in.npz"), **feed)
         script = Path(__file__).parents[3] / ".ci" / "armnn_run.py"
-        subprocess.run([*os.environ["ARM_PYTHON"].split(), script, *paths], check=True, cwd=folder)
+        subprocess.run([*os.environ["ARM_PYTHON"].split(), script, *paths], check=True, cwd=folder, capture_output=True)
         return [
             dict(np.load(made)) if made.exists() else path.with_suffix(".log").read_text() or "crashed"
             for path in paths
