@@ -148,9 +148,10 @@ class Emitter:
             return x
         if x.data is not None:
             return self.constant(x.data.reshape(shape), x.quantization)
-        result = self.copy(x, shape)
-        self._before_reshape[result] = x
-        return result
+        if (key := (x, "RESHAPE", *shape)) not in self._copies:
+            self._copies[key] = self.copy(x, shape)
+            self._before_reshape[self._copies[key]] = x
+        return self._copies[key]
 
     def permuted(self, x: Tensor, permutation: Order) -> Tensor:
         """Runtimes transpose four axes at most, so those that stay together are taken as one."""
