@@ -166,7 +166,7 @@ def _decode(model: Any, contents: bytes) -> Network:
         contents[each.Offset() :][: each.Size()] if each.Offset() > 1 else _vector(each, "Data").data
         for each in _items(model, "Buffers")
     ]
-    tensors = dict(enumerate(_tensor(table, buffers) for table in _items(graph, "Tensors")))
+    tensors = {number: _tensor(table, number, buffers) for number, table in enumerate(_items(graph, "Tensors"))}
     operators = [
         Operator(
             kinds[table.OpcodeIndex()],
@@ -209,7 +209,7 @@ def _options(operator: Any) -> dict[str, Any]:
     return dict(vars(options)) if options else {}
 
 
-def _tensor(table: Any, buffers: list[Any]) -> Tensor:
+def _tensor(table: Any, number: int, buffers: list[Any]) -> Tensor:
     name, shape = (table.Name() or b"").decode(), tuple(_vector(table, "Shape").tolist())
     dtype = next((each for each in _TYPES if getattr(_schema().TensorType, each.upper()) == table.Type()), None)
     if dtype is None:
@@ -229,4 +229,5 @@ def _tensor(table: Any, buffers: list[Any]) -> Tensor:
     if data is not None and table.Sparsity():
         data = densified(data, shape, _schema().SparsityParametersT.InitFromObj(table.Sparsity()))
     data = None if data is None else data.reshape(shape)
-    return Tensor(name, shape, dtype, quantization, data)
+    free = tuple(np.flatnonzero(_vector(table, "ShapeSignature") < 0).tolist())
+    return Tensor(name, shape, dtype, quantization, data, number, free)

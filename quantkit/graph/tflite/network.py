@@ -33,13 +33,15 @@ class Quantization:
 
 @dataclass(eq=False)
 class Tensor:
-    """A constant if it has `data`."""
+    """A constant if it has `data`. One from a file has its `number` there, and the axes that it leaves `free`."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     quantization: Quantization | None = None
     data: Array | None = None
+    number: int = -1
+    free: tuple[int, ...] = ()
 
     @property
     def affine(self) -> Affine | None:

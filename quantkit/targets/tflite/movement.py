@@ -12,7 +12,7 @@ from quantkit.graph.traits import RESHAPING_OPS
 from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.conversion import Conversion, Rule, shape_of
 from quantkit.targets.tflite.emitter import MOST_AXES, Held, NoForm, require
-from quantkit.targets.tflite.runtimes import ARM_NN
+from quantkit.targets.tflite.runtimes import ARM_NN, MICRO
 
 Widths = Sequence[tuple[int, int]]
 # XNNPACK joins no more, and LiteRT Micro no more than ten.
@@ -90,6 +90,15 @@ def edge_padded(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
     return x
 
 
+def _reflected(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
+    """Position by position, since LiteRT Micro has no MIRROR_PAD for int16."""
+    for axis, (before, after) in enumerate(widths):
+        places = range(before, 0, -1), range(x.shape[axis] - 2, x.shape[axis] - 2 - after, -1)
+        first, last = ([sliced(state, x, axis, at, 1) for at in side] for side in places)
+        x = joined(state, [*first, x, *last], axis)
+    return x
+
+
 def _wrapped(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
     """With each axis continued by its other end."""
     for axis, (before, after) in enumerate(widths):
@@ -155,7 +164,9 @@ def pad(state: Conversion, node: ir.Node) -> None:
     def mirror(x: Tensor, pads: Array) -> Tensor:
         return state.move("MIRROR_PAD", x, [state.integers(pads)], x.shape + pads.sum(axis=1))
 
-    if mode == "reflect":
+    if mode == "reflect" and x.tensor.dtype == "int16" and state.serves(MICRO):
+        result = _reflected(state, x.tensor, widths.tolist())
+    elif mode == "reflect":
         result = _widened(state, x.tensor, widths.tolist(), mirror)
     elif mode == "edge":
         result = edge_padded(state, x.tensor, widths.tolist())

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantkit.graph.edit import attribute, optional_input
 from quantkit.graph.resizing import resize_matrix
 from quantkit.graph.tflite.network import CHANNELS_LAST, Tensor
-from quantkit.numerics.affine import Array
+from quantkit.numerics.affine import Affine, Array
 from quantkit.targets.tflite.conversion import Conversion, Rule, known, shape_of
 from quantkit.targets.tflite.emitter import Held, require
 from quantkit.targets.tflite.layers import Kernel, convolve, mix_last_axis
@@ -35,7 +35,7 @@ def _image(state: Conversion, x: Tensor, matrices: list[Array]) -> Tensor | None
         result = state.move(kind, image, [state.integers(size)], (image.shape[0], *size, x.shape[3]), **options)
         # In a file for an NPU alone, convolutions are faster than whatever it leaves to the CPU.
         for_npu = state.serves(ETHOS_U) and not state.serves(ARM_NN) and x.affine
-        if for_npu and SUPPORT["Ethos-U55"].obstacle(state.operators[-1]):
+        if for_npu and any(SUPPORT[name].obstacle(state.operators[-1]) for name in ("Ethos-U55", "LiteRT Micro")):
             return None
         return state.view(result, (x.shape[0], *sizes, x.shape[3]))
 
@@ -65,7 +65,10 @@ def resize(state: Conversion, node: ir.Node) -> None:
         known(scales)
     x, shape = state.operand(node.inputs[0]), shape_of(node.outputs[0])
     if attribute(node, "mode", "nearest") != "nearest":
-        x, _ = state.begin(node)
+        x, ending = state.begin(node)
+        if x.affine and ending.affine and x.affine != ending.affine:  # A cubic one overshoots its input's range.
+            bounds = *x.affine.bounds, *ending.affine.bounds
+            x = Held(state.converted(x.tensor, Affine.covering(min(bounds), max(bounds), x.affine.dtype)), x.order)
     changed = [axis for axis, size in enumerate(x.shape) if size != shape[axis]]
     for order in (CHANNELS_LAST, tuple(range(4))) if len(shape) == 4 and changed else ():
         if set(changed) <= set(order[1:3]):
