@@ -42,7 +42,7 @@ def _misreads_padding(operator: Operator, before: Operator) -> bool:
     if before.kind != "PAD" or operator.kind not in _WINDOWS:
         return False
     if weights := next(iter(operator.inputs[1:]), None):
-        return operator.kind == "CONV_2D" and weights.shape[1:3] == (1, 1) and not operator.outputs[0].affine
+        return operator.kind == "CONV_2D" and weights.shape[1:3] == (1, 1)
     widths, window = before.inputs[1], (operator.options["filterHeight"], operator.options["filterWidth"])
     return widths is not None and widths.data is not None and bool((widths.data[1:3].max(axis=1) >= window).any())
 

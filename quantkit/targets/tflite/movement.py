@@ -1,6 +1,7 @@
 """Ops that only move values. They stay in int8 wherever their input is."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -90,22 +91,12 @@ def edge_padded(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
     return x
 
 
-def _reflected(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
-    """Position by position, since LiteRT Micro has no MIRROR_PAD for int16."""
-    for axis, (before, after) in enumerate(widths):
-        places = range(before, 0, -1), range(x.shape[axis] - 2, x.shape[axis] - 2 - after, -1)
-        first, last = ([sliced(state, x, axis, at, 1) for at in side] for side in places)
-        x = joined(state, [*first, x, *last], axis)
-    return x
-
-
-def _wrapped(state: Conversion, x: Tensor, widths: Widths) -> Tensor:
-    """With each axis continued by its other end."""
-    for axis, (before, after) in enumerate(widths):
-        size = x.shape[axis]
-        require(max(before, after) <= size, "it wraps around more than once")
-        spans = (size - before, before), (0, size), (0, after)
-        x = joined(state, [sliced(state, x, axis, start, length) for start, length in spans if length], axis)
+def _continued(state: Conversion, x: Tensor, widths: Widths, mode: Literal["reflect", "wrap"]) -> Tensor:
+    """Padded with slices of itself."""
+    for axis, width in enumerate(widths):
+        places = np.pad(np.arange(x.shape[axis]), width, mode)
+        runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+        x = joined(state, [sliced(state, x, axis, int(run[0]), len(run)) for run in runs], axis)
     return x
 
 
@@ -164,14 +155,13 @@ def pad(state: Conversion, node: ir.Node) -> None:
     def mirror(x: Tensor, pads: Array) -> Tensor:
         return state.move("MIRROR_PAD", x, [state.integers(pads)], x.shape + pads.sum(axis=1))
 
-    if mode == "reflect" and x.tensor.dtype == "int16" and state.serves(MICRO):
-        result = _reflected(state, x.tensor, widths.tolist())
+    # LiteRT Micro has no MIRROR_PAD for int16.
+    if mode == "wrap" or (mode == "reflect" and x.tensor.dtype == "int16" and state.serves(MICRO)):
+        result = _continued(state, x.tensor, widths.tolist(), mode)
     elif mode == "reflect":
         result = _widened(state, x.tensor, widths.tolist(), mirror)
     elif mode == "edge":
         result = edge_padded(state, x.tensor, widths.tolist())
-    elif mode == "wrap":
-        result = _wrapped(state, x.tensor, widths.tolist())
     else:
         result = padded(state, x.tensor, widths.tolist(), float(fill.sum()))
     state.define(node.outputs[0], Held(result, x.order))

@@ -68,7 +68,8 @@ def resize(state: Conversion, node: ir.Node) -> None:
         x, ending = state.begin(node)
         if x.affine and ending.affine and x.affine != ending.affine:  # A cubic one overshoots its input's range.
             bounds = *x.affine.bounds, *ending.affine.bounds
-            x = Held(state.converted(x.tensor, Affine.covering(min(bounds), max(bounds), x.affine.dtype)), x.order)
+            wide = Affine.covering(min(bounds), max(bounds), x.affine.dtype, symmetric=x.affine.bits > 8)
+            x = Held(state.converted(x.tensor, wide), x.order)
     changed = [axis for axis, size in enumerate(x.shape) if size != shape[axis]]
     for order in (CHANNELS_LAST, tuple(range(4))) if len(shape) == 4 and changed else ():
         if set(changed) <= set(order[1:3]):

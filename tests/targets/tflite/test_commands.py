@@ -108,12 +108,9 @@ def test_boxes_and_scores_in_one_output_stay_float(tmp_path):
     assert "'y' must stay float32" in str(result.summary)
 
 
-def test_an_op_without_an_integer_form_is_named_with_the_way_out(tmp_path):
-    model, path = network("a = Conv(x, first) [odd] z = Elu(a) y = Conv(z, last)"), tmp_path / "m.tflite"
-    with pytest.raises(ModelError, match=r"'odd' \(Elu\) has no int8 form.*--exclude-ops Elu"):
-        quantkit.quantize(model, samples(2), path)
-    assert not path.exists()
-    quantkit.quantize(model, samples(2), path, exclude_ops=["Elu"], effort="fast")
+def test_an_op_without_an_integer_form_stays_float(tmp_path):
+    model, path = network("a = Conv(x, first) z = Selu(a) y = Conv(z, last)"), tmp_path / "m.tflite"
+    quantkit.quantize(model, samples(8), path, effort="fast")
     (x,) = samples(1)
     assert sqnr_db([channels_last(run(model, {"x": x})[0])], [in_litert(path, x=channels_last(x))["y"]]) > 28
 
@@ -126,7 +123,7 @@ def test_an_op_without_any_form_is_named_with_the_way_out(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("m.tflite", {"target": "portable"}, "for the acl target"),
+        ("m.tflite", {"target": "portable"}, "writes an .onnx file"),
         ("m.tflite", {"weights_only": True}, "has int8 activations"),
         ("m.tflite", {"symmetric_weights": False}, "only symmetric"),
         ("m.onnx", {"io_type": "int8"}, "is for .tflite files"),

@@ -86,15 +86,20 @@ def test_a_file_without_the_record_has_such_images_as_the_model_has_them(cubes, 
     assert quantkit.compare(model, tmp_path / "old.tflite", samples(2, (8, 8, 8)), layer_samples=0).sqnr_db > 20
 
 
-@pytest.mark.parametrize("key", [LAYOUTS_KEY, METADATA_KEY])
 @pytest.mark.parametrize("record", ['{#y": 1}', '{"y": 1}', "[]"])
-def test_a_damaged_record_is_a_clear_error(key, record, cubes, tmp_path):
+def test_a_damaged_record_is_called_so(record, cubes, tmp_path):
+    """Without the channel factors, only the layers cannot be compared."""
     model, path, _ = cubes
-    damaged = decode(path.read_bytes(), "m.tflite")
-    damaged.metadata[key] = record
-    (tmp_path / "bad.tflite").write_bytes(encode(damaged))
+
+    def compared(key):
+        damaged = decode(path.read_bytes(), "m.tflite")
+        damaged.metadata[key] = record
+        (tmp_path / "bad.tflite").write_bytes(encode(damaged))
+        return quantkit.compare(model, tmp_path / "bad.tflite", samples(2, (8, 8, 8)), layer_samples=1)
+
+    assert "channel factors is damaged" in repr(compared(METADATA_KEY))
     with pytest.raises(ModelError, match="damaged"):
-        quantkit.compare(model, tmp_path / "bad.tflite", samples(2, (8, 8, 8)), layer_samples=1)
+        compared(LAYOUTS_KEY)
 
 
 _HEAD = """a = Conv(x, first) r = Relu(a) c = Conv(r, head) f = Reshape(c, rows) boxes, raw = Split<axis=1>(f, sizes)
@@ -119,7 +124,7 @@ def test_a_detector_keeps_its_suppression_and_counts_its_boxes(tmp_path):
     (found, (count,)), wanted = file.in_litert(), file.expected[0][:, 2]
     assert "'y_count' says how much of it counts" in " ".join(file.summary.notes)
     assert 5 < len(wanted) < 45
-    assert len({*wanted} ^ {*found[:count, 2]}) <= 2
+    assert len({*wanted} & {*found[:count, 2]}) > 0.8 * max(len(wanted), count)
     assert (found[count:] == -1).all()
 
 

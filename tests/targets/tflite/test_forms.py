@@ -120,9 +120,9 @@ def test_copies_refine_a_channel_that_one_scale_cannot_hold(tmp_path, monkeypatc
     model = network(
         "a = Conv(x, amplifier) r = Relu(a) c = Conv(r, spike) y = Tanh(c)", amplifier=amplifier, spike=spike
     )
-    monkeypatch.setattr(tuning, "NOISE_FOR_COPIES", 0)  # In so small a model, any copy is a large share of the time.
+    monkeypatch.setattr(tuning, "PRICE_DB", 0.1)  # In so small a model, any copy is a large share of the time.
     with_copies = sqnr_db(*written(model, xs, tmp_path / "m.tflite", effort="default"))
-    monkeypatch.setattr(tuning, "WORTH_COPIES", np.inf)
+    monkeypatch.setattr(tuning, "PRICE_DB", 1e9)
     assert with_copies > sqnr_db(*written(model, xs, tmp_path / "m.tflite", effort="default")) + 6
 
 

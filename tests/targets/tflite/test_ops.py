@@ -111,6 +111,9 @@ BODIES = {
     "grid sample to the border": 'y = GridSample<padding_mode="border", align_corners=1>(a, grid)',
     "nearest grid sample": 'y = GridSample<mode="nearest">(a, grid)',
     "dilated max pool": "y = MaxPool<kernel_shape=[2,3], dilations=[2,2], strides=[1,2], pads=[1,2,0,1]>(a)",
+    "pool whose last window is dropped": """
+        p = MaxPool<kernel_shape=[2,2], strides=[3,3], pads=[0,1,1,1], ceil_mode=1>(a) s = Shape(p) r = Relu(p)
+        y = Reshape(r, s)""",
     "tile": "y = Tile(a, times)",
     "wrap": 'y = Pad<mode="wrap">(a, pads)',
     "wide edges": 'y = Pad<mode="edge">(a, wide_pads)',

@@ -41,6 +41,7 @@ ONCE_WRONG = {
     "cubic resize": ('z = Resize<mode="cubic">(a, , by2)', {}),
     "mirror before a filter": ('p = Pad<mode="reflect">(a, pads) z = Conv(p, wide)', {}),
     "pad past a pool's window": ("r = Relu(a) p = Pad(r, pads) z = MaxPool<kernel_shape=[2,2]>(p)", {}),
+    "pad before a 1x1 filter": ("z = Pad(a, pads)", {}),
     "clamp to one": ("c = Conv(a, mixer) z = Clip(c, below, one)", {"below": -1.0, "one": 1.0}),
 }
 
@@ -96,7 +97,7 @@ def test_all_runtimes_take(name, tmp_path):
 
 
 def test_vela_takes_a_batch_that_is_doubled(tmp_path):
-    model = network(f"a = Conv(x, first) {BETWEEN_LAYERS['linear by two']} y = Conv(z, last)")
+    model = network(f"a = Conv(x, first) {BETWEEN_LAYERS['linear by two']} y = Conv(z, last)", "float[2,8,12,10] x")
     file = Shipped(model, (2, *SHAPE), tmp_path / "m.tflite", io_type="int8")
     assert file.runs_in("Ethos-U55")
     assert file.sqnr_db() > 25
@@ -107,6 +108,7 @@ def test_a_segmenter_finds_its_classes_among_levels(tmp_path):
     """Its channels are so uneven that they would be given factors, which only a float MUL could take back."""
     model = network(
         "a = Conv(x, first) r = Relu(a) c = Conv(r, uneven) y = ArgMax<axis=1, keepdims=0>(c)",
+        "float[2,8,12,10] x",
         uneven=np.random.default_rng(0).normal(0, 1, (6, 8, 1, 1)) * np.geomspace(0.3, 1, 6).reshape(6, 1, 1, 1),
     )
     file = Shipped(model, (2, *SHAPE), tmp_path / "m.tflite", io_type="int8", effort="default")
@@ -197,7 +199,8 @@ def test_armnn_equals_the_engine(sample, tmp_path):
     nearly_equal, rng = ("constant map", "difference", "strided pool without its padding"), np.random.default_rng(0)
     for name in BETWEEN_LAYERS:
         Shipped(between_layers(name), (1, *SHAPE), tmp_path / f"{name}.tflite", io_type="int8")
-    once_wrong("mean over channels and height", tmp_path / "mean.tflite", io_type="int8")
+    mean = network("a = Conv(x, first) y = ReduceMean(a, upper)", upper=np.int64([1, 2]))
+    Shipped(mean, (1, *SHAPE), tmp_path / "mean.tflite", io_type="int8")
     quantkit.quantize(sample.model, sample.calibration, tmp_path / "digits.tflite", io_type="uint8", samples=32)
     paths = sorted(tmp_path.glob("*.tflite"))
     engines = [quantkit.Engine(path, rounding="acl-24", device="reference") for path in paths]

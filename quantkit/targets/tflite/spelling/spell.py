@@ -5,12 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from quantkit.graph.builder import Builder
-from quantkit.graph.edit import is_op, is_used, name_of, remove_unused, values_read
+from quantkit.graph.edit import attribute, is_op, is_used, name_of, remove_unused, values_read
 from quantkit.graph.names import Names
+from quantkit.graph.rewriter import Rewriter
+from quantkit.graph.shapes import infer_node
 from quantkit.graph.tflite.layouts import Layout
+from quantkit.graph.traits import POOL_OPS
 from quantkit.targets.tflite.emitter import NoForm
 from quantkit.targets.tflite.runtimes import ARM_NN, MICRO, DeviceRuntime
 from quantkit.targets.tflite.spelling import einsum, functions, recurrent, sampling
@@ -58,11 +62,22 @@ def spell(model: ir.Model, runtimes: Collection[DeviceRuntime]) -> Spelled:
     def builder(node: ir.Node) -> Builder:
         return Builder(node, graph.opset_imports, *names)
 
+    _settle_pools(spelled.model)
     _pad(spelled, builder)
     remove_unused(graph)
     _expand(spelled, builder, formulas)
     remove_unused(graph)
     return spelled
+
+
+def _settle_pools(model: ir.Model) -> None:
+    """A pool's size is left open where older opsets and runtimes count its windows differently. Runtimes are right."""
+    graph, opsets = model.graph, model.opset_imports
+    pools = [node for node in graph if is_op(node, *POOL_OPS) and attribute(node, "ceil_mode")]
+    if any(node.outputs[0].shape is None or node.outputs[0].shape.is_dynamic() for node in pools):
+        for node in graph:
+            infer_node(node, {**opsets, "": onnx.defs.onnx_opset_version()} if node in pools else opsets)
+        Rewriter(model).settle(lambda _, rule: rule.name in ("fold_constants", "fold_shapes"))
 
 
 def _expand(spelled: Spelled, builder: Callable[[ir.Node], Builder], formulas: Mapping[str, Formula]) -> None:
