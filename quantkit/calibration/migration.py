@@ -5,6 +5,7 @@ it once had its double.
 """
 
 import math
+import re
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -21,6 +22,11 @@ def migrated(table: CalibrationTable, graph: ir.Graph) -> CalibrationTable:
     for name in (name_of(node.outputs[0]) for node in graph if is_op(node, "Gelu")):
         if name not in tensors and (double := tensors.get(name.removesuffix("/Gelu"))):
             tensors[name] = _halved(double)
+    # With --shape, a layer may be on rows only now, and its tokens gone. Its rows are named after them.
+    for rows in (node.outputs[0] for node in graph if is_op(node, "Gemm") and node.outputs[0].name not in tensors):
+        entry = tensors.get(re.sub(r"(/(Add|Gemm|MatMul|Mul))+$", "", name_of(rows)))
+        if entry and (shape := _reshaped(rows, entry.shape)):
+            tensors[name_of(rows)] = TensorRange(entry.low, entry.high, shape)
     for node in (node for node in graph if is_op(node, "Flatten", "Reshape", "Transpose")):
         ends = required_input(node), node.outputs[0]
         for known, moved in (ends, ends[::-1]):
@@ -42,7 +48,12 @@ def _moved_shape(node: ir.Node, moved: ir.Value, other: tuple[int, ...]) -> tupl
     if is_op(node, "Transpose"):
         order = permutation(node) or ()
         return tuple(other[order[axis] if moved.producer() is node else order.index(axis)] for axis in sorted(order))
-    shape = dims(moved) or ()
+    return _reshaped(moved, other)
+
+
+def _reshaped(value: ir.Value, other: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of a tensor that has as many elements as one of another shape."""
+    shape = dims(value) or ()
     fixed = [size for size in shape if isinstance(size, int)]
     if len(shape) > len(fixed) + 1 or 0 in fixed:
         return None

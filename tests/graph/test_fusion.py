@@ -116,3 +116,13 @@ def test_a_table_of_the_spelled_out_model_still_serves(target, monkeypatch):
     assert "j" in table.tensors
     proto = quantkit.quantize(model, calibration=table, target=target).model
     assert sqnr_db(run(model, feeds[0]), run(proto, feeds[0])) > 22
+
+
+def test_a_table_serves_when_a_given_shape_puts_a_layer_on_rows():
+    """Until the sizes are known, a Squeeze without axes hides the rank."""
+    body = "s = Squeeze(x) m = MatMul(s, mix) a = Add(m, bias) f = Flatten<axis=2>(a) y = Tanh(f)"
+    model = parse(f"(float[N,1,T,6] x) => (float[?,6] y) {{ {body} }}", mix=(6, 6), bias=(6,))
+    feeds = [random_feed(model, seed, T=5) for seed in range(17)]
+    table = quantkit.calibrate(model, feeds[1:])
+    proto = quantkit.quantize(model, calibration=table, target="qnn", shape=["2,1,5,6"]).model
+    assert sqnr_db(run(model, feeds[0]), run(proto, feeds[0])) > 22

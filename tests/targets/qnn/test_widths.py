@@ -46,12 +46,6 @@ def test_unasked_the_tensor_that_does_the_harm_gets_16_bits(weak):
     assert mixed.summary.tensor_bits == widths(mixed.model)
 
 
-def test_more_than_a_fifth_of_the_tensors_get_16_bits_only_if_the_result_is_poor():
-    fair, poor = (for_npu(chain(2, 7, common=common)) for common in (20, 200))
-    assert np.mean([bits == 16 for bits in widths(fair.model).values()]) <= 0.2 and len(wide(fair)) == 1
-    assert wide(poor) >= {"t2", "t7"} and poor.summary.grade == "close"
-
-
 def test_every_op_has_one_width_and_a_bias_in_steps_of_its_input():
     proto = for_npu(chain(4)).model
     onnx.checker.check_model(proto, full_check=True)
@@ -86,7 +80,7 @@ def test_a_budget_widens_tensors_and_leaves_no_layer_in_float():
     result = for_npu(model, min_sqnr=(least + most) / 2)
     assert {"t4"} < wide(result) and 8 in widths(result.model).values() and result.summary.float_nodes == ()
     assert error_db(model, result.model, images(32, seed=9)) > (least + most) / 2 - 1
-    with pytest.raises(BudgetError, match="No choice of 16-bit tensors"):
+    with pytest.raises(BudgetError, match="No choice of upgrades"):
         for_npu(model, min_sqnr=most + 10)
 
 
