@@ -27,19 +27,14 @@ _Change = tuple[list[Operator], list[Operator]]
 def with_low_peak(network: Network) -> Network:
     """The same function, bit for bit."""
     names = Names(tensor.name for each in network.operators for tensor in (*each.inputs, *each.outputs) if tensor)
+    given = set(network.operators)
     while True:
         sizes = live_bytes(network)
         highest = network.operators[int(np.argmax(sizes))]
-        trials = (_changed(network, *change) for change in _changes(network, highest, names))
-        lower = next((each for each in trials if _height(live_bytes(each)) < _height(sizes)), None)
-        if lower is None:
+        change = next(_changes(network, highest, names), None) if highest in given else None
+        if change is None or max(live_bytes(changed := _changed(network, *change))) > max(sizes):
             return network
-        network = lower
-
-
-def _height(sizes: list[int]) -> tuple[int, int]:
-    """The peak, and how often it is reached."""
-    return max(sizes), sizes.count(max(sizes))
+        network = changed
 
 
 def _changed(network: Network, old: list[Operator], new: list[Operator]) -> Network:
