@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.record import recorded_target
 from quantkit.graph.save import fits_one_file, to_proto
 from quantkit.graph.tflite.ends import with_ends_of
-from quantkit.graph.tflite.read import tflite_file, to_model
+from quantkit.graph.tflite.read import is_tflite, kept_ends, tflite_file, to_model
 from quantkit.targets.registry import TARGETS
 from quantkit.targets.target import Target
 
@@ -30,9 +31,13 @@ class NamedModel:
     model: ir.Model
 
     @classmethod
-    def of(cls, source: ModelSource, fallback: str, outputs: Sequence[str] = ()) -> "NamedModel":
+    def of(
+        cls, source: ModelSource, fallback: str, outputs: Sequence[str] = (), shapes: Sequence[str] = ()
+    ) -> "NamedModel":
         """`fallback` names a model that is not a file."""
-        return cls(os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source, outputs))
+        return cls(
+            os.fspath(source) if isinstance(source, str | os.PathLike) else fallback, load(source, outputs, shapes)
+        )
 
     @property
     def target(self) -> Target:
@@ -51,10 +56,13 @@ class NamedModel:
 
 
 def reference_for(float_model: ModelSource, candidates: list[NamedModel]) -> NamedModel:
-    """The float model, which ends where the quantized ones were cut."""
+    """The float model, which ends where the quantized ones were cut. A .tflite one takes their sizes too."""
     cut = next(filter(None, (recorded_cut(candidate.model) for candidate in candidates)), [])
+    inputs = next((candidate.model.graph.inputs for candidate in candidates if kept_ends(candidate.model)), [])
+    is_file = isinstance(float_model, str | os.PathLike) and is_tflite(Path(float_model))
+    shapes = [f"{x.name}={x.shape}" for x in inputs if is_file]
     try:
-        return NamedModel.of(float_model, "float model", cut)
+        return NamedModel.of(float_model, "float model", cut, shapes)
     except OptionError as error:
         if not cut:
             raise

@@ -35,18 +35,17 @@ def casts_bytes(value: ir.Value) -> bool:
     return value.dtype == ir.DataType.UINT8 and (rank(value) or 0) > 2 and all(map(is_cast, value.consumers()))
 
 
-def with_camera_inputs(model: ir.Model, inputs: Mapping[str, Pixels], sample: Feed | None) -> ir.Model:
+def with_camera_inputs(model: ir.Model, inputs: Mapping[str, Pixels], sample: Feed) -> ir.Model:
     """A copy in normal form. Each of these inputs takes `Pixels.as_real` of what it took, such as the sample."""
-    model, feed = model.clone(), dict(sample or {})
+    model, feed = model.clone(), dict(sample)
     values = {value: inputs[name_of(value)] for value in model.graph.inputs if value.name in inputs}
     for value, pixels in values.items():
         value.type = ir.TensorType(ir.DataType.FLOAT)
-        if sample:
-            feed[name_of(value)] = pixels.as_real(sample[name_of(value)])
+        feed[name_of(value)] = pixels.as_real(sample[name_of(value)])
         if not pixels.is_plain:
             _preprocess(model, value, pixels, feed[name_of(value)].shape)
     infer_shapes(model)
-    model = normalize(model, feed or None)
+    model = normalize(model, feed)
     record_pixels(model, inputs)
     rewriter = Rewriter(model)
     for value in (value for value in model.graph.inputs if value.name in inputs):

@@ -16,6 +16,7 @@ from quantkit.errors import ModelError
 from quantkit.graph.cutting import cut
 from quantkit.graph.downgrade import downgrade
 from quantkit.graph.edit import all_graphs, all_nodes, attribute, constant, is_op, name_of, rank, values_read
+from quantkit.graph.fixing import named_shapes, set_input_shapes
 from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.names import make_names_unique
 from quantkit.graph.patterns import integers
@@ -35,12 +36,12 @@ _SOURCE_FILES = "quantkit.source_files"
 UNSCALED_INTEGER_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "MatMulNBits")
 
 
-def load(source: ModelSource, outputs: Sequence[str] = ()) -> ir.Model:
+def load(source: ModelSource, outputs: Sequence[str] = (), shapes: Sequence[str] = ()) -> ir.Model:
     """A validated copy of a model, which shares its weights with the source where it can.
 
     Functions are inlined, nodes are sorted, names are unique, constants are dense initializers and not inputs, and
     types and shapes are inferred. The ops and the opset stay as they were, unless ONNX Runtime needs a lower one.
-    With `outputs`, the model ends at the tensors of these names.
+    `outputs` and `shapes` are those of --outputs and --shape.
     """
     path = None
     if isinstance(source, ir.Model):
@@ -50,7 +51,7 @@ def load(source: ModelSource, outputs: Sequence[str] = ()) -> ir.Model:
         model = from_proto(source)
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model = _from_tflite(path, outputs) if is_tflite(path) else from_proto(read_file(path))
+        model = _from_tflite(path, outputs, shapes) if is_tflite(path) else from_proto(read_file(path))
     else:
         raise ModelError(f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
     _inline_functions(model)
@@ -63,12 +64,14 @@ def load(source: ModelSource, outputs: Sequence[str] = ()) -> ir.Model:
     infer_shapes(model)
     downgrade(model)
     if model.functions:
-        return load(model, outputs)
+        return load(model, outputs, shapes)
+    if shapes:
+        set_input_shapes(model, named_shapes(shapes, list(map(name_of, model.graph.inputs))))
     return cut(model, outputs) if outputs else model
 
 
-def _from_tflite(path: Path, outputs: Sequence[str]) -> ir.Model:
-    file = TfliteFile.of(path.read_bytes(), str(path))
+def _from_tflite(path: Path, outputs: Sequence[str], shapes: Sequence[str]) -> ir.Model:
+    file = TfliteFile.of(path.read_bytes(), str(path), shapes)
     return cut_to_model(file, outputs) if outputs else to_model(file)
 
 

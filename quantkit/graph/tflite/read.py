@@ -13,13 +13,16 @@ from quantkit.data.pixels import Pixels, channel_axis
 from quantkit.errors import ModelError
 from quantkit.graph.cutting import check_names
 from quantkit.graph.edit import remove_unused
-from quantkit.graph.fixing import fits
+from quantkit.graph.fixing import named_shapes
 from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.record import TARGET_KEY
 from quantkit.graph.tflite.flatbuffer import MAGIC, as_damage, decode
+from quantkit.graph.tflite.layouts import Layout, recorded_layouts
 from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor, needed
 from quantkit.graph.tflite.operators import RULES
 from quantkit.graph.tflite.reading import Reading, Unreadable, held_axis, held_order
+from quantkit.graph.tflite.simplify import simplified
+from quantkit.graph.tflite.sizes import settle_sizes
 from quantkit.numerics.affine import Affine, Array
 
 _FILE_KEY = "quantkit.tflite_file"
@@ -76,10 +79,11 @@ class TfliteFile:
     outputs: Mapping[str, End]
 
     @classmethod
-    def of(cls, contents: bytes, name: str) -> "TfliteFile":
-        """With the ends as the file has them."""
+    def of(cls, contents: bytes, name: str, shapes: Sequence[str] = ()) -> "TfliteFile":
+        """With the ends as the file has them. `shapes` fix free sizes, and are spelled as for --shape."""
         network = decode(contents, name)
         with as_damage(name):
+            settle_sizes(network, contents, named_shapes(shapes, list(network.inputs)), name)
             pixels = recorded_pixels(network.metadata)
         inputs = {key: End(key, t, t.shape, pixels=pixels.get(key)) for key, t in network.inputs.items()}
         return cls(name, contents, network, inputs, {key: End(key, t, t.shape) for key, t in network.outputs.items()})
@@ -110,7 +114,7 @@ def to_model(file: TfliteFile) -> ir.Model:
 def cut_to_model(file: TfliteFile, names: Sequence[str]) -> ir.Model:
     """A float file up to these tensors, which have their axes as the file has them. The rest need not be readable."""
     network = file.network
-    operators = needed(_with_constants_folded(network), network.outputs.values())
+    operators = simplified(network)
     computed = {tensor.name: tensor for each in operators for tensor in each.outputs} | network.outputs
     check_names(names, computed, {*network.inputs, *(t.name for each in operators for t in each.inputs if t)})
     outputs = {name: computed[name] for name in names}
@@ -135,19 +139,8 @@ def kept_ends(model: ir.Model) -> dict[str, str] | None:
     return json.loads(model.metadata_props[_ENDS_KEY]) if _ENDS_KEY in model.metadata_props else None
 
 
-def _with_constants_folded(network: Network) -> list[Operator]:
-    """Layers read float16, sparse and int8 weights through operators that make float32 of them."""
-    operators, folded = [], dict[Tensor | None, Tensor]()
-    for operator in network.operators:
-        inputs = [folded.get(tensor, tensor) for tensor in operator.inputs]
-        if operator.kind in ("DENSIFY", "DEQUANTIZE") and inputs[0] and inputs[0].data is not None:
-            folded[operator.outputs[0]] = replace(inputs[0], dtype=operator.outputs[0].dtype)
-        operators.append(replace(operator, inputs=inputs))
-    return operators
-
-
 def _graph(file: TfliteFile) -> ir.Graph:
-    operators = needed(_with_constants_folded(file.network), file.network.outputs.values())
+    operators = simplified(file.network)
     tensors = [tensor for each in operators for tensor in (*each.inputs, *each.outputs) if tensor]
     opsets = {"": _INT16_OPSET if any(tensor.dtype == "int16" for tensor in tensors) else _OPSET}
     ends = {*file.inputs, *file.outputs}
@@ -159,7 +152,7 @@ def _graph(file: TfliteFile) -> ir.Graph:
         except Unreadable as reason:
             found = f"{file.name} has the operator {operator.kind}, which quantkit cannot read"
             raise ModelError(f"{': '.join([found, *reason.args])}.{_way_out(file.network, operators)}") from None
-    outputs = [_output(state, name, end) for name, end in file.outputs.items()]
+    outputs = [_output(state, name, file) for name in file.outputs]
     graph = ir.Graph(inputs, outputs, nodes=state.nodes, initializers=state.constants, opset_imports=opsets)
     remove_unused(graph)
     return graph
@@ -173,7 +166,7 @@ def _read(state: Reading, operator: Operator, taken: set[str]) -> None:
     results = RULES[operator.kind](state, operator)
     for tensor, result in zip(operator.outputs, results if isinstance(results, list) else [results], strict=True):
         result = state.clamped(result, operator.options.get("fusedActivationFunction", 0))
-        if result.shape is None or not fits(result.shape, held_order(tensor.shape).tolist()):
+        if result.shape is None or list(result.shape) != held_order(tensor.shape).tolist():
             raise ValueError(f"{tensor.name} does not have the shape that its operator gives")
         if tensor.name and tensor.name not in taken and result.producer() in state.nodes[first:]:
             result.name = tensor.name
@@ -217,9 +210,14 @@ def _as_real(state: Reading, x: ir.Value, pixels: Pixels, shape: tuple[int, ...]
     return state.op("Gather", x, [2, 1, 0], axis=held_axis(axis, rank)) if pixels.bgr else x
 
 
-def _output(state: Reading, name: str, end: End) -> ir.Value:
+def _output(state: Reading, name: str, file: TfliteFile) -> ir.Value:
+    end = file.outputs[name]
     tensor, state.stem, rank = end.tensor, name, len(end.tensor.shape)
-    x = state.value(tensor)
+    x, layout = state.value(tensor), recorded_layouts(file.network.metadata).get(end.key, Layout())
+    # Without the output that says how much of a padded one counts, the model gives only that much.
+    if layout.count and layout.padded_axis is not None and layout.count not in file.outputs:
+        count = state.op("Reshape", state.cast(state.value(file.network.outputs[layout.count]), "int64"), [1])
+        x = state.op("Slice", x, [0], count, [held_axis(layout.padded_axis, rank)])
     if rank == 4 and not end.moved:
         x = state.op("Transpose", x, perm=CHANNELS_LAST)
     elif rank != 4 and end.moved:

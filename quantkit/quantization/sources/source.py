@@ -6,8 +6,6 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.errors import ModelError
-from quantkit.graph.edit import name_of
-from quantkit.graph.fixing import named_shapes, set_input_shapes
 from quantkit.graph.imported.restate import as_int8_qdq, float_layers, rounded_again
 from quantkit.graph.load import ModelSource, is_quantized, load
 from quantkit.graph.record import ROUNDING_KEY, TARGET_KEY
@@ -32,8 +30,7 @@ class Source:
 def open_source(
     model: ModelSource, data: Any, reading: DataOptions, options: QuantizationOptions, target: Target
 ) -> Source:
-    loaded = load(model, options.outputs)
-    set_input_shapes(loaded, named_shapes(options.shape, list(map(name_of, loaded.graph.inputs))))
+    loaded = load(model, options.outputs, options.shape)
     if is_quantized(loaded):
         return _kept(loaded, data, reading, target)
     if tflite_file(loaded):

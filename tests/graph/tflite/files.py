@@ -1,11 +1,12 @@
 """Small .tflite files, put together operator by operator, and what LiteRT and the reader make of them."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
-from quantkit.graph.tflite.flatbuffer import encode
+from quantkit.graph.tflite.flatbuffer import MAGIC, encode
 from quantkit.graph.tflite.network import Network, Tensor
 from tests.graph.support import runtime
 
@@ -20,6 +21,15 @@ def write(path, inputs, operators, outputs=None):
     """The outputs are the last operator's unless given."""
     sides = ({t.name: t for t in side} for side in (inputs, outputs or operators[-1].outputs))
     path.write_bytes(encode(Network(*sides, operators)))
+    return path
+
+
+def edit(path, change):
+    """Change a file through the schema's own classes, in ways that the writer has no use for."""
+    model, builder = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0), schema.flatbuffers.Builder()
+    change(model, {tensor.name.decode(): tensor for tensor in model.subgraphs[0].tensors})
+    builder.Finish(model.Pack(builder), MAGIC)
+    path.write_bytes(builder.Output())
     return path
 
 

@@ -6,10 +6,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from quantkit.errors import ModelError
 from quantkit.graph.load import is_quantized, load
-from quantkit.graph.tflite.flatbuffer import MAGIC
-from quantkit.graph.tflite.network import SAME, Operator, Quantization, Tensor
+from quantkit.graph.tflite.network import SAME, VALID, Operator, Quantization, Tensor
 from quantkit.numerics.affine import Affine
-from tests.graph.tflite.files import as_read, constant, in_litert, write
+from tests.graph.tflite.files import as_read, constant, edit, in_litert, write
 
 RANDOM = np.random.default_rng(0)
 SHAPE = 2, 6, 5, 8
@@ -117,22 +116,6 @@ def test_an_int16_layer_with_its_int64_bias(tmp_path):
     assert np.abs(actual.astype(int) - expected).max() <= 1 < np.ptp(expected.astype(int)) // 1000
 
 
-def edit(path, change):
-    """Change a file through the schema's own classes, in ways that the writer has no use for."""
-    model, builder = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0), schema.flatbuffers.Builder()
-    change(model, {tensor.name.decode(): tensor for tensor in model.subgraphs[0].tensors})
-    builder.Finish(model.Pack(builder), MAGIC)
-    path.write_bytes(builder.Output())
-    return path
-
-
-def test_a_slice_of_a_computed_size(tmp_path):
-    path, *fed = one_operator(tmp_path / "m.tflite", "SLICE", [X, [0, 1, 0, 2], np.int32([1, 3, -1, 4])], [SHAPE])
-    edit(path, lambda _, tensors: setattr(tensors["y0"], "shapeSignature", [-1] * 4))
-    for run in (as_read, in_litert):
-        np.testing.assert_array_equal(run(path, *fed)[0], X[:1, 1:4, :, 2:6], strict=True)
-
-
 def indices(numbers):
     return schema.Int32VectorT(values=np.int32(numbers))
 
@@ -176,6 +159,24 @@ def test_mediapipes_transposed_convolution(tmp_path):
 
     path = edit(write(tmp_path / "m.tflite", [x], [Operator("TANH", [x, weights, bias], [y])]), make_custom)
     np.testing.assert_allclose(as_read(path, X)[0], in_litert(path, X)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["CONV_2D", "DEPTHWISE_CONV_2D"])
+def test_a_convolution_of_interleaved_batches_is_one_dilated_layer(kind, tmp_path):
+    x, y = Tensor("x", SHAPE, "float32"), Tensor("y", SHAPE, "float32")
+    spread, result = Tensor("spread", (12, 5, 4, 8), "float32"), Tensor("result", (12, 3, 2, 8), "float32")
+    weights = constant(RANDOM.normal(0, 1, (8 if kind == "CONV_2D" else 1, 3, 3, 8)))
+    options = (
+        WINDOW | {"padding": VALID, "fusedActivationFunction": 1} | ({"depthMultiplier": 1} if "DEPTH" in kind else {})
+    )
+    steps = [
+        Operator("SPACE_TO_BATCH_ND", [x, constant([2, 3]), constant([[2, 2], [3, 4]])], [spread]),
+        Operator(kind, [spread, weights, constant(np.ones(8))], [result], options),
+        Operator("BATCH_TO_SPACE_ND", [result, constant([2, 3]), constant([[0, 0], [0, 1]])], [y]),
+    ]
+    path = write(tmp_path / "m.tflite", [x], steps)
+    np.testing.assert_allclose(as_read(path, X)[0], in_litert(path, X)[0], atol=1e-4)
+    assert [node.op_type for node in load(path).graph] == ["Transpose", "Conv", "Relu", "Transpose"]
 
 
 def test_errors_give_the_true_cause(tmp_path):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.errors import ModelError
+from quantkit.errors import ModelError, OptionError
 from quantkit.graph.tflite.flatbuffer import encode
 from quantkit.graph.tflite.network import SAME, Network, Operator, Tensor
-from tests.graph.tflite.files import constant, in_litert
-from tests.quantization.sources.support import opened, operators, sqnr
+from tests.graph.tflite.files import constant, edit, in_litert, write
+from tests.quantization.sources.support import opened, operators, outputs_in_litert, sqnr
 
 SAMPLES = np.random.default_rng(0).normal(0, 1, (16, 8, 6, 3)).astype(np.float32)
 
@@ -65,3 +65,30 @@ def test_it_is_cut_before_an_operator_that_cannot_be_read(tmp_path):
     quantkit.quantize(source, SAMPLES, path, outputs=["heat", "mask/conv"], effort="fast")
     assert ends(path)[1][1:] == [("Call:0", [1, 4, 8, 6], np.float32), ("mask/conv", [1, 8, 6, 2], np.float32)]
     assert quantkit.compare(source, path, SAMPLES, layer_samples=0).sqnr_db > 30
+
+
+def test_free_sizes_are_fixed_with_the_shape(tmp_path):
+    """Such a file states each free size as 1, and computes the true ones as it runs."""
+    weights = np.random.default_rng(1).normal(0, 0.3, (4, 3))
+    x, y = (Tensor(name, (1, 1, 1, depth), "float32") for name, depth in (("x", 3), ("y", 4)))
+    rows, shape, kept = Tensor("rows", (1, 4), "float32"), Tensor("shape", (4,), "int32"), Tensor("kept", (4,), "int32")
+    steps = [
+        Operator("FULLY_CONNECTED", [x, constant(weights), None], [rows]),
+        Operator("SHAPE", [x], [shape], {"outType": 2}),
+        Operator("ADD", [shape, constant([0, 0, 0, 1])], [kept]),
+        Operator("RESHAPE", [rows, kept], [y]),
+    ]
+
+    def set_free(_, tensors):
+        for name in ("x", "rows", "y"):
+            tensors[name].shapeSignature = [-1 if size == 1 else size for size in tensors[name].shape]
+
+    source, path = edit(write(tmp_path / "float.tflite", [x], steps), set_free), tmp_path / "int8.tflite"
+    with pytest.raises(OptionError, match=r"\[\?, \?, \?, 3\].*--shape"):
+        quantkit.quantize(source, SAMPLES, path)
+    with pytest.raises(OptionError, match="cannot be"):
+        quantkit.quantize(source, SAMPLES, path, shape=["1,3,8,6"])
+    quantkit.quantize(source, SAMPLES, path, shape=["1,8,6,3"], effort="fast")
+    true = sqnr(SAMPLES @ weights.T, outputs_in_litert(path, SAMPLES))
+    assert quantkit.compare(source, path, SAMPLES, layer_samples=0).sqnr_db == pytest.approx(true, abs=0.1)
+    assert true > 30

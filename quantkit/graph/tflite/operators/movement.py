@@ -22,15 +22,9 @@ def _sliced(state: Reading, x: Tensor, ranges: Sequence[range]) -> ir.Value:
 
 
 def _slice(state: Reading, operator: Operator) -> ir.Value:
-    x, starts, sizes = (operand(operator, index) for index in range(3))
-    if starts.data is not None and sizes.data is not None:
-        spans = zip(starts.data.tolist(), operator.outputs[0].shape, strict=True)
-        return _sliced(state, x, [range(start, start + size) for start, size in spans])
-    first, count = (state.cast(state.value(tensor), "int64") for tensor in (starts, sizes))
-    ends = state.op("Where", state.op("Less", count, [0]), x.shape, state.op("Add", first, count))
-    return state.op(
-        "Slice", state.value(x), first, ends, [held_axis(axis, len(x.shape)) for axis in range(len(x.shape))]
-    )
+    starts, _ = map(data, operator.inputs[1:])
+    spans = zip(starts.tolist(), operator.outputs[0].shape, strict=True)
+    return _sliced(state, operand(operator), [range(start, start + size) for start, size in spans])
 
 
 def _strided_slice(state: Reading, operator: Operator) -> ir.Value:
