@@ -15,12 +15,12 @@ from quantkit.evaluation.npu import Npu
 from quantkit.graph.load import load
 from tests.quantization.networks import classifier, images, network
 from tests.targets.qnn.simulator import CHIP_WITHOUT_FLOATS, needs_simulator, npu_error_db, widths
-from tests.targets.qnn.test_widths import chain, for_npu
+from tests.targets.qnn.test_widths import chain, for_npu, mixed_chain
 
 
 @pytest.fixture(scope="module")
 def mixed():
-    return chain(4), for_npu(chain(4)).model
+    return chain(4), mixed_chain(4).model
 
 
 def test_each_layer_has_the_width_of_its_result(mixed):

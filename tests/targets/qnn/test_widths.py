@@ -1,5 +1,7 @@
 """Which tensors get 16 bits, what the file looks like, and what is said about it."""
 
+from functools import cache
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +11,7 @@ from quantkit.errors import BudgetError, OptionError
 from tests.graph.support import arrays
 from tests.quantization.networks import classifier, error_db, images, network, outputs_of
 from tests.quantized_models import sqnr_db
-from tests.targets.qnn.simulator import needs_simulator, npu_error_db, widths
+from tests.targets.qnn.simulator import widths
 
 pytestmark = pytest.mark.usefixtures("without_trial")
 DEPTH = 12
@@ -37,17 +39,28 @@ def wide(result):
     return {name for name, bits in widths(result.model).items() if bits == 16 and "_" not in name}
 
 
-@pytest.mark.parametrize("weak", [2, 7])
-def test_unasked_the_tensor_that_does_the_harm_gets_16_bits(weak):
+@cache
+def mixed_chain(weak):
+    """The chain under a budget that 8 bits would meet but for its weak tensor."""
+    return for_npu(chain(weak), min_sqnr=24)
+
+
+@pytest.mark.parametrize("weak", [4, 7])
+def test_the_tensor_that_does_the_harm_is_the_first_to_get_16_bits(weak):
     model = chain(weak)
-    mixed, narrow = for_npu(model), for_npu(model, activations="uint8", min_sqnr=-99)
+    mixed, narrow = mixed_chain(weak), for_npu(model, activations="uint8", min_sqnr=-99)
     assert wide(mixed) == {f"t{weak}"} and wide(narrow) == set()
     assert error_db(model, mixed.model) > error_db(model, narrow.model) + 6
     assert mixed.summary.tensor_bits == widths(mixed.model)
 
 
+def test_unasked_16_bits_go_only_where_they_pay():
+    assert wide(for_npu(chain(2, 7))) >= {"t2", "t7"}
+    assert set(widths(for_npu(network("y = Conv(x, point)")).model).values()) == {8}
+
+
 def test_every_op_has_one_width_and_a_bias_in_steps_of_its_input():
-    proto = for_npu(chain(4)).model
+    proto = mixed_chain(4).model
     onnx.checker.check_model(proto, full_check=True)
     constants, made_by = arrays(proto), {node.output[0]: node for node in proto.graph.node}
     read_by = {node.input[0]: node for node in proto.graph.node}
@@ -61,22 +74,14 @@ def test_every_op_has_one_width_and_a_bias_in_steps_of_its_input():
     assert [index for index, dtype in enumerate(types) if dtype == np.uint16] == [4, 5]
 
 
-@needs_simulator
-def test_the_npu_gains_from_them_too():
-    model = chain(4)
-    mixed, narrow = for_npu(model), for_npu(model, activations="uint8", min_sqnr=-99)
-    assert npu_error_db(model, mixed.model, images(2)) > npu_error_db(model, narrow.model, images(2)) + 6
-
-
 def test_the_engine_computes_a_mixed_file():
-    proto, (x,) = for_npu(chain(4)).model, images(1)
+    proto, (x,) = mixed_chain(4).model, images(1)
     assert sqnr_db(outputs_of(proto, [x]), quantkit.Engine(proto, threads=1).run(None, {"x": x})) > 38
 
 
 def test_a_budget_widens_tensors_and_leaves_no_layer_in_float():
     model = chain(4)
-    least, most = (for_npu(model, **options).summary.sqnr_db for options in ({}, {"activations": "uint16"}))
-    assert wide(for_npu(model, min_sqnr=least - 2)) == {"t4"}
+    least, most = (result.summary.sqnr_db for result in (mixed_chain(4), for_npu(model, activations="uint16")))
     result = for_npu(model, min_sqnr=(least + most) / 2)
     assert {"t4"} < wide(result) and 8 in widths(result.model).values() and result.summary.float_nodes == ()
     assert error_db(model, result.model, images(32, seed=9)) > (least + most) / 2 - 1
@@ -101,7 +106,7 @@ def test_shapes_are_fixed_from_the_samples_or_as_given():
 
 
 def test_the_summary_gives_the_widths_and_the_tail_but_no_speed():
-    summary = for_npu(chain(4)).summary
+    summary = mixed_chain(4).summary
     assert "3 of 15 activation tensors" in str(summary) and "'t4'" in str(summary)
     assert summary.speedup is None and "Speed" not in str(summary) and "stay on the CPU" not in str(summary)
     tail = for_npu(network("c = Conv(x, point) e = Exp(c) s = Sigmoid(c) y = Concat<axis=1>(e, s)")).summary
@@ -114,8 +119,8 @@ def test_the_summary_gives_the_widths_and_the_tail_but_no_speed():
     [
         ({"target": "qnn", "activations": "int8"}, "uint8 and uint16"),
         ({"target": "qnn", "weights_only": True}, "--weights-only"),
-        ({"activations": "uint16"}, "Only --target qnn"),
-        ({"target": "acl", "activations": "uint16"}, "Only --target qnn"),
+        ({"activations": "uint16"}, "Only the targets qnn"),
+        ({"target": "acl", "activations": "uint16"}, "Only the targets qnn"),
     ],
 )
 def test_what_a_target_lacks_is_refused(options, message):
