@@ -58,7 +58,7 @@ class Plan:
         counts, result = self.copies.get(layer.name), self.affines.get(self.placement.result(layer.output))
         if counts is None or result is None:
             return None
-        return np.concatenate([(np.arange(count) + 0.5) / count - 0.5 for count in counts]) * result.scale
+        return np.concatenate([((np.arange(count) + 0.5) / count - 0.5) * result.scale for count in counts])
 
     def output_factors(self, layer: Layer) -> Array:
         """[groups, outputs, 1]: what the layer's output channels are multiplied by."""

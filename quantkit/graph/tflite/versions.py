@@ -7,10 +7,14 @@ from collections.abc import Callable
 
 from quantkit.graph.tflite.network import Operator, Tensor
 
-_BOTH_WIDTHS = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "CONCATENATION", "GREATER_EQUAL", "LESS", "LOGISTIC", "MAX_POOL_2D")
-_BOTH_WIDTHS += ("MEAN", "MIRROR_PAD", "PACK", "REDUCE_MAX", "REDUCE_MIN", "RELU", "RELU6", "RSQRT", "SOFTMAX", "TANH")
-_INT8_ONLY = ("DEPTH_TO_SPACE", "GELU", "GREATER", "L2_NORMALIZATION", "LESS_EQUAL", "LOG_SOFTMAX", "SPACE_TO_DEPTH")
-_INT8_ONLY += ("SPLIT_V", "SQUARED_DIFFERENCE", "SUM")
+_BOTH_WIDTHS = (
+    *("AVERAGE_POOL_2D", "BATCH_MATMUL", "CONCATENATION", "GREATER_EQUAL", "LESS", "LOGISTIC", "MAX_POOL_2D"),
+    *("MEAN", "MIRROR_PAD", "PACK", "REDUCE_MAX", "REDUCE_MIN", "RELU", "RELU6", "RSQRT", "SOFTMAX", "TANH"),
+)
+_INT8_ONLY = (
+    *("DEPTH_TO_SPACE", "GELU", "GREATER", "L2_NORMALIZATION", "LESS_EQUAL", "LOG_SOFTMAX", "SPACE_TO_DEPTH"),
+    *("SPLIT_V", "SQUARED_DIFFERENCE", "SUM"),
+)
 # By the type of the first input.
 _BY_TYPE: dict[str, dict[str, int]] = {
     **{key: {"int8": 2, "int16": 3} for key in _BOTH_WIDTHS},

@@ -33,13 +33,13 @@ def add_output(state: Conversion, value: ir.Value, moved: bool, ends: Container[
     """`ends` are the names of all inputs and outputs."""
     x, state.stem = state.operand(value), name_of(value)
     tensor = state.arranged(x, CHANNELS_LAST if moved else range(len(x.order)))
-    if not tensor.affine:
+    if (affine := tensor.affine) is None:
         # Neither LiteRT Micro nor an Ethos-U can make int64.
         narrow = state.io_type != "float32" and tensor.dtype == "int32"
         tensor = tensor if narrow else state.cast(tensor, _type_of(value))
     elif state.io_type == "float32":
         tensor = state.converted(tensor, None)
-    elif state.io_type == "uint8" and (affine := tensor.affine).dtype == "int8":
+    elif state.io_type == "uint8" and affine.dtype == "int8":
         tensor = state.converted(tensor, replace(affine, zero_point=affine.zero_point + 128, dtype="uint8"))
     # An input, a constant or another output cannot take the name.
     if tensor.data is not None or (tensor.name != value.name and tensor.name in ends):

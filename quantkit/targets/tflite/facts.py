@@ -72,8 +72,8 @@ def _port(name: str, tensor: Tensor, layout: Layout) -> Port:
 def _verdicts(network: Network) -> list[tuple[str, str]]:
     """Runtimes with the same obstacles share a line."""
     runtimes: dict[tuple[str, ...], list[str]] = {}
-    for name, found in obstacles(network).items():
-        runtimes.setdefault(tuple(found), []).append(name)
+    for name, lacking in obstacles(network).items():
+        runtimes.setdefault(tuple(lacking), []).append(name)
     rows = [("Runs in", ", ".join(runtimes.pop(())))]
     for place, (found, names) in enumerate(runtimes.items()):
         more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""

@@ -11,20 +11,10 @@ from quantkit.targets.tflite.emitter import MOST_AXES, Emitter
 
 _REDUCING = ("MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
 _BROADCASTING = (
-    "ADD",
-    "DIV",
-    "FLOOR_DIV",
-    "FLOOR_MOD",
-    "MAXIMUM",
-    "MINIMUM",
-    "MUL",
-    "POW",
-    "PRELU",
-    "SELECT_V2",
-    "SUB",
+    *("ADD", "DIV", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "MUL", "POW", "PRELU", "SELECT_V2", "SUB"),
+    *("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "LOGICAL_AND", "LOGICAL_OR", "NOT_EQUAL"),
+    "SQUARED_DIFFERENCE",
 )
-_BROADCASTING += ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "LOGICAL_AND", "LOGICAL_OR", "NOT_EQUAL")
-_BROADCASTING += ("SQUARED_DIFFERENCE",)
 
 
 class FewAxes(Emitter):

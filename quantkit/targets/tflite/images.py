@@ -22,7 +22,7 @@ class _Axis(Enum):
 
 
 _Axes = tuple[_Axis, ...]
-_OF_LAYOUT = {
+_OF_LAYOUT: dict[str, _Axes] = {
     "NCHW": (_Axis.OTHER, _Axis.CHANNELS, _Axis.POSITIONS, _Axis.POSITIONS),
     "NHWC": (_Axis.OTHER, _Axis.POSITIONS, _Axis.POSITIONS, _Axis.CHANNELS),
 }
@@ -49,7 +49,7 @@ def _by_shape(value: ir.Value) -> str | None:
 
 def _as_read(image: ir.Value) -> str | None:
     """By the axis that the nearest convolution takes for channels."""
-    pending, seen = [(image, (0, 1, 2, 3))], set[ir.Node]()
+    pending, seen = [(image, tuple(range(4)))], set[ir.Node]()
     for value, order in pending:
         for node in (node for node in value.consumers() if node not in seen):
             seen.add(node)

@@ -34,8 +34,10 @@ from quantkit.targets.tflite.refusal import refusal
 from quantkit.targets.tflite.runtimes import ARM_NN, DeviceRuntime
 from quantkit.targets.tflite.spelling.spell import spell
 
-_MODULES = (elementwise, indexing, layers, logic, movement, norms, pools, products, quantizers, reductions)
-_MODULES += (resize, selection, sorting)
+_MODULES = (
+    *(elementwise, indexing, layers, logic, movement, norms, pools, products, quantizers, reductions),
+    *(resize, selection, sorting),
+)
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 

@@ -16,7 +16,7 @@ class Call(NamedTuple):
     arguments: tuple[Span | int, ...]
 
 
-def call(generator: Generator, cpu: Cpu, *settings: Hashable, **arguments: Span | int) -> Call:
+def call(generator: Generator, cpu: Cpu, /, *settings: Hashable, **arguments: Span | int) -> Call:
     """Mirrors the generator's own signature, with spans for its addresses."""
     return Call(Kernel(generator, cpu, settings), tuple(map(arguments.__getitem__, argument_names(generator))))
 

@@ -87,7 +87,8 @@ class _Calls:
                 )
         numbers = {node: index for index, node in enumerate(parts)}
         spelled = (
-            code.get(node) or (node.op, tuple(map(numbers.get, node.operands)), node.leaf or 0) for node in parts
+            code.get(node) or (node.op, tuple(map(numbers.__getitem__, node.operands)), node.leaf or 0)
+            for node in parts
         )
         self.code = _instructions(tuple(spelled))
         self.run = _linear_rows(self.shape, [own.shape for own in self.slots.values()])

@@ -49,7 +49,7 @@ def arranged(weights: Array, dot: Dot) -> Array:
     items = np.ascontiguousarray(weights).view(f"i{dot.item_size}").reshape(panels, -1, dot.burst * width * dot.depth)
     steps, within = np.divmod(inputs[:, None], dot.depth)
     order = (steps * width + np.arange(0, width, 4)[:, None] + channels[:, None]) * dot.depth + within
-    return items.take(order.ravel(), 2).view(np.int32).reshape(weights.shape)
+    return np.asarray(items.take(order.ravel(), 2)).view(np.int32).reshape(weights.shape)
 
 
 def _as_bytes(weights: Array) -> Array | None:

@@ -30,7 +30,8 @@ def plan_product(operator: FloatMatMul | MatMul, step: Step, machine: Machine) -
     threads = machine.threads_for(prod(step.output.shape) / cpu.lanes * product_of.steps * product_of.dot.cycles)
     matrices = [Tensor((1, 1, *x.shape[2:]), x.dtype, 0, number) for number, x in enumerate(tensors)]
     bands = split(rows, 1 if prod(batch) % threads == 0 else threads)
-    by_band, tasks = [_band_task(product_of, *matrices, band) for band in bands], []
+    left, right, result = matrices
+    by_band, tasks = [_band_task(product_of, left, right, result, band) for band in bands], []
     for outer, inner in product(*map(range, batch)):
         numbers = (outer % x.shape[0] * x.shape[1] + inner % x.shape[1] for x in tensors)
         places = [

@@ -62,7 +62,7 @@ class Counts:
         if (array := constant(value)) is not None:
             return array, array
         if value not in self._extremes:
-            behind = nodes_behind([value], {each.producer() for each in self._extremes})
+            behind = nodes_behind([value], set(filter(None, map(ir.Value.producer, self._extremes))))
             nodes = [node for node in value.graph or () if node in behind]
             given = {name_of(each): both for each, both in self._extremes.items()}
             require(nodes, "a size of its result is computed from the data")

@@ -63,7 +63,8 @@ def _exponential_unit(x: Term, alpha: float, slope: float = 1.0) -> Term:
 
 
 def _shrink(node: ir.Node, x: Term) -> Term:
-    return (x - x.op("Sign") * attribute(node, "bias", 0.0)).where(x.op("Abs") > attribute(node, "lambd", 0.5), 0)
+    bias, limit = float(attribute(node, "bias", 0.0)), float(attribute(node, "lambd", 0.5))
+    return (x - x.op("Sign") * bias).where(x.op("Abs") > limit, 0)
 
 
 def _is_infinite(node: ir.Node, x: Term) -> Term:
@@ -97,7 +98,7 @@ def _hardmax(node: ir.Node, x: Term) -> Term:
 def _last_of_equals(node: ir.Node, x: Term) -> Term | None:
     if not attribute(node, "select_last_index"):
         return None
-    axis = attribute(node, "axis", 0)
+    axis: int = attribute(node, "axis", 0)
     backwards = x.part(axis, -1, -x.shape[axis] - 1, -1)
     return x.shape[axis] - 1 - backwards.op(node.op_type, axis=axis, keepdims=attribute(node, "keepdims", 1))
 
@@ -107,7 +108,7 @@ def _group_norm(node: ir.Node, x: Term, gain: Term, bias: Term) -> Term:
     groups = attribute(node, "num_groups")
     grouped = x.reshaped(x.shape[0], groups, x.shape[1] // groups, -1)
     centred = grouped - grouped.reduced("ReduceMean", (2, 3))
-    variance = (centred * centred).reduced("ReduceMean", (2, 3)) + attribute(node, "epsilon", 1e-5)
+    variance = (centred * centred).reduced("ReduceMean", (2, 3)) + float(attribute(node, "epsilon", 1e-5))
     factor = gain.reshaped(1, groups, -1, 1) / variance.op("Sqrt")
     return (centred * factor + bias.reshaped(1, groups, -1, 1)).reshaped(*x.shape)
 
@@ -118,8 +119,8 @@ def _local_response_norm(node: ir.Node, x: Term) -> Term:
     pads[:, 1] = (size - 1) // 2, math.ceil((size - 1) / 2)
     squares = (x * x).op("Pad", pads.ravel())
     total = reduce(Term.__add__, (squares.part(1, start, start + channels) for start in range(size)))
-    base = total * (attribute(node, "alpha", 1e-4) / size) + attribute(node, "bias", 1.0)
-    return x * (base.op("Log") * -attribute(node, "beta", 0.75)).op("Exp")
+    base: Term = total * (attribute(node, "alpha", 1e-4) / size) + attribute(node, "bias", 1.0)
+    return x * (base.op("Log") * -float(attribute(node, "beta", 0.75))).op("Exp")
 
 
 def _one_hot(node: ir.Node, indices: Term, depth: Term, values: Term) -> Term:

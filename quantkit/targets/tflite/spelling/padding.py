@@ -70,7 +70,7 @@ def _suppression(counts: Counts, node: ir.Node, boxes: Padded, scores: Padded, *
         own, rows = corners.part(0, image, image + 1).reshaped(-1, 4), chances.part(0, image, image + 1)
         for kind in range(classes):
             operands = own, rows.part(1, kind, kind + 1).reshaped(-1)
-            kept = counts.selected(SUPPRESSION, operands, min(most, length), overlap=overlap, least=least)
+            kept = counts.selected(SUPPRESSION, operands, min(int(most), length), overlap=overlap, least=least)
             found.append(Padded(kept.term.reshaped(-1, 1) * [0, 0, 1] + np.array([image, kind, 0]), 0, kept.count))
     return _joined(counts, found, 0)
 

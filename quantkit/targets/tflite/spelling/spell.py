@@ -95,10 +95,8 @@ def _pad(spelled: Spelled, builder: Callable[[ir.Node], Builder]) -> None:
     counts, rebuilt, added = Counts(), dict[ir.Value, Padded](), set[ir.Node]()
 
     def operand(build: Builder, value: ir.Value) -> Padded:
-        known = rebuilt.get(value)
-        return Padded(
-            Term(build, value), known and known.axis, known and known.count and Term(build, known.count.value)
-        )
+        known = rebuilt.get(value) or Padded(Term(build, value))
+        return Padded(Term(build, value), known.axis, known.count and Term(build, known.count.value))
 
     for node in spelled.nodes():
         if node not in added and (is_op(node, *FILTERING_OPS) or not rebuilt.keys().isdisjoint(node.inputs)):
