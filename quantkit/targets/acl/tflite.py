@@ -14,7 +14,7 @@ from quantkit.targets.acl.writer import AclWriter
 from quantkit.targets.qdq.storage import store_dequantized
 from quantkit.targets.target import ChannelGroup
 from quantkit.targets.tflite.runtimes import DeviceRuntime
-from quantkit.targets.tflite.target import Tflite, attends_to_many
+from quantkit.targets.tflite.target import SCARCE_MEMORY, Tflite, attends_to_many
 
 _ACL = Acl()
 
@@ -40,8 +40,8 @@ class AclTflite(Tflite):
 
     def __init__(self, io_type: IoType | None) -> None:
         super().__init__(io_type)
-        # Integer inputs and outputs are asked for small devices, where copies must not raise the peak.
-        self.memory_cost = float(self.io_type != "float32")
+        # Integer inputs and outputs are asked for small devices, whose memory is scarce.
+        self.memory_cost = SCARCE_MEMORY * (self.io_type != "float32")
 
     def role(self, node: ir.Node) -> Role | None:
         return None if attends_to_many(node) else super().role(node)

@@ -19,7 +19,7 @@ from quantkit.targets.ethos_u.writer import EthosUWriter
 from quantkit.targets.qdq.norm_gains import norm_before
 from quantkit.targets.target import Target
 from quantkit.targets.tflite.runtimes import ETHOS_U, LITERT, MICRO
-from quantkit.targets.tflite.target import NORMS, Tflite, as_it_is, attends_to_many
+from quantkit.targets.tflite.target import NORMS, SCARCE_MEMORY, Tflite, as_it_is, attends_to_many
 
 # LiteRT Micro has these only in 8 bits.
 _NARROW_OPS = "Elu", "ReduceMax", "ReduceMin"
@@ -39,8 +39,7 @@ class EthosU(Tflite):
     wide_activations = "int16"
     # The NPU takes two cycles for a product of 16 bits by 8.
     costs = MappingProxyType({Kind.WIDE: Cost(1, 25), Kind.COPIES: Cost(1, 25)})
-    # So dear that only a budget or a broken result raises the peak.
-    memory_cost = 1000.0
+    memory_cost = SCARCE_MEMORY
     fragile = Kind.WIDE
 
     def __init__(self, io_type: IoType | None) -> None:

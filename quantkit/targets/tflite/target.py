@@ -29,6 +29,8 @@ from quantkit.targets.tflite.write import to_network
 NORMS = "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization"
 # An int8 SOFTMAX has steps of 1/256. Over more keys than this, most of the attention would be rounded away.
 _MOST_KEYS = 128
+# A cost of memory so high that only a budget or a broken result raises the peak.
+SCARCE_MEMORY = 1000.0
 
 
 class Tflite(Target):
