@@ -30,6 +30,7 @@ from quantkit.targets.tflite.conversion import Conversion, Rule
 from quantkit.targets.tflite.emitter import require
 from quantkit.targets.tflite.ends import add_input, add_output, take_levels
 from quantkit.targets.tflite.images import image_layouts
+from quantkit.targets.tflite.kept_tokens import with_early_slices
 from quantkit.targets.tflite.refusal import refusal
 from quantkit.targets.tflite.runtimes import ARM_NN, DeviceRuntime
 from quantkit.targets.tflite.spelling.spell import spell
@@ -72,6 +73,7 @@ def to_network(
     ends = {*inputs, *map(name_of, graph.outputs)}
     outputs = {name_of(value): add_output(state, value, value.name in moved, ends) for value in graph.outputs}
     operators = needed(state.operators, outputs.values())
+    operators = needed(with_early_slices(state, operators, outputs.values()), outputs.values())
     if state.serves(ARM_NN):
         operators = with_safeguards(state, operators, outputs.values())
     network = Network(inputs, outputs, operators, model.metadata_props | layouts_record(layouts))
