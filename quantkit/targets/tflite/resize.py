@@ -33,8 +33,8 @@ def _image(state: Conversion, x: Tensor, matrices: list[Array]) -> Tensor | None
     def resized(kind: str, image: Tensor = x, **options: bool) -> Tensor | None:
         size = sizes[0] * image.shape[1] // x.shape[1], sizes[1]
         result = state.move(kind, image, [state.integers(size)], (image.shape[0], *size, x.shape[3]), **options)
-        # In a file for an NPU alone, convolutions are faster than whatever it leaves to the CPU.
-        for_npu = state.serves(ETHOS_U) and not state.serves(ARM_NN) and x.affine
+        # In a file for an NPU alone, convolutions are faster than whatever it leaves to the CPU. On a batch Vela fails.
+        for_npu = state.serves(ETHOS_U) and (image.shape[0] > 1 or not state.serves(ARM_NN)) and x.affine
         if for_npu and any(SUPPORT[name].obstacle(state.operators[-1]) for name in ("Ethos-U55", "LiteRT Micro")):
             return None
         return state.view(result, (x.shape[0], *sizes, x.shape[3]))

@@ -154,6 +154,8 @@ def _ethos_u55_limit(operator: Operator, x: list[Tensor], result: Tensor) -> str
         return None if fits else "with a stride other than 1 or 2"
     if max(strides) > 3 and (kind == "DEPTHWISE_CONV_2D" or is_dilated or options["padding"] == SAME):
         return "with a stride over 3"
+    if kind.startswith("RESIZE") and x[0].shape[0] > 1:
+        return "of a batch"
     if kind.startswith("RESIZE") and x[0].shape[1:3] != (1, 1):
         return None if _resize_factors(operator, x[0], result) in ({1}, {2}, {4}, {8}) else "by other than 2, 4 or 8"
     if kind == "ARG_MAX" and (x[0].shape[-1] > 127 or _reduced_axes(x) != [3]):

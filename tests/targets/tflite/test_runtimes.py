@@ -96,8 +96,10 @@ def test_all_runtimes_take(name, tmp_path):
     check_in_vela(file)
 
 
-def test_vela_takes_a_batch_that_is_doubled(tmp_path):
-    model = network(f"a = Conv(x, first) {BETWEEN_LAYERS['linear by two']} y = Conv(z, last)", "float[2,8,12,10] x")
+@pytest.mark.parametrize("positions", ["half_pixel", "asymmetric"])
+def test_vela_takes_a_batch_that_is_doubled(positions, tmp_path):
+    resize = f'z = Resize<mode="linear", coordinate_transformation_mode="{positions}">(a, , by2)'
+    model = network(f"a = Conv(x, first) {resize} y = Conv(z, last)", "float[2,8,12,10] x")
     file = Shipped(model, (2, *SHAPE), tmp_path / "m.tflite", io_type="int8")
     assert file.runs_in("Ethos-U55")
     assert file.sqnr_db() > 25
