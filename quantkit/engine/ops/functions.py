@@ -87,7 +87,7 @@ def short_gelu(x: Formula) -> Formula:
     tail = _polynomial(distance, _ROOT_OF_TAIL)
     for _ in range(3):
         tail = tail * tail
-    return apply("fma", distance * -1, tail, clamp(x, 0, None))
+    return apply("fma", distance * -1, tail, apply("max", x, 0))
 
 
 def gelu_by_tanh(x: Formula) -> Formula:

@@ -18,6 +18,7 @@ from tests.engine.kernels.harness import (
     numbers,
     pick,
     placed,
+    run_kernel,
     run_steps,
     window,
 )
@@ -92,6 +93,15 @@ def test_rows_that_are_reduced_between_quantizers(cpu, dtype):
         rows = functions.standardized(real, columns, 1e-5) + functions.softmax(real)
         check_kernel(FloatMap(functions.quantized(rows, own, False), (dtype, dtype)), [x], cpu, 2)
         check_kernel(FloatMap(apply("least", real), (dtype, "float32")), [x], cpu, 2)
+
+
+@every_width
+@pytest.mark.parametrize(("dtype", "zero_point"), [("uint8", 0), ("uint8", 77), ("int8", -128), ("int8", 127)])
+def test_levels_saturate_and_round_halves_to_even(cpu, dtype, zero_point):
+    own, halves = Affine(1.0, zero_point, dtype), np.arange(-300, 300, 0.5)
+    x = np.array([np.nan, np.inf, -np.inf, 3e38, -3e38, 2**23, -(2**24), *halves], np.float32).reshape(1, 1, 1, -1)
+    actual, _ = run_kernel(FloatMap(functions.quantized(X, own, False), ("float32", dtype)), [x], cpu)
+    np.testing.assert_array_equal(actual, own.quantize(np.where(np.isnan(x), -np.inf, x)), strict=True)
 
 
 @pytest.mark.parametrize("channels", [1, 250])

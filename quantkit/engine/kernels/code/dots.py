@@ -45,6 +45,10 @@ class Dot:
         """Bytes of input that a burst loads."""
         return 4 << (self.burst - 1).bit_length()
 
+    @property
+    def flips_in_registers(self) -> bool:
+        return bool(self.input_offset) and not self.flipped_in_staging
+
     def places(self) -> list[Array]:
         """The layout's two answers, each as [step, item]."""
         assert self.layout is not None
@@ -53,7 +57,7 @@ class Dot:
 
     def signed(self, x: Value) -> Value:
         """Loaded input as the instruction takes it."""
-        return x.view(I8) ^ -128 if self.input_offset and not self.flipped_in_staging else x
+        return x.view(I8) ^ -128 if self.flips_in_registers else x
 
     def operands(self, address: Value, lanes: int) -> Iterator[Value]:
         """The input at an address for each step of a burst in turn, where all channels share it."""

@@ -46,13 +46,24 @@ def blend_runs(
 
 
 def copy_runs(
-    b: Emitter, cpu: Cpu, *, source: Value, row_offsets: Value, rows: Value, size: Value, target: Value, pitch: Value
+    b: Emitter,
+    cpu: Cpu,
+    piece: int,
+    *,
+    source: Value,
+    row_offsets: Value,
+    rows: Value,
+    size: Value,
+    target: Value,
+    pitch: Value,
 ) -> None:
-    """target[row] = the `size` bytes at source + row_offsets[row]. `size` is a multiple of four."""
+    """target[row] = the `size` bytes at source + row_offsets[row], of which there is at least one `piece`."""
     with b.loop(rows) as row:
         origin, destination = source + b.offset(row_offsets, row), target + row * pitch
-        for done, left in each_vector(cpu, size):
-            store_first(cpu, destination + done, load_floats(cpu, origin + done, left), left)
+        with b.loop(size, piece) as start:
+            # The last piece overlaps the one before.
+            done = start.at_most(size - piece)
+            b.store(destination + done, b.load(origin + done, I8, piece))
 
 
 def transpose_runs(

@@ -73,7 +73,7 @@ def map_floats(
         (fourth, fourth_pitch),
         (fifth, fifth_pitch),
     )
-    block = _Block(cpu, code, slots, columns, _Table(channels, table_pitch), _Table(kept, table_pitch))
+    block = _Block(cpu, code, slots, rows, columns, _Table(channels, table_pitch), _Table(kept, table_pitch))
     for index, own in enumerate(code):
         if own.op in ("literal", "scalar"):
             number = b.constant(own.place, F32) if own.op == "literal" else b.load(scalars + 4 * int(own.place), F32)
@@ -120,11 +120,12 @@ class _Block:
         cpu: Cpu,
         code: tuple[Instruction, ...],
         slots: tuple[tuple[Value, Value], ...],
+        rows: Value,
         columns: Value,
         channels: _Table,
         kept: _Table,
     ) -> None:
-        self.b, self.cpu, self.code, self.columns = columns.b, cpu, code, columns
+        self.b, self.cpu, self.code, self.rows, self.columns = columns.b, cpu, code, rows, columns
         self.slots, self.channels, self.kept = [_Table(*slot) for slot in slots], channels, kept
         self.kept_count = sum(own.kept is not None for own in code)
         self.fixed: dict[int, Value] = {}
@@ -168,6 +169,11 @@ class _Block:
             return _as_stored(self._value(index, place, {}), dtype)
         known: dict[int, Value] = {}
         steps, zero_point = (self._value(operand, place, known) for operand in self.code[index].operands[:2])
+        if self.cpu.family == "arm":
+            # Only one of Arm's two vector units saturates, so it is cheaper to clamp, and add the zero point to bytes.
+            lowest = (zero_point.at_least(-(2.0**21)) + 128 * (dtype == "int8")) * -1
+            clamped = _by_intrinsic("minnum")(_by_intrinsic("maxnum")(steps, lowest), lowest + 255)
+            return (clamped + ROUNDER).view(I32).to(I8) - (lowest + ROUNDER).view(I32).to(I8)
         levels, lanes = rounded(steps, rounded(zero_point, 128 * (dtype == "int8"))), self.cpu.lanes
         vectors = [levels.part(at, lanes) for at in range(0, place.lanes, lanes)]
         packed = [narrowed(self.cpu, vectors[at : at + 4]) for at in range(0, len(vectors), 4)]
@@ -235,12 +241,7 @@ class _Block:
         if index in self.by_row:
             return (self.held.get(index) or b.load(self.by_row[index] + row * 4, F32)).splat(lanes)
         if own.op == "slot":
-            address = self.slots[int(own.place)].row(self.start + row) + column * _size(own.dtype)
-            kind = _TYPES[own.dtype]
-            loaded = (
-                b.load(address, kind, lanes) if count is None or kind == I8 else load_first(address, lanes, count, kind)
-            )
-            return _as_float(loaded, own.dtype)
+            return _as_float(self._loaded(own, place), own.dtype)
         if own.op == "channel":
             return b.load(self.channels.row(int(own.place)) + column * 4, F32, lanes)
         address = self.kept.row(row * self.kept_count + (own.kept or 0)) + column * 4
@@ -252,8 +253,24 @@ class _Block:
             self._stored_now.add(index)
         return value
 
+    def _loaded(self, own: Instruction, place: _Place) -> Value:
+        """Arm has no masked load, so the end of a row is read whole wherever later rows lie behind it."""
+        b, slot, kind, size = self.b, self.slots[int(own.place)], _TYPES[own.dtype], _size(own.dtype)
+        address = slot.row(self.start + place.row) + place.column * size
+        if place.real is None or kind == I8:
+            return b.load(address, kind, place.lanes)
+        if self.cpu.family != "arm":
+            return load_first(address, place.lanes, place.real, kind)
+        loaded = Variable(b.constant(0, kind).splat(place.lanes))
+        with b.either(slot.pitch * (self.rows - self.start - place.row - 1) >= place.lanes * size) as (whole, partial):
+            with whole:
+                loaded.value = b.load(address, kind, place.lanes)
+            with partial:
+                loaded.value = load_first(address, place.lanes, place.real, kind)
+        return loaded.value
+
     def _primitive(self, own: Instruction, operands: list[Value]) -> Value:
-        b, lanes, first = self.b, operands[0].lanes, self.code[own.operands[0]]
+        b, lanes, first, last = self.b, operands[0].lanes, self.code[own.operands[0]], self.code[own.operands[-1]]
         if self.cpu.family != "arm":
             return _PRIMITIVES[own.op](self.cpu, *operands)
         if own.op == "fma" and (addend := self.addends.get(own.operands[2])):
@@ -262,6 +279,8 @@ class _Block:
         # Arm's one instruction keeps a NaN too, and differs only between 0 and -0.
         if own.op in ("max", "min") and first.op == "literal" and first.place:
             return _by_intrinsic(f"{own.op}imum")(*operands)
+        if own.op == "max" and last.op == "literal":
+            return _by_intrinsic("maxnum")(*operands)
         return _PRIMITIVES[own.op](self.cpu, *operands)
 
 

@@ -36,8 +36,8 @@ def multiply_matrices(
     """
     lanes = cpu.lanes
 
-    def panel_row(step: Value) -> list[Value]:
-        return [b.load(panel + step * panel_pitch + v * cpu.width, I32, lanes) for v in range(vectors)]
+    def panel_row(step: Value, part: range = range(vectors)) -> list[Value]:
+        return [b.load(panel + step * panel_pitch + v * cpu.width, I32, lanes) for v in part]
 
     def operands(source: Value, step: Value, dot: Dot) -> Iterator[Value]:
         if dot.depth == 4:
@@ -48,13 +48,17 @@ def multiply_matrices(
     def add(sums: list[list[Variable]], sources: list[Value], first: Value, count: Value, dot: Dot) -> None:
         with b.loop(count, dot.burst) as done:
             inputs = [operands(source, first + done, dot) for source in sources]
+            # A burst's inputs stay in registers, which leaves room for two vectors of weights.
+            together = 2 if dot.burst > 1 else vectors
             for step in range(dot.burst):
-                weights = panel_row(first + done + step)
-                for totals, x in zip(sums, map(next, inputs), strict=True):
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.value = dot.apply(total.value, x, weight)
-                if dot.burst > 1:
-                    b.in_order(*(total.value for totals in sums for total in totals))
+                values = list(map(next, inputs))
+                for part in (range(v, min(v + together, vectors)) for v in range(0, vectors, together)):
+                    weights = panel_row(first + done + step, part)
+                    for totals, x in zip(sums, values, strict=True):
+                        for v, weight in zip(part, weights, strict=True):
+                            totals[v].value = dot.apply(totals[v].value, x, weight)
+                    if dot.burst > 1:
+                        b.in_order(*(totals[v].value for totals in sums for v in part))
 
     with b.loop(rows, tile_rows) as start:
         # The last tile overlaps the one before.

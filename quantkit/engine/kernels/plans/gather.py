@@ -38,7 +38,7 @@ def plan_float_concat(concat: FloatConcat, step: Step, machine: Machine) -> Kern
     for given in concat.parts:
         part = next(inputs) if given is None else given
         source, size = constant(part) if isinstance(part, np.ndarray) else readable(part), part.nbytes // rows
-        for task, band in zip(tasks, bands, strict=True):
+        for task, band in zip(tasks, bands, strict=True) if size else ():
             task.append(_runs(machine.cpu, target.at(band.start, column), source, np.array(band) * size, size))
         column += size
     return KernelPlan("copy of rows", [tasks])
@@ -74,6 +74,7 @@ def _runs(cpu: Cpu, target: Rows, source: Span, starts: Array, size: int) -> Cal
     return call(
         copy_runs,
         cpu,
+        next(piece for piece in (64, 16, 8, 4) if piece <= size),
         source=source.holding(offsets.reach() + size),
         row_offsets=offsets.span,
         rows=len(starts),

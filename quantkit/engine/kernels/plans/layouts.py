@@ -13,7 +13,7 @@ from quantkit.numerics.affine import Array
 
 def in_bursts(dot: Dot, run: int, padded: bool = True) -> Dot:
     """The instruction with the burst that suits runs of this many items: a long one, unless it needs much padding."""
-    steps, load = ceil_div(run, dot.depth), 0.25 if dot.input_offset and not dot.flipped_in_staging else 0.06
+    steps, load = ceil_div(run, dot.depth), 0.25 if dot.flips_in_registers else 0.06
     bursts = [burst for burst in dot.bursts if padded or steps % burst == 0]
     return replace(dot, burst=min(bursts, key=lambda burst: ceil_div(steps, burst) * (burst + load)))
 

@@ -120,7 +120,10 @@ def pack(
             header = np.stack([origins.ravel()[first], first * output_size(finish.form), own[:, -1] + 1 - first], 1)
             parts = [values[own][:, None] for values in finish.columns(bias)]
             by_step, blocks, vectors = weights.reshape(-1, steps)[own].swapaxes(1, 2), None, width // cpu.lanes
-            tile = Tile(dot, round_up(cpu.tuning.tile_rows[vectors - 1], dot.rows), vectors, finish.form, depthwise)
+            rows = cpu.tuning.most_rows(
+                vectors, bare=finish.form == "int32" and not (depthwise or dot.flips_in_registers)
+            )
+            tile = Tile(dot, round_up(rows, dot.rows), vectors, finish.form, depthwise)
             if sparse:
                 blocks, edges = without_zeros(cpu, arranged(by_step, dot))
                 header, tile = np.concatenate([header, edges], 1), replace(tile, rows=SPARSE_ROWS)

@@ -58,7 +58,7 @@ def _band_task(
             cpu,
             product_of.dot,
             isinstance(product_of, _IntegerProduct),
-            tile_rows(cpu.tuning.tile_rows[vectors - 1], len(band)),
+            tile_rows(cpu.tuning.most_rows(vectors, bare=isinstance(product_of, _FloatProduct)), len(band)),
             vectors,
             left=source.holding(len(band), product_of.steps * (2 if product_of.dot.depth == 2 else 4)),
             left_pitch=source.pitch,
