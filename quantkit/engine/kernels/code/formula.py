@@ -235,7 +235,7 @@ class _Block:
         return known[index]
 
     def _computed(self, index: int, place: _Place, known: dict[int, Value]) -> Value:
-        own, b, (row, column, lanes, count) = self.code[index], self.b, place
+        own, b, (row, column, lanes, _) = self.code[index], self.b, place
         if index in self.fixed:
             return self.fixed[index].pick([0] * lanes)
         if index in self.by_row:
