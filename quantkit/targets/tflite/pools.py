@@ -79,9 +79,10 @@ def average_pool(state: Conversion, node: ir.Node) -> None:
     if fits or not (any(window.pads) or (ending.affine and taps <= _FEW_TAPS)):
         result = state.converted(window.pooled(state, "AVERAGE_POOL_2D", image), ending.affine)
     else:
-        kernel = Kernel.fixed(np.full((image.shape[3], *window.kernel, 1), 1 / taps), image, image.shape[3])
+        most = counts.max()
+        kernel = Kernel.fixed(np.full((image.shape[3], *window.kernel, 1), 1 / most), image, image.shape[3])
         result = convolve(state, image, kernel, ending.affine, strides=window.strides, pads=window.pads)
-        result = result if (counts == taps).all() else _times(state, result, taps / counts, ending)
+        result = result if (counts == most).all() else _times(state, result, most / counts, ending)
     state.define(node.outputs[0], state.from_image(result, len(x.shape)))
 
 

@@ -86,6 +86,7 @@ BETWEEN_LAYERS = {
     "average pool": "z = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a)",
     "pool with its padding": "z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(a)",
     "pool without its padding": "z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)",
+    "pool that is mostly padding": "z = AveragePool<kernel_shape=[19,19], strides=[30,30], pads=[18,17,0,0]>(a)",
     "strided pool without its padding": "z = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)",
     "nearest": 'z = Resize<mode="nearest">(a, , by2)',
     "nearest to any size": 'z = Resize<mode="nearest">(a, , , sizes)',
