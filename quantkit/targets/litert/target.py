@@ -36,6 +36,8 @@ class Litert(Tflite):
 
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         layer = _layer(node)
+        if self.io_type != "float32" and _is_at_an_end(node):
+            return None
         if kind is Kind.FLOAT and layer is None:
             return Cost(0, _CONVERSION)
         if kind is Kind.FLOAT and layer is not None:
@@ -76,11 +78,20 @@ def _is_float(node: ir.Node | None) -> bool:
     return is_op(node, *_FLOAT_OPS) or is_past_the_cliff(node) or is_product(node)
 
 
+def _before_moves(value: ir.Value) -> ir.Value:
+    source = value.producer()
+    moved = variables(source) if source and is_op(source, *REARRANGING_OPS) else ()
+    return _before_moves(moved[0]) if moved else value
+
+
+def _is_at_an_end(node: ir.Node) -> bool:
+    """Whether a node reads an input or gives an output, which would then be float if the node were."""
+    outputs = map(_before_moves, node.graph.outputs if node.graph else ())
+    return not set(outputs).isdisjoint(node.outputs) or any(_before_moves(x).is_graph_input() for x in variables(node))
+
+
 def _is_among_floats(layer: Layer) -> bool:
-    source = layer.input.producer()
-    while source is not None and is_op(source, *REARRANGING_OPS):
-        source = variables(source)[0].producer()
-    readers = list(readers_past_moves(layer.output))
+    source, readers = _before_moves(layer.input).producer(), list(readers_past_moves(layer.output))
     return layer.is_on_tokens or _is_float(source) or (bool(readers) and all(map(_is_float, readers)))
 
 

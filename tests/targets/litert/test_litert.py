@@ -55,3 +55,10 @@ def test_only_the_node_without_an_int8_form_stays_float(tmp_path):
     assert "EXP" in file.float_kinds
     assert {layer.inputs[1].dtype for layer in layers(file, "CONV_2D", "FULLY_CONNECTED")} == {"int8"}
     assert file.sqnr_db() > 20
+
+
+@pytest.mark.parametrize("io_type", ["int8", "uint8"])
+def test_integer_ends_are_not_traded_for_float_layers(io_type, tmp_path):
+    file = written(block(GELUS["erf"]), samples(4), tmp_path, target="litert", io_type=io_type)
+    assert {tensor.dtype for tensor in (file.network.inputs | file.network.outputs).values()} == {io_type}
+    assert file.sqnr_db() > 25
