@@ -15,6 +15,7 @@ from quantkit.graph.limits import check_graph_size, check_tensor_size
 from quantkit.graph.tflite.network import Network, Operator, Quantization, Tensor
 from quantkit.graph.tflite.sparse import densified
 from quantkit.graph.tflite.versions import version_of
+from quantkit.numerics.affine import Array
 
 MAGIC = b"TFL3"
 SIGNATURE = "serving_default"
@@ -68,14 +69,47 @@ class _AlignedBuffer:
         return _table("Buffer", data=np.frombuffer(self._contents, np.uint8)).Pack(builder)
 
 
+class _SharedQuantization:
+    """Equal vectors are stored once. Zero points alone take 16 bytes a channel, a quarter of a small file."""
+
+    def __init__(self, given: Quantization, offsets: dict[tuple[str, bytes], int]) -> None:
+        self._given, self._offsets = given, offsets
+
+    def _vector(self, builder: Any, array: Array) -> int:
+        if (key := (array.dtype.name, array.tobytes())) not in self._offsets:
+            self._offsets[key] = builder.CreateNumpyVector(array)
+        return self._offsets[key]
+
+    def Pack(self, builder: Any) -> Any:
+        schema, given = _schema(), self._given
+        scale = self._vector(builder, given.scale.astype(np.float32))
+        zero_point = self._vector(builder, given.zero_point.astype(np.int64))
+        schema.QuantizationParametersStart(builder)
+        schema.QuantizationParametersAddScale(builder, scale)
+        schema.QuantizationParametersAddZeroPoint(builder, zero_point)
+        schema.QuantizationParametersAddQuantizedDimension(builder, given.axis)
+        return schema.QuantizationParametersEnd(builder)
+
+
 def encode(network: Network) -> bytes:
     """The file. The same network gives the same bytes."""
     schema, buffers, codes = _schema(), {b"": 0}, dict[tuple[str, int], int]()
     used = (tensor for each in network.operators for tensor in (*each.inputs, *each.outputs) if tensor)
     numbers = {tensor: number for number, tensor in enumerate(dict.fromkeys([*network.inputs.values(), *used]))}
+    vectors = dict[tuple[str, bytes], int]()
 
     def buffer(contents: bytes) -> int:
         return buffers.setdefault(contents, len(buffers))
+
+    def tensor_table(each: Tensor) -> Any:
+        return _table(
+            "Tensor",
+            name=each.name,
+            shape=np.array(each.shape, np.int32),
+            type=getattr(schema.TensorType, each.dtype.upper()),
+            buffer=0 if each.data is None else buffer(each.data.tobytes()),
+            quantization=each.quantization and _SharedQuantization(each.quantization, vectors),
+        )
 
     def operator(each: Operator) -> Any:
         options = _options_name(each.kind)
@@ -91,7 +125,7 @@ def encode(network: Network) -> bytes:
     graph = _table(
         "SubGraph",
         name="main",
-        tensors=[_tensor_table(t, 0 if t.data is None else buffer(t.data.tobytes())) for t in numbers],
+        tensors=list(map(tensor_table, numbers)),
         inputs=[numbers[tensor] for tensor in network.inputs.values()],
         outputs=[numbers[tensor] for tensor in network.outputs.values()],
         operators=list(map(operator, network.operators)),
@@ -121,18 +155,6 @@ def encode(network: Network) -> bytes:
 def _code_table(kind: str, version: int) -> Any:
     code = getattr(_schema().BuiltinOperator, kind)
     return _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=version)
-
-
-def _tensor_table(tensor: Tensor, buffer: int) -> Any:
-    kind, given = getattr(_schema().TensorType, tensor.dtype.upper()), tensor.quantization
-    quantization = given and _table(
-        "QuantizationParameters",
-        scale=given.scale.astype(np.float32),
-        zeroPoint=given.zero_point.astype(np.int64),
-        quantizedDimension=given.axis,
-    )
-    shape = np.array(tensor.shape, np.int32)
-    return _table("Tensor", name=tensor.name, shape=shape, type=kind, buffer=buffer, quantization=quantization)
 
 
 @contextmanager

@@ -136,3 +136,10 @@ def test_a_gate_that_stays_nearly_shut_keeps_its_precision(tmp_path):
     }
     model = network(f"a = Conv(x, first) {BETWEEN_LAYERS['excitation']} y = Conv<group=8>(z, last)", **constants)
     assert sqnr_db(*written(model, samples(64), tmp_path / "m.tflite", effort="default")) > 31
+
+
+def test_a_channel_costs_only_its_weights_its_bias_and_their_scales(tmp_path):
+    body = " ".join(f"d{n + 1} = Conv<group=512>(d{n}, each) " for n in range(8))
+    model = network(f"d0 = Conv(x, grown) {body} y = Identity(d8)", grown=(512, 8, 1, 1), each=(512, 1, 1, 1))
+    quantkit.quantize(model, samples(2), tmp_path / "m.tflite", effort="fast")
+    assert (tmp_path / "m.tflite").stat().st_size < 512 * (8 + 9 * (1 + 4 + 4 + 4)) + 16000
