@@ -81,15 +81,19 @@ class Tflite(Target):
         activate_rows(model.graph)
 
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
-        require_shapes(model, shapes, "A .tflite file has fixed shapes.")
-        to_network(with_fixed_shapes(model, shapes), runtimes=self.runtimes)
+        to_network(_fixed(model, shapes), runtimes=self.runtimes)
 
     def file(self, model: ir.Model, shapes: Shapes) -> File:
-        return file_of(model, self.network(with_fixed_shapes(model, shapes)), self.io_type)
+        return file_of(model, self.network(_fixed(model, shapes)), self.io_type)
 
     def network(self, model: ir.Model) -> Network:
         """The operators for a quantized model with fixed shapes."""
         return to_network(model, self.io_type, self.runtimes)
+
+
+def _fixed(model: ir.Model, shapes: Shapes) -> ir.Model:
+    require_shapes(model, shapes, "A .tflite file has fixed shapes.")
+    return with_fixed_shapes(model, shapes)
 
 
 def as_it_is(node: ir.Node) -> IntegerActivation:

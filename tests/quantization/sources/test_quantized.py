@@ -164,3 +164,11 @@ REFUSED = {
 def test_what_cannot_be_kept_is_refused_with_the_cause(message, tmp_path):
     with pytest.raises(ModelError, match=message):
         quantkit.quantize(trained(REFUSED[message]), output=tmp_path / "m.tflite")
+
+
+def test_free_sizes_need_a_shape(tmp_path):
+    model = trained(LAYER + fake("a", "y"), "float[n,3,h,w] x")
+    with pytest.raises(quantkit.OptionError, match="Give that of 'x' with --shape"):
+        quantkit.quantize(model, output=tmp_path / "m.tflite")
+    summary = quantkit.quantize(model, output=tmp_path / "m.tflite", shape="1,3,12,10").summary
+    assert summary.inputs[0].shape == (1, 12, 10, 3)
