@@ -34,9 +34,15 @@ class Litert(Tflite):
     def integer_activation(self, node: ir.Node) -> IntegerActivation | None:
         return None if is_op(node, *_FLOAT_OPS) else super().integer_activation(node)
 
+    def ends_in_float(self, layer: Layer, is_last: bool) -> bool:
+        """An integer input keeps its layer from a scale at run time, but need not have that layer's result rounded."""
+        reads_levels = self.io_type != "float32" and _reads_an_input(layer.node)
+        return reads_levels and not is_last and bool(_run_time_scale(layer)) and _leads_to_floats(layer.output)
+
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         layer = _layer(node)
-        if self.io_type != "float32" and _is_at_an_end(node):
+        # Any upgrade would make that end float.
+        if self.io_type != "float32" and (_reads_an_input(node) or _gives_an_output(node)):
             return None
         if kind is Kind.FLOAT and layer is None:
             return Cost(0, _CONVERSION)
@@ -84,10 +90,19 @@ def _before_moves(value: ir.Value) -> ir.Value:
     return _before_moves(moved[0]) if moved else value
 
 
-def _is_at_an_end(node: ir.Node) -> bool:
-    """Whether a node reads an input or gives an output, which would then be float if the node were."""
-    outputs = map(_before_moves, node.graph.outputs if node.graph else ())
-    return not set(outputs).isdisjoint(node.outputs) or any(_before_moves(x).is_graph_input() for x in variables(node))
+def _reads_an_input(node: ir.Node) -> bool:
+    return any(_before_moves(x).is_graph_input() for x in variables(node))
+
+
+def _gives_an_output(node: ir.Node) -> bool:
+    return any(_before_moves(y).producer() is node for y in (node.graph.outputs if node.graph else ()))
+
+
+def _leads_to_floats(value: ir.Value) -> bool:
+    """Whether a float node comes next, past any joins and sums, such as those with a class token and positions."""
+    readers = list(readers_past_moves(value))
+    joined = (node.outputs[0] for node in readers if is_op(node, "Add", "Concat"))
+    return any(map(_is_float, readers)) or any(map(_leads_to_floats, joined))
 
 
 def _is_among_floats(layer: Layer) -> bool:

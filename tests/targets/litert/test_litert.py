@@ -62,3 +62,10 @@ def test_integer_ends_are_not_traded_for_float_layers(io_type, tmp_path):
     file = written(block(GELUS["erf"]), samples(4), tmp_path, target="litert", io_type=io_type)
     assert {tensor.dtype for tensor in (file.network.inputs | file.network.outputs).values()} == {io_type}
     assert file.sqnr_db() > 25
+
+
+def test_the_layer_after_an_integer_input_gives_floats_to_a_norm(tmp_path):
+    file = written(block(BLOCKS["transformer"]), samples(4), tmp_path, target="litert", io_type="int8")
+    assert file.network.inputs["x"].dtype == "int8"
+    assert layers(file, "CONV_2D", "FULLY_CONNECTED")[0].outputs[0].dtype == "float32"
+    assert file.sqnr_db() > 25
