@@ -14,6 +14,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -55,19 +56,28 @@ def estimate(cycles, *arguments):
     return figures["million_cycles"], figures["million_instructions"]
 
 
-def compiled_estimate(cycles, core, path, work):
-    compiled = quantkit.compile(path, work / "net.o", platform="linux-arm64", cpu=INSTRUCTION_SETS[core])
+def compiled_estimates(cycles, cpu, cores, path, work):
+    """The figures of one object on each of these cores."""
+    compiled = quantkit.compile(path, work / "net.o", platform="linux-arm64", cpu=cpu)
     feed = {port.name: check_input(port.shape, port.dtype) for port in compiled.inputs}
     expected = quantkit.Engine(path, threads=1).run(None, feed)
     files = [work / f"buffer{index}" for index in range(len(feed) + len(expected))]
-    for file, array in zip(files, [*feed.values(), *map(np.zeros_like, expected)], strict=True):
-        array.tofile(file)
     (work / "main.c").write_text(MAIN % ", ".join(f"buffers[{index}]" for index in range(len(files))))
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", "-O1", "main.c", "net.o", "-o", "net"], cwd=work, check=True)
-    figures = estimate(cycles, core, "program", work / "net", *files)
-    for file, array in zip(files[len(feed) :], expected, strict=True):
-        np.testing.assert_array_equal(np.fromfile(file, array.dtype), array.ravel(), f"{path} on {core}")
-    return figures
+    for core in cores:
+        for file, array in zip(files, [*feed.values(), *map(np.zeros_like, expected)], strict=True):
+            array.tofile(file)
+        figures = estimate(cycles, core, "program", work / "net", *files)
+        for file, array in zip(files[len(feed) :], expected, strict=True):
+            np.testing.assert_array_equal(np.fromfile(file, array.dtype), array.ravel(), f"{path} on {core}")
+        yield figures
+
+
+def own_estimates(cycles, cores, path):
+    """Cores that follow each other with one instruction set share an object."""
+    for cpu, alike in groupby(cores, INSTRUCTION_SETS.get):
+        with tempfile.TemporaryDirectory() as work:
+            yield from compiled_estimates(cycles, cpu, alike, path, Path(work))
 
 
 def litert_estimate(cycles, core, path, kept):
@@ -92,9 +102,7 @@ def main():
     rows, gains = [], []
     for name in names:
         path, cells = given.zoo / name / given.file, []
-        for core in given.cores:
-            with tempfile.TemporaryDirectory() as work:
-                own = compiled_estimate(given.cycles, core, path, Path(work))
+        for core, own in zip(given.cores, own_estimates(given.cycles, given.cores, path), strict=True):
             peer = litert_estimate(given.cycles, core, path, given.known)
             print(name, core, "millions of cycles and instructions:", own, "LiteRT:", tuple(peer), file=sys.stderr)
             gains.append(np.divide(peer, own))

@@ -1,10 +1,10 @@
 """Times the engine beside ONNX Runtime, OpenVINO and LiteRT, in turns within one run, and prints Markdown tables.
 
-    python benchmarks/engine.py ZOO OURS PEERS [--cpu avx2] [--tables zoo threads ...] [--models resnet18 ...]
+    python benchmarks/engine.py ZOO [--cpu avx2] [--tables peers threads start_up] [--models resnet18 ...]
 
-ZOO has NAME/model.onnx and NAME/eval/*.npy, and OURS has NAME.portable.onnx. PEERS has each runtime's own tool's file:
-NAME.ort-u8s8.onnx, NAME.nncf-default.onnx and NAME.tflite-converter.tflite. A missing one is left out.
-`--cpu avx2` also holds OpenVINO to AVX2, but not the other two.
+ZOO has NAME/model.onnx and NAME/eval/*.npy, as zoo.py lays them out, and quantkit's file as NAME/int8.onnx. Beside
+it lies an int8 file for each other runtime: onnxruntime.onnx, openvino.onnx and int8.tflite. A missing one is
+left out. `--cpu avx2` also holds OpenVINO to AVX2, but not the other two.
 """
 
 import argparse
@@ -23,7 +23,6 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 import onnxruntime
-from engine_layers import layer_table, multiply_peak
 from engine_timing import medians, print_table
 
 import quantkit
@@ -42,25 +41,23 @@ print(time.process_time() - start)
 @dataclass(frozen=True)
 class Models:
     zoo: Path
-    ours: Path
-    peers: Path
     cpu: str | None
     chosen: list[str] | None
 
     def names(self):
-        return self.chosen or sorted(path.name.split(".")[0] for path in self.ours.glob("*.portable.onnx"))
+        return self.chosen or sorted(path.parent.name for path in self.zoo.glob("*/int8.onnx"))
 
     def samples(self, name, count=1):
         return np.concatenate([np.load(path) for path in sorted((self.zoo / name / "eval").glob("*.npy"))[:count]])
 
     def engine(self, name, x, threads=1):
-        return bound(quantkit.Engine(self.ours / f"{name}.portable.onnx", threads, cpu=self.cpu), x)
+        return bound(quantkit.Engine(self.zoo / name / "int8.onnx", threads, cpu=self.cpu), x)
 
     def contenders(self, name, x):
         """The engine and each peer that has a file for this model, on one thread."""
         runs = {"engine": self.engine(name, x), "float": onnx_runtime(self.zoo / name / "model.onnx", x)}
-        for peer, (suffix, runtime) in PEERS.items():
-            if (path := self.peers / f"{name}.{suffix}").exists() and (run := runtime(path, x)):
+        for peer, (file, runtime) in PEERS.items():
+            if (path := self.zoo / name / file).exists() and (run := runtime(path, x)):
                 runs[peer] = run
         return runs
 
@@ -102,34 +99,22 @@ def litert(path, x):
 
 
 PEERS = {
-    "ONNX Runtime": ("ort-u8s8.onnx", onnx_runtime),
-    "OpenVINO": ("nncf-default.onnx", openvino),
-    "LiteRT": ("tflite-converter.tflite", litert),
+    "ONNX Runtime": ("onnxruntime.onnx", onnx_runtime),
+    "OpenVINO": ("openvino.onnx", openvino),
+    "LiteRT": ("int8.tflite", litert),
 }
 
 
-def against_peers(title, models, cases):
-    """`cases` maps a row's label to a model's name and input."""
+def peers(models):
     rows, ratios = [], []
-    for label, (name, x) in cases.items():
-        ms = medians(models.contenders(name, x))
+    for name in models.names():
+        ms = medians(models.contenders(name, models.samples(name)))
         ratios.append([ms["float"] / ms["engine"], min(ms[peer] for peer in PEERS if peer in ms) / ms["engine"]])
         times = (f"{ms[who]:.3g}" if who in ms else "" for who in ("engine", "float", *PEERS))
-        rows.append([label, *times, *(f"{x:.2f}x" for x in ratios[-1])])
-    rows.append(["geometric mean", *[""] * 5, *(f"{geometric_mean(x):.2f}x" for x in zip(*ratios, strict=True))])
+        rows.append([name, *times, *(f"{x:.2f}x" for x in ratios[-1])])
+    rows.append(["Geometric mean", *[""] * 5, *(f"{geometric_mean(x):.2f}x" for x in zip(*ratios, strict=True))])
     header = ["Model", "engine", "float", *PEERS, "vs float", "vs fastest int8"]
-    print_table(f"{title}, ms, one thread", header, rows)
-
-
-def zoo(models):
-    against_peers("Batch 1", models, {name: (name, models.samples(name)) for name in models.names()})
-
-
-def large_inputs(models):
-    cases = {f"{name}, batch 32": (name, models.samples(name, 32)) for name in CLASSIFIERS}
-    page = models.samples("ppocr_det")
-    cases["ppocr_det, 1088x1920"] = "ppocr_det", np.ascontiguousarray(np.tile(page, (1, 1, 8, 8))[..., :1088, :1920])
-    against_peers("Large inputs", models, cases)
+    print_table("Batch 1, ms, one thread", header, rows)
 
 
 def threads(models):
@@ -148,7 +133,7 @@ def start_up(models):
     rows = []
     for name in CLASSIFIERS:
         sample = min((models.zoo / name / "eval").glob("*.npy"))
-        command = [sys.executable, "-c", FIRST_RESULT, models.ours / f"{name}.portable.onnx", sample, models.cpu or ""]
+        command = [sys.executable, "-c", FIRST_RESULT, models.zoo / name / "int8.onnx", sample, models.cpu or ""]
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"QUANTKIT_CACHE": cache}
             first, *later = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
@@ -156,59 +141,20 @@ def start_up(models):
     print_table("From loading the model to the first result, s", ["Model", "first run ever", "later runs"], rows)
 
 
-def new_shapes(models):
-    """Each model sees every shape once, and then again in a cycle."""
-    rows, sizes = [], range(256, 800, 32)
-    shapes = {
-        "ppocr_cls": [(1, 3, 48, width) for width in range(64, 1264, 4)],
-        "ppocr_det": [(1, 3, height, width) for height in sizes[:9] for width in sizes],
-    }
-    for name, own in shapes.items():
-        engine = quantkit.Engine(models.ours / f"{name}.portable.onnx", 1, cpu=models.cpu)
-        passes = [[], []]
-        for times, shape in ((times, shape) for times in passes for shape in own):
-            run, start = bound(engine, np.ones(shape, np.float32)), time.process_time()
-            run()
-            times.append((time.process_time() - start) * 1e3)
-        rows.append(
-            [name, str(len(own)), *(f"{np.median(times):.3g}" for times in passes), f"{np.mean(passes[1]):.3g}"]
-        )
-    header = ["Model", "shapes", "first call, median", "in a cycle, median", "in a cycle, mean"]
-    print_table("New input shapes, ms", header, rows)
-
-
-def peak(models):
-    instruction, loop, multiplies = multiply_peak(models.cpu)
-    rows = []
-    for name in models.names():
-        engine, x = quantkit.Engine(models.ours / f"{name}.portable.onnx", 1, cpu=models.cpu), models.samples(name)
-        macs = sum(layer.macs for layer in engine.inspect({engine.get_inputs()[0].name: x.shape}).layers)
-        ms = medians({"peak": loop, name: bound(engine, x)})
-        rate, most = macs / ms[name] / 1e6, multiplies / ms["peak"] / 1e6
-        rows.append([name, f"{rate:.0f}", f"{most:.0f}", f"{rate / most:.0%}"])
-    header = ["Model", "Integer GMAC/s, counted as direct convolution", "Peak", "Share"]
-    print_table(f"Whole models against one core's peak with {instruction}", header, rows)
-
-
-def layers(models):
-    layer_table(models.cpu)
-
-
-TABLES = {table.__name__: table for table in (zoo, large_inputs, threads, start_up, new_shapes, peak, layers)}
+TABLES = {table.__name__: table for table in (peers, threads, start_up)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for folder in ("zoo", "ours", "peers"):
-        parser.add_argument(folder, type=Path)
+    parser.add_argument("zoo", type=Path)
     parser.add_argument("--cpu", help="an instruction set to force")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--models", nargs="+", help="the models of the zoo and peak tables; all unless given")
+    parser.add_argument("--models", nargs="+", help="the models of the peers table; all unless given")
     given = parser.parse_args()
     if given.cpu == "avx2":
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     for table in given.tables:
-        TABLES[table](Models(given.zoo, given.ours, given.peers, given.cpu, given.models))
+        TABLES[table](Models(given.zoo, given.cpu, given.models))
 
 
 if __name__ == "__main__":
