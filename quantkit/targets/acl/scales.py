@@ -22,6 +22,15 @@ def for_product(first: Affine, second: Affine, output: Affine) -> Affine:
     return _whole(output, first.scale * second.scale * 2**_MUL_FRACTION_BITS)
 
 
+def for_softmax(logits: Affine, count: int) -> Affine:
+    """A Softmax of `count` values takes none to be over 127 steps below the largest.
+
+    Either none is that far below, or all that are must together come to less than one step of the result.
+    """
+    scale = min(2 * logits.scale, max(logits.scale, math.log(256 * count) / 127))
+    return replace(logits, scale=float(np.float32(scale)))
+
+
 def _whole(output: Affine, numerator: float) -> Affine:
     """With the nearest scale above that goes into the numerator a whole number of times."""
     times = math.floor(numerator / output.scale / _MARGIN)

@@ -5,18 +5,21 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
+from quantkit.graph.edit import is_op
 from quantkit.numerics.affine import Affine
 from quantkit.options.quantization import IoType
 from quantkit.plan.placement import Placement, Role
 from quantkit.plan.upgrades import Cost, Kind
+from quantkit.targets.acl.scales import for_softmax
 from quantkit.targets.acl.target import Acl
 from quantkit.targets.acl.writer import AclWriter
 from quantkit.targets.qdq.storage import store_dequantized
 from quantkit.targets.target import ChannelGroup
 from quantkit.targets.tflite.runtimes import DeviceRuntime
-from quantkit.targets.tflite.target import SCARCE_MEMORY, Tflite, attends_to_many
+from quantkit.targets.tflite.target import SCARCE_MEMORY, Tflite, attends_to_many, softmax_length
 
 _ACL = Acl()
+_MANY_CLASSES = 1000
 
 
 class _SharedWriter(AclWriter):
@@ -49,6 +52,9 @@ class AclTflite(Tflite):
     def affine(
         self, rounded: Sequence[ir.Value], covering: Affine, placement: Placement, earlier: Mapping[ir.Value, Affine]
     ) -> Affine:
+        for node in (node for value in rounded for node in value.consumers()):
+            if is_op(node, "Softmax") and node in placement.roles:
+                covering = for_softmax(covering, softmax_length(node) or _MANY_CLASSES)
         return _ACL.affine(rounded, covering, placement, earlier)
 
     def prepare(self, model: ir.Model, excluded: Collection[str]) -> dict[str, ChannelGroup]:

@@ -119,7 +119,12 @@ def attends_to_many(node: ir.Node | None) -> bool:
     """Whether a node is the Softmax of an attention that is too long for the levels of an int8 SOFTMAX."""
     if node is None or not is_op(node, "Softmax"):
         return False
+    keys = softmax_length(node)
+    return (keys is None or keys > _MOST_KEYS) and any(map(is_product, readers_past_moves(node.outputs[0])))
+
+
+def softmax_length(node: ir.Node) -> int | None:
+    """How many values share each sum, if that is fixed."""
     shape = dims(node.outputs[0])
-    keys = shape[attribute(node, "axis", -1)] if shape else None
-    is_long = not isinstance(keys, int) or keys > _MOST_KEYS
-    return is_long and any(map(is_product, readers_past_moves(node.outputs[0])))
+    length = shape[attribute(node, "axis", -1)] if shape else None
+    return length if isinstance(length, int) else None

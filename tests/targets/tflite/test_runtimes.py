@@ -196,6 +196,17 @@ def test_armnn_is_right_on_the_files_that_it_is_said_to_take(tmp_path):
 
 @pytest.mark.slow
 @needs_armnn
+def test_armnn_gives_unlikely_classes_no_more_than_their_share(tmp_path):
+    """ACL cuts off the distance from the largest logit at 127 steps, which would lift half of these."""
+    logits = {"faint": np.full((64, 8, 1, 1), 0.01), "ramp": np.linspace(-3, 3, 64)}
+    model = network("a = Conv(x, faint, ramp) y = Softmax<axis=1>(a)", **logits)
+    file = Shipped(model, (1, *SHAPE), tmp_path / "m.tflite", io_type="int8")
+    (outputs,) = in_armnn([(file.contents, file.feed)])
+    assert file.sqnr_db([outputs["y"]]) > file.sqnr_db() - 1 > 25
+
+
+@pytest.mark.slow
+@needs_armnn
 def test_armnn_equals_the_engine(sample, tmp_path):
     """The engine computes one node of a few of them in float, which can round the other way."""
     nearly_equal, rng = ("constant map", "difference", "strided pool without its padding"), np.random.default_rng(0)
