@@ -37,7 +37,8 @@ class AclTflite(Tflite):
     writer = _SharedWriter
     runtimes = tuple(DeviceRuntime)
     further_ops = (*Tflite.further_ops, "MatMul", "Softmax")
-    costs = MappingProxyType({Kind.COPIES: Cost(1, 25), Kind.FLOAT: Cost(3, 50)})
+    # Copies go to narrow layers, whose time grows more slowly than their channels.
+    costs = MappingProxyType({Kind.COPIES: Cost(0.5, 12), Kind.FLOAT: Cost(3, 50)})
     last_resorts = (Kind.FLOAT,)
     stored_bits = (8,)
 
