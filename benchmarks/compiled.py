@@ -4,7 +4,8 @@
 
 ZOO has NAME/model.onnx and NAME/eval/*.npy, as zoo.py lays them out, and each of the files beside the model. A missing
 one is left out. The object, the engine and the float model in ONNX Runtime take turns on one thread. The first call is
-timed in new processes, on a new arena, against the best later call there.
+timed in new processes against the best later call there, without and with the time that the system takes to supply the
+pages of the arena and the buffers.
 """
 
 import argparse
@@ -27,7 +28,17 @@ from engine_timing import medians, print_table
 import quantkit
 from quantkit.engine.compiler.check_values import check_input
 
-HEADER = "Model", "ms", "Against float", "Against the engine", "First call", "Object, MB", "Of the file", "Arena, MB"
+HEADER = (
+    "Model",
+    "ms",
+    "Against float",
+    "Against the engine",
+    "First call",
+    "With fresh memory",
+    "Object, MB",
+    "Of the file",
+    "Arena, MB",
+)
 FIRST_CALLS = 3
 
 
@@ -49,15 +60,15 @@ def object_run(compiled, x):
 
 
 def first_call(compiled):
-    """Its time over that of a later call. The check program fails if an output is wrong."""
+    """Its time over that of a later call, without and with that of getting fresh memory."""
     program, times = compiled.object_file.with_suffix(""), []
     sources = compiled.check_program, compiled.object_file
     subprocess.run(["cc", "-O1", "-DTIMED_MILLISECONDS=20", *sources, "-o", program], check=True)
     for _ in range(FIRST_CALLS):
         printed = subprocess.run([program], check=True, capture_output=True, text=True).stdout
         times.append([float(ms) for ms in re.findall(r"([\d.]+) ms", printed)])
-    first, later = np.min(times, 0)
-    return first / later
+    first, later, allocating = np.min(times, 0)
+    return first / later, (first + allocating) / later
 
 
 def measured(path, cpu, work):
@@ -80,7 +91,7 @@ def measured(path, cpu, work):
     return (
         ms["object"],
         *speeds,
-        first_call(compiled),
+        *first_call(compiled),
         size / 1e6,
         size / path.stat().st_size,
         compiled.arena_bytes / 1e6,
@@ -88,7 +99,7 @@ def measured(path, cpu, work):
 
 
 def rows(paths, cpu):
-    formats, table = ("{:.3g}", "{:.2f}x", "{:.2f}x", "{:.2f}x", "{:.2f}", "{:.2f}x", "{:.2f}"), []
+    formats, table = ("{:.3g}", "{:.2f}x", "{:.2f}x", "{:.2f}x", "{:.2f}x", "{:.2f}", "{:.2f}x", "{:.2f}"), []
     for path in paths:
         with tempfile.TemporaryDirectory() as work:
             table.append(measured(path, cpu, Path(work)))

@@ -32,12 +32,13 @@ static double milliseconds(void) {
 #endif
 
 static void *allocate(size_t bytes) {
-    void *block = calloc(bytes + 1, 1);
+    void *block = malloc(bytes + 1);
     if (!block) {
         puts("FAILED: out of memory.");
         exit(1);
     }
-    return block;
+    /* This makes the system supply the pages, which a first call would otherwise wait for. */
+    return memset(block, 1, bytes);
 }
 
 {% if inputs %}
@@ -59,6 +60,7 @@ static uint64_t checksum(const void *data, size_t count, size_t size, int is_flo
 }
 
 int main(void) {
+    double allocating = milliseconds();
     void *arena = allocate({{ NAME }}_ARENA_BYTES);
 {% for side, ports in (("input", inputs), ("output", outputs)) %}
 {% for port in ports %}
@@ -66,6 +68,7 @@ int main(void) {
     {{ PORT }}_TYPE *{{ side }}_{{ loop.index0 }} = ({{ PORT }}_TYPE *)allocate({{ PORT }}_BYTES);
 {% endfor %}
 {% endfor %}
+    allocating = milliseconds() - allocating;
 {% for port in inputs %}
     for (int32_t i = 0; i < {{ NAME }}_INPUT_{{ loop.index0 }}_COUNT; i++)
         input_{{ loop.index0 }}[i] = {{ input_formulas[loop.index0] }};
@@ -99,6 +102,7 @@ int main(void) {
     if (!wrong)
         puts("The outputs equal the engine's to the bit.");
     printf("First call %.3f ms, best of %d calls %.3f ms, on one thread.\n", first, calls, best);
+    printf("Before that, getting fresh memory for the arena and the buffers took %.3f ms.\n", allocating);
     free(arena);
 {% for side, ports in (("input", inputs), ("output", outputs)) %}
 {% for port in ports %}
