@@ -34,7 +34,7 @@ def convolution(site: FloatNode) -> list[Step]:
     def build() -> FloatConvolution:
         weights = np.asarray(site.constant(1))
         weights = weights.reshape(*weights.shape[:2], *window.kernel)
-        return FloatConvolution(weights, _bias(site, len(weights)), window, attribute(node, "group", 1))
+        return FloatConvolution(weights, _bias(site, len(weights)), window, attribute(node, "group", 1), _scales(site))
 
     return _step(site, site.source.remember((node, window), build), NEEDS_NHWC, [x])
 
@@ -83,8 +83,9 @@ def matrix_product(site: FloatNode) -> list[Step]:
     def build() -> FloatConvolution:
         weights = np.asarray(site.constant(1))
         weights = weights if alpha == 1 else weights * alpha
-        weights = weights if attribute(node, "transB") else weights.T
-        return FloatConvolution(weights[..., None, None], _bias(site, len(weights)) * beta, Window((1, 1)))
+        weights, *scales = (own if attribute(node, "transB") else own.T for own in (weights, *_scales(site)))
+        bias = _bias(site, len(weights)) * beta
+        return FloatConvolution(weights[..., None, None], bias, Window((1, 1)), scales=tuple(scales))
 
     shapes = tuple((prod(own.shape[:-1]), 1, 1, own.shape[-1]) for own in (x, y))
     return _step(site, site.source.remember((node, FloatConvolution), build), NEEDS_ORIGINAL, [x], shapes)
@@ -108,6 +109,17 @@ def _weight_shape(site: FloatNode) -> Shape:
     given = [value for index in (1, 2) if (value := optional_input(site.node, index)) is not None]
     supported(all(value in site.source.constants for value in given), "Its weights are computed.")
     return site.source.constants.shape(required_input(site.node, 1))
+
+
+def _scales(site: FloatNode) -> tuple[Array, ...]:
+    """What the weights' first two axes were multiplied by, in Mul nodes or a DequantizeLinear."""
+    constants, value, found = site.source.constants, required_input(site.node, 1), list[Array]()
+    while (node := value.producer()) and is_op(node, "Mul") and (factor := constants.array(node.inputs[1])) is not None:
+        value = required_input(node, 0)
+        found.insert(0, factor.reshape((1,) * (len(_weight_shape(site)) - factor.ndim) + factor.shape))
+    if stored := constants.quantized(value):
+        found.insert(0, stored.scale.reshape((1, -1) if stored.axis else (-1, 1)))
+    return tuple(own.reshape(len(own), -1) for own in found if own.size)
 
 
 def _bias(site: FloatNode, channels: int) -> Array:

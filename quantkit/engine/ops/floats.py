@@ -21,12 +21,17 @@ MAP_TYPES = ("float32", "uint8", "int8", "uint16", "int16", "int32")
 
 @dataclass(frozen=True, eq=False)
 class FloatConvolution:
-    """Weights [out, in / groups, height, width]. A sum starts at the bias and takes one fused multiply-add a weight."""
+    """Weights [out, in / groups, height, width]. A sum starts at the bias and takes one fused multiply-add a weight.
+
+    If the file has the weights as integers, `scales` are what it multiplies them by in turn, each [out, 1] or [1, in].
+    They change no result, but let the kernels keep integers too.
+    """
 
     weights: Array
     bias: Array
     window: Window
     groups: int = 1
+    scales: tuple[Array, ...] = ()
     types = ("float32", "float32")
 
     def __post_init__(self) -> None:

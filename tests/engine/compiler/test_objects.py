@@ -87,6 +87,24 @@ def test_the_check_program_passes_and_notices_a_wrong_weight(block, tmp_path):
     assert "FAILED: output 0" in check(code.replace(scale, np.float32([2.0**-2, 2.0**2]).tobytes()), 1)
 
 
+@pytest.mark.parametrize("layer", ["MatMul(b, w)", "Gemm<transB=1>(b, w)"])
+@pytest.mark.parametrize("stored", ["DequantizeLinear<axis={axis}>(q, s)", "Mul(scaled, by_row)"])
+def test_a_float_layer_keeps_the_size_of_its_int8_weights(layer, stored, tmp_path):
+    levels, scale = weights(512, 512).levels, 2.0 ** -(np.arange(512, dtype=np.float32) % 3)
+    model = qdq_model(
+        f"""(float[1, 512] x) => (float[1, 512] y) {{
+            real = Cast<to=1>(q)  scaled = Mul(real, s)  w = {stored.format(axis=int("MatMul" in layer))}
+            a = QDQ<1, 128>(x)  b = Abs(a)  y = {layer}
+        }}""",
+        q=levels,
+        s=scale,
+        by_row=scale[::-1, None],
+    )
+    compiled, feed = quantkit.compile(model, tmp_path / "net.o", rounding="onnx"), random_feed(model)
+    assert compiled.object_bytes < 1.3 * levels.nbytes
+    assert_equal(Library(compiled).call(feed), run(model, feed))
+
+
 def test_bytes_copies_and_constants_keep_the_models_order(tmp_path):
     model = parse(
         """(float[3] unused, int8[1, 7, 3, 5] x, uint8[3] few, float[5] real)

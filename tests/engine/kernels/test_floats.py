@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from quantkit.engine.kernels.code.cpus import CPUS
+from quantkit.engine.kernels.plans.floats import float_scheme
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops import functions
 from quantkit.engine.ops.floats import FloatBlend, FloatConcat, FloatConvolution, FloatMap, FloatMean
@@ -37,6 +39,28 @@ def test_convolution(cpu):
         layer = FloatConvolution(reals(rng, outputs, depth, *own.kernel), reals(rng, outputs), own, groups)
         x = reals(rng, pick(rng, 1, 2), *numbers(rng, 10, 24, 2), groups * depth)
         check_kernel(layer, [x], cpu, pick(rng, 1, 3))
+
+
+@every_cpu
+@pytest.mark.parametrize(("groups", "depth", "outputs", "side"), [(1, 700, 203, 1), (3, 9, 75, 3), (203, 1, 203, 5)])
+def test_a_convolution_keeps_integer_weights_small(cpu, groups, depth, outputs, side):
+    rng, window = np.random.default_rng(5), Window((side, side), pads=(side // 2,) * 4)
+    by_output, by_input = (rng.uniform(0.01, 0.1, shape).astype(np.float32) for shape in ((outputs, 1), (1, depth)))
+    x = reals(rng, 1, 3, 4, groups * depth)
+
+    def share_of_size(dtype, scales, stated=None):
+        weights = levels(rng, (outputs, depth, side, side), dtype)
+        for scale in scales:
+            weights = weights * scale[..., None, None]
+        layer = FloatConvolution(weights, reals(rng, outputs), window, groups, stated or scales)
+        check_kernel(layer, [x], cpu, 3)
+        (product,) = float_scheme(layer, next(own for own in CPUS if own.name == cpu)).products
+        return sum(panels.data.size for panels in product.panels) / layer.weights.nbytes
+
+    assert share_of_size("int8", (by_output,)) < 0.5
+    assert share_of_size("int8", (by_output, by_input)) < 0.5
+    assert share_of_size("int16", (by_input, by_output)) < 0.8
+    assert share_of_size("int8", (by_output,), stated=(by_output * 3,)) > 1
 
 
 @every_cpu

@@ -114,6 +114,7 @@ def test_pad_and_transpose(cpu):
         pad = Pad(x.dtype.name, (*numbers(rng, 0, 2, 2), extra), (*numbers(rng, 0, 2, 2), extra), level)
         check_kernel(pad, [x], cpu, threads)
         check_kernel(Transpose(x.dtype.name, pick(rng, False, True)), [x], cpu, threads)
+    check_kernel(Pad("uint8", (1, 2, 0), (2, 1, 0), (1, 2, 3)), [levels(rng, (2, 2, 3001, 3), "uint8")], cpu)
 
 
 @every_cpu

@@ -1,11 +1,12 @@
-"""Kernels that average, blend and copy float32 tensors, which have no slack and so are read to the byte.
+"""Kernels that average, blend, expand and copy float32 tensors, which have no slack and so are read to the byte.
 
 Pitches are in bytes."""
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
-from quantkit.engine.kernels.code.emitter import F32, I8, Emitter, Value, Variable
+from quantkit.engine.kernels.code.emitter import F32, I8, I16, I32, Emitter, Value, Variable
+from quantkit.engine.kernels.code.tile import PANEL_HEADER
 from quantkit.engine.kernels.code.vectors import each_vector, load_floats, store_first
 
 
@@ -43,6 +44,40 @@ def blend_runs(
         for done, left in each_vector(cpu, size):
             start, end = (load_floats(cpu, address + done, left) for address in starts)
             store_first(cpu, destination + done, start * (share.like(1.0) - share) + end * share, left)
+
+
+def expand_panels(
+    b: Emitter,
+    cpu: Cpu,
+    vectors: int,
+    level_size: int,
+    steps_first: bool,
+    *,
+    source: Value,
+    panel_count: Value,
+    step_scales: Value,
+    steps: Value,
+    target: Value,
+) -> None:
+    """Panels for `multiply` from ones that hold, behind the header and the bias, a row of scales and integer weights.
+
+    A weight is its level times its channel's scale, then its step's; or with `steps_first` the other way round.
+    """
+    lanes, parts = vectors * cpu.lanes, range(0, vectors * cpu.width, cpu.width)
+    head, row_size = PANEL_HEADER + 4 * lanes, lanes * level_size
+    with b.loop(panel_count) as index:
+        stored = source + index * (steps * row_size + (head + 4 * lanes))
+        panel = target + index * (steps * 4 * lanes + head)
+        for at in range(0, head, cpu.width):
+            b.store(panel + at, b.load(stored + at, I8, cpu.width))
+        scales = [b.load(stored + (head + at), F32, cpu.lanes) for at in parts]
+        with b.loop(steps) as step:
+            levels = b.load(stored + (head + 4 * lanes) + step * row_size, I8 if level_size == 1 else I16, lanes)
+            by_step = b.load(step_scales + step * 4, F32)
+            for at, by_channel in zip(parts, scales, strict=True):
+                first, second = (by_step, by_channel) if steps_first else (by_channel, by_step)
+                real = levels.to(I32).part(at // 4, cpu.lanes).to(F32)
+                b.store(panel + step * (4 * lanes) + (head + at), real * first * second)
 
 
 def copy_runs(

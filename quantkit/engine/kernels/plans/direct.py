@@ -35,13 +35,12 @@ class _Placed(NamedTuple):
             return []
         cpu = self.product.panels[0].cpu
         sources, first, in_use = self.sources.table(cpu, outputs, after=source)
-        targets, second, _ = self.targets.table(cpu, outputs, after=in_use)
-        multiplies = (
-            panels.multiply(chosen, source, sources, self.steps, target, targets, outputs)
-            for panels in self.product.panels
-            if (chosen := panels.within(channels))
-        )
-        return [*first, *second, *multiplies]
+        targets, second, in_use = self.targets.table(cpu, outputs, after=in_use)
+        calls = [*first, *second]
+        for panels in self.product.panels:
+            for expanding, ready, own in panels.expanded(chosen, in_use) if (chosen := panels.within(channels)) else ():
+                calls += [*expanding, ready.multiply(own, source, sources, self.steps, target, targets, outputs)]
+        return calls
 
 
 def pointwise_tasks(

@@ -1,24 +1,24 @@
 """The float32 operators. A convolution is a scheme like any other, whose instruction is a fused multiply-add."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.floats import blend_runs, mean_of_floats
+from quantkit.engine.kernels.code.tile import PANEL_HEADER
 from quantkit.engine.kernels.plans.calls import KernelPlan, Machine, call
 from quantkit.engine.kernels.plans.layouts import in_bursts
 from quantkit.engine.kernels.plans.output import UNFINISHED
-from quantkit.engine.kernels.plans.panels import pack
+from quantkit.engine.kernels.plans.panels import Panels, StoredLevels, pack
 from quantkit.engine.kernels.plans.schemes import Product, Scheme, grid, tap_offsets
 from quantkit.engine.kernels.plans.sizes import split
-from quantkit.engine.kernels.plans.spans import constant, readable, writable
+from quantkit.engine.kernels.plans.spans import SHARED, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
-from quantkit.engine.ops.floats import (
-    FloatBlend,
-    FloatConvolution,
-    FloatMean,
-)
+from quantkit.engine.ops.floats import FloatBlend, FloatConvolution, FloatMean
+
+_FEWEST_KEPT_AS_LEVELS = 4096
 
 
 def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
@@ -31,8 +31,31 @@ def float_scheme(layer: FloatConvolution, cpu: Cpu) -> Scheme:
     weights = np.ascontiguousarray(layer.weights.transpose(0, 2, 3, 1)).reshape(groups, outputs // groups, -1)
     origins = np.arange(outputs) // (outputs // layer.groups) * depth * 4
     panels = pack(cpu, dot, weights.view(np.int32), layer.bias, [(UNFINISHED, np.ones(1, bool))], origins, depthwise)
+    if layer.scales and weights.size >= _FEWEST_KEPT_AS_LEVELS:
+        panels = [_as_levels(own, layer) for own in panels]
     product = Product((0, 0), grid(rows, columns, np.arange(0, run, dot.burst) * 4), panels)
     return Scheme("depthwise" if depthwise else "GEMM", dot, [product], (window.strides[0], window.strides[1]))
+
+
+def _as_levels(panels: Panels, layer: FloatConvolution) -> Panels:
+    """The panels with weights of 8 or 16 bits, if the layer's scales give back every bit from those."""
+    data, lanes = np.asarray(panels.data.owner), panels.tile.vectors * panels.cpu.lanes
+    head, bits = np.split(data, [PANEL_HEADER // 4 + lanes], 1)
+    weights = bits.view(np.float32).reshape(len(data), -1, lanes)
+    first, second, *_ = (np.asarray(own, np.float32) for own in (*layer.scales, [[1]]))
+    steps_first = first.shape[1] > 1 or len(second) > 1
+    by_input, by_output = (first, second) if steps_first else (second, first)
+    channels = panels.first_channels[:, None] + np.minimum(np.arange(lanes), head[:, 2:3] - 1)
+    by_step, by_channel = np.resize(by_input, (weights.shape[1], 1)), by_output.take(channels[:, None], mode="wrap")
+    with np.errstate(all="ignore"):
+        levels = np.rint(weights / by_channel / by_step).astype(np.int16)
+        again = levels * by_step * by_channel if steps_first else levels * by_channel * by_step
+    if not np.array_equal(again.view(np.int32), weights.view(np.int32)):
+        return panels
+    levels = narrow if np.array_equal(narrow := levels.astype(np.int8), levels) else levels
+    held = np.concatenate([head, *(own.reshape(len(data), -1).view(np.int32) for own in (by_channel, levels))], 1)
+    stored = StoredLevels(held[0].nbytes, levels.itemsize, steps_first, constant(by_step, SHARED))
+    return replace(panels, data=constant(held, SHARED), stored=stored)
 
 
 def plan_float_mean(operator: FloatMean, step: Step, machine: Machine) -> KernelPlan:

@@ -7,7 +7,6 @@ import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.grids import VECTORS_A_TURN, fill_grid
-from quantkit.engine.kernels.code.runner import SCRATCH
 from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.spans import SHARED, Offsets, Span, scratch
 from quantkit.engine.ops.operator import require
@@ -41,7 +40,7 @@ class Grid(NamedTuple):
         rows = count // columns
         if count <= _LONGEST_STORED:
             return _stored(self, rows, columns), [], after
-        space = scratch(4 * count, after if after.base == SCRATCH else None)
+        space = scratch(4 * count, after)
         target = space.holding(4 * count + VECTORS_A_TURN * cpu.width)
         sizes = {"first": self.first, "rows": rows, "pitch": self.pitch, "columns": columns, "step": self.step}
         furthest = self.first + (rows - 1) * self.pitch + (columns - 1) * self.step

@@ -10,7 +10,7 @@ from quantkit.engine.kernels.code.staging import interleave_planes, shuffle_chan
 from quantkit.engine.kernels.plans.calls import Call, KernelPlan, Machine, Task, call
 from quantkit.engine.kernels.plans.output import stored
 from quantkit.engine.kernels.plans.rows import Rows, copy_rows, gather, shared_table
-from quantkit.engine.kernels.plans.sizes import round_up, split
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
 from quantkit.engine.kernels.plans.spans import Offsets, Span, constant, readable, writable
 from quantkit.engine.kernels.steps import Step
 from quantkit.engine.ops.movement import Concat, GatherChannels, Pad, Transpose
@@ -18,6 +18,7 @@ from quantkit.engine.ops.table import Table
 from quantkit.numerics.affine import Array
 
 _MOST_PIECES = 6
+_FILLER_BYTES = 4096
 
 
 def plan_concat(concat: Concat, step: Step, machine: Machine) -> KernelPlan:
@@ -61,11 +62,15 @@ def plan_pad(pad: Pad, step: Step, machine: Machine) -> KernelPlan:
     """Fill an image, then copy the input into it."""
     (x,), y, cpu, (top, left, first) = step.inputs, step.output, machine.cpu, pad.before
     (batch, height, width, channels), (_, rows, columns, depth) = x.shape, y.shape
-    blank = np.broadcast_to(np.array(pad.level) + stored(0, pad.dtype), (columns, depth)).astype(np.uint8)
+    together = min(columns, ceil_div(_FILLER_BYTES, depth))
+    blank = np.broadcast_to(np.array(pad.level) + stored(0, pad.dtype), (together, depth)).astype(np.uint8)
     filler, tasks = Rows(constant(blank), 0), []
     for image in range(batch):
-        target = Rows(writable(y), blank.size).at(image * rows)
-        task = [copy_rows(cpu, target, rows, blank.size, filler)]
+        target, (runs, rest) = Rows(writable(y), columns * depth).at(image * rows), divmod(rows * columns, together)
+        filled = Rows(target.span, blank.size)
+        task = [copy_rows(cpu, filled, runs, blank.size, filler)]
+        if rest:
+            task.append(copy_rows(cpu, filled.at(runs), 1, rest * depth, filler))
         source = Rows(readable(x), width * channels).at(image * height)
         if x.nbytes and depth == channels:
             task.append(copy_rows(cpu, target.at(top, left * depth), height, source.pitch, source))

@@ -1,24 +1,37 @@
 """Weights packed for the multiply kernel, and its calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.code.dots import Dot
 from quantkit.engine.kernels.code.finish import output_size
+from quantkit.engine.kernels.code.floats import expand_panels
 from quantkit.engine.kernels.code.sparse import multiply_sparse
 from quantkit.engine.kernels.code.tile import PANEL_HEADER, Tile, multiply
 from quantkit.engine.kernels.plans.calls import Call, call
 from quantkit.engine.kernels.plans.layouts import arranged, for_tile
 from quantkit.engine.kernels.plans.output import Finish
-from quantkit.engine.kernels.plans.sizes import ceil_div, round_up
-from quantkit.engine.kernels.plans.spans import Offsets, Span, adopted
+from quantkit.engine.kernels.plans.sizes import ceil_div, round_up, split
+from quantkit.engine.kernels.plans.spans import Offsets, Span, adopted, scratch
 from quantkit.engine.kernels.plans.sparsity import SPARSE_ROWS, Blocks, without_zeros
 from quantkit.engine.kernels.steps import allocate
 from quantkit.numerics.affine import Array
+
+_EXPANDED_BYTES = 64 * 1024
+
+
+class StoredLevels(NamedTuple):
+    """How float panels are held as integers, in `size` bytes each. `expand_panels` explains the rest."""
+
+    size: int
+    level_size: int
+    steps_first: bool
+    step_scales: Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +48,35 @@ class Panels:
     target_reach: Array
     bounds: Span
     blocks: Blocks | None = None  # Where the weights are, if they are sparse.
+    stored: StoredLevels | None = None
 
     def within(self, channels: range) -> range:
         """The panels that start in these channels."""
         return range(*self.first_channels.searchsorted((channels.start, channels.stop)).tolist())
+
+    def expanded(self, chosen: range, after: Span) -> Iterator[tuple[list[Call], "Panels", range]]:
+        """The chosen panels as `multiply` takes them, a few at a time, each with the calls that put them in scratch."""
+        if not (stored := self.stored):
+            yield [], self, chosen
+            return
+        steps = self.steps * self.tile.dot.burst
+        for own in split(len(chosen), ceil_div(len(chosen), max(_EXPANDED_BYTES // self.size, 1))):
+            first, target = chosen.start + own.start, scratch(len(own) * self.size, after)
+            source = self.data.at(first * stored.size).holding(len(own) * stored.size)
+            expanding = call(
+                expand_panels,
+                self.cpu,
+                self.tile.vectors,
+                stored.level_size,
+                stored.steps_first,
+                source=source,
+                panel_count=len(own),
+                step_scales=stored.step_scales.holding(4 * steps),
+                steps=steps,
+                target=target,
+            )
+            reads, writes = self.source_reach[first:], self.target_reach[first:]
+            yield [expanding], replace(self, data=target, source_reach=reads, target_reach=writes), range(len(own))
 
     def multiply(
         self,

@@ -54,9 +54,10 @@ def writable(tensor: Tensor) -> Span:
 
 
 def scratch(size: int, after: Span | None = None) -> Span:
-    """Working space, with slack, that lasts for one task."""
+    """Working space, with slack, that lasts for one task. It lies behind `after`, if that is in scratch too."""
     require(size <= LARGEST_TENSOR_BYTES, "A layer needs over 2 GiB of working space. Check its pads and dilations.")
-    return Span(SCRATCH, round_up(after.offset + after.size, ALIGNMENT) if after else 0, size + SLACK)
+    start = after.offset + after.size if after and after.base == SCRATCH else 0
+    return Span(SCRATCH, round_up(start, ALIGNMENT), size + SLACK)
 
 
 def constant(values: Array, base: int = OWN) -> Span:
