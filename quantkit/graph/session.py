@@ -253,7 +253,12 @@ class Session:
         graph = nodes[0].graph
         assert graph is not None
         values = _find({name_of(value): value for node in nodes for value in node.outputs}, list(outputs))
-        part = _Part(_Program.of_nodes(nodes, values, graph.opset_imports), _options(threads, optimize, config, arena))
+        program = _Program.of_nodes(nodes, values, graph.opset_imports)
+        try:
+            part = _Part(program, _options(threads, optimize, config, arena))
+        except ModelError:
+            # From opset 21 on, its optimizers can leave a graph invalid once they move a Transpose past an int8 pair.
+            part = _Part(program, _options(threads, False, config, arena))
         session = cls.__new__(cls)
         session._parts, session.inputs, session.outputs = [part], part.inputs, part.outputs
         return session

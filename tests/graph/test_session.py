@@ -65,3 +65,10 @@ def test_a_large_graph_gives_the_same_in_pieces(size, monkeypatch):
     assert list(results) == ["a", "y", "v", "x"]
     for found, expected in zip(results.values(), run(model, {"x": X}), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_nodes_run_though_the_optimizers_spoil_them():
+    body = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Transpose<perm=[1,0]>(d)"
+    model = load(parse(f"(float[2,32] x) => (y) {{ {body} }}", 21, s=0.25, z=np.int8(3)))
+    outputs = Session.of_nodes(list(model.graph), ["y"], config={}).run({"x": X})
+    np.testing.assert_array_equal(outputs["y"], np.rint(4 * X.T) / 4)
