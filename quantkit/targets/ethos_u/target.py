@@ -19,10 +19,12 @@ from quantkit.targets.ethos_u.writer import EthosUWriter
 from quantkit.targets.qdq.norm_gains import norm_before
 from quantkit.targets.target import Target
 from quantkit.targets.tflite.runtimes import ETHOS_U, LITERT, MICRO
-from quantkit.targets.tflite.target import NORMS, SCARCE_MEMORY, Tflite, as_it_is, attends_to_many
+from quantkit.targets.tflite.target import NORMS, SCARCE_MEMORY, Tflite, as_it_is, attends_to_many, softmax_length
 
 # LiteRT Micro has these only in 8 bits.
 _NARROW_OPS = "Elu", "ReduceMax", "ReduceMin"
+# An int16 SOFTMAX gives each class at least exp(-10) of what the best gets. Over more, that sums to more than 1%.
+_MOST_WIDE_CLASSES = 256
 # A norm computes in 16 bits anyway. Were that free, its neighbours would all follow it.
 _WIDE_NORM = Cost(0, 1)
 # And 8 bits are too few for the networks that have norms, so there a higher peak is only given a fair price.
@@ -72,7 +74,7 @@ class EthosU(Tflite):
         return super().integer_activation(node)
 
     def narrow_operand(self, node: ir.Node, index: int) -> bool:
-        return self._has_narrow_ends and required_input(node, index).is_graph_input()
+        return _has_many_classes(node) or (self._has_narrow_ends and required_input(node, index).is_graph_input())
 
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         clamps = filter(clamp_bounds, node.outputs[0].consumers())
@@ -86,5 +88,14 @@ class EthosU(Tflite):
         self, rounded: Sequence[ir.Value], covering: Affine, placement: Placement, earlier: Mapping[ir.Value, Affine]
     ) -> Affine:
         """A long Softmax computes in 16 bits, so its 8-bit result can have steps that fit its range."""
+        if any(_has_many_classes(value.producer()) for value in rounded):
+            covering = Affine.covering(0, 1, "int8")
         is_free = covering.bits == 8 and any(attends_to_many(value.producer()) for value in rounded)
         return covering if is_free else super().affine(rounded, covering, placement, earlier)
+
+
+def _has_many_classes(node: ir.Node | None) -> bool:
+    """Attention is exempt, since its many small weights need the fine steps."""
+    if node is None or not is_op(node, "Softmax") or attends_to_many(node):
+        return False
+    return (softmax_length(node) or 0) > _MOST_WIDE_CLASSES

@@ -9,6 +9,7 @@ from quantkit.graph.edit import (
     is_op,
     optional_input,
     private_producer,
+    producer,
     remove_unused,
     required_input,
     scalar,
@@ -23,8 +24,10 @@ def fuse_unit_lengths(graph: ir.Graph) -> None:
     """x / Expand(Clip(ReduceL2(x), tiny)) = LpNormalization(x), in place. The Expand and the Clip may be missing."""
     for node in (node for node in graph if is_op(node, "Div")):
         x, length = required_input(node), required_input(node, 1)
-        if (spread := private_producer(length, "Expand")) and dims(length) == dims(x):
-            length = required_input(spread)
+        if spread := private_producer(length, "Expand"):
+            shape = producer(spread.inputs[1], "Shape")
+            is_own = shape is not None and shape.inputs[0] is x and not shape.attributes.get_int("start", 0)
+            length = required_input(spread) if is_own or dims(length) == dims(x) else length
         if (guard := private_producer(length, "Add", "Clip", "Max")) and not any(guard.inputs[2:]):
             floor = scalar(optional_input(guard, 1))
             length = required_input(guard) if floor is not None and 0 <= floor <= _GUARD else length

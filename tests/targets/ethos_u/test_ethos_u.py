@@ -62,6 +62,23 @@ def test_a_long_attention_keeps_its_small_weights(tmp_path):
         assert written(model, xs, tmp_path, **options).sqnr_db() > 25
 
 
+def test_a_softmax_over_an_alphabet_keeps_its_peaks(tmp_path):
+    """In 16 bits, the 8000 classes that should get nothing would take a quarter."""
+    model = parse(
+        "(float[1,8,12,10] x) => (y) { a = Conv(x, letters) y = Softmax<axis=1>(a) }", letters=(8000, 8, 1, 1)
+    )
+    xs = [6 * x for x in samples(4)]
+    file = written(model, xs, tmp_path, target="ethos-u", activations="int16")
+    assert file.sqnr_db() > 15
+
+
+def test_a_unit_length_is_integer_with_a_free_batch(tmp_path):
+    body = "n = ReduceL2(a, channel) c = Clip(n, tiny) s = Shape(a) e = Expand(c, s) z = Div(a, e)"
+    file = written(block(body, "float[n,8,12,10] x"), samples(4), tmp_path, target="ethos-u")
+    assert not file.float_kinds
+    assert file.sqnr_db() > 20
+
+
 @pytest.mark.parametrize("options", [{"target": "ethos-u"}, {"io_type": "int8"}])
 def test_nothing_that_is_added_raises_the_peak(options, tmp_path):
     """A layer finds the faint edges in one smooth channel of the largest tensor, so copies of that would gain much."""
