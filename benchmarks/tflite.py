@@ -1,16 +1,15 @@
 """Scores quantkit's .tflite files in LiteRT and in the engine, and prints Markdown tables.
 
-    python benchmarks/tflite.py [NAME ...] [--target NAME] [--limit N] [--peers DIR] [--cycles] [--devices] [--onnx]
+    python benchmarks/tflite.py [NAME ...] [--target NAME] [--limit N] [--cycles] [--npus] [--arm-nn] [--onnx]
 
-`--peers` is a folder with a NAME.tflite from TensorFlow's converter (the shared peers_litert.py makes one), for the
-speed beside it. `--cycles` estimates one call on a Cortex-A76, under emulation. `--devices` compiles each model's
-`ethos-u` file with `vela`, which must be on the PATH, and runs one image of its `acl` file through Arm NN under
-emulation. `--onnx` also scores the acl target's .onnx files, in the engine.
+`--cycles` estimates one call on a Cortex-A76, under emulation. `--npus` compiles each file with `vela`, which must be
+on the PATH, and runs one image through LiteRT Micro. `--arm-nn` runs one image of each model's `acl` file through
+Arm NN under emulation. `--onnx` also scores the acl target's .onnx files, in the engine. `--peers` is a folder with a
+NAME.tflite from TensorFlow's converter (the shared peers_litert.py makes one), for the speed beside it.
 """
 
 import itertools
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -114,14 +113,32 @@ def against_arm_nn(zoo, name, path):
 
 def left_to_the_cpu(path, npu):
     with tempfile.TemporaryDirectory() as folder:
-        report = printed("vela", path, "--accelerator-config", npu, "--output-dir", folder)
-    return re.search(r"CPU operators = (\d+)", report)[1]
+        call(["vela", path, "--accelerator-config", npu, "--output-dir", folder])
+        compiled = decode(next(Path(folder).glob("*.tflite")).read_bytes(), "Vela's file")
+    return str(sum(operator.kind != "ethos-u" for operator in compiled.operators))
 
 
-def device_row(zoo, name):
-    for_arm_nn, for_npus = written(zoo, name, "acl", "--io-type", "int8"), written(zoo, name, "ethos-u")
-    peak = f"{peak_bytes(decode(for_npus.read_bytes(), for_npus.name)) / 1e3:.0f}"
-    return name, against_arm_nn(zoo, name, for_arm_nn), *(left_to_the_cpu(for_npus, npu) for npu in NPUS), peak
+def in_micro_db(zoo, name, path):
+    """LiteRT Micro's worst output against that of LiteRT's reference kernels."""
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    judge, micro = zoo.module("judge_litert"), Interpreter.from_file(str(path), arena_size=2**26)
+    model = judge.Model(path, judge.OpResolverType.BUILTIN_REF)
+    feed, ratios = model.feed(next(zoo.module("zoo").samples(name, "eval"))), [0]
+    model.interpreter.set_tensor(model.input["index"], feed)
+    model.interpreter.invoke()
+    micro.set_input(feed, 0)
+    micro.invoke()
+    for place, output in enumerate(model.outputs):
+        y = model.interpreter.get_tensor(output["index"]).astype(float)
+        ratios.append(np.sum((y - micro.get_output(place)) ** 2) / np.sum((y - output["quantization"][1]) ** 2 + 1e-30))
+    return f"{-10 * np.log10(max(ratios)):.0f} dB" if max(ratios) else "equal"
+
+
+def npu_row(zoo, name, target):
+    path = written(zoo, name, target)
+    peak = f"{peak_bytes(decode(path.read_bytes(), path.name)) / 1e3:.0f}"
+    return name, *(left_to_the_cpu(path, npu) for npu in NPUS), in_micro_db(zoo, name, path), peak
 
 
 def main():
@@ -130,7 +147,8 @@ def main():
     parser.add_argument("--target", choices=("litert", "acl", "ethos-u"), help="quantkit chooses unless given")
     parser.add_argument("--cycles", action="store_true")
     parser.add_argument("--peers", type=Path)
-    parser.add_argument("--devices", action="store_true")
+    parser.add_argument("--npus", action="store_true")
+    parser.add_argument("--arm-nn", action="store_true")
     parser.add_argument("--onnx", action="store_true")
     arguments = parser.parse_args()
     with open_zoo(arguments) as zoo:
@@ -141,9 +159,13 @@ def main():
         if arguments.cycles:
             rows = [cycles_row(zoo, name, arguments.target) for name in names]
             print_table("Millions of cycles on a Cortex-A76", ("Model", "quantkit", "`litert-dynamic`", "Float"), rows)
-        if arguments.devices:
-            header = "Model", "Arm NN against the engine", "Left to the CPU, U85", "U55", "Peak of activations, kB"
-            print_table("On Arm NN and Ethos-U", header, [device_row(zoo, name) for name in names])
+        if arguments.npus:
+            header = "Model", "Left to the CPU, U85", "U55", "LiteRT Micro against LiteRT", "Peak of activations, kB"
+            print_table("On Ethos-U", header, [npu_row(zoo, name, arguments.target) for name in names])
+        if arguments.arm_nn:
+            files = {name: written(zoo, name, "acl", "--io-type", "int8") for name in names}
+            rows = [(name, against_arm_nn(zoo, name, path)) for name, path in files.items()]
+            print_table("In Arm NN", ("Model", "Against the engine"), rows)
         if arguments.onnx:
             header = "Model", "SQNR, dB", "Top-1", "Nodes that ACL refuses"
             print_table("As .onnx", header, [onnx_row(zoo, name, arguments.limit) for name in names])
