@@ -16,6 +16,7 @@ from quantkit.graph.edit import remove_unused
 from quantkit.graph.fixing import named_shapes
 from quantkit.graph.pixels import recorded_pixels
 from quantkit.graph.record import TARGET_KEY
+from quantkit.graph.rescaling import read_factors
 from quantkit.graph.tflite.flatbuffer import MAGIC, as_damage, decode
 from quantkit.graph.tflite.layouts import Layout, recorded_layouts
 from quantkit.graph.tflite.network import CHANNELS_FIRST, CHANNELS_LAST, Network, Operator, Tensor, needed
@@ -85,6 +86,7 @@ class TfliteFile:
         with as_damage(name):
             settle_sizes(network, contents, named_shapes(shapes, list(network.inputs)), name)
             pixels = recorded_pixels(network.metadata)
+        read_factors(network.metadata)  # Where that record is damaged, the weights may be too.
         inputs = {key: End(key, t, t.shape, pixels=pixels.get(key)) for key, t in network.inputs.items()}
         return cls(name, contents, network, inputs, {key: End(key, t, t.shape) for key, t in network.outputs.items()})
 

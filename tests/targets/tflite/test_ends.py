@@ -88,7 +88,6 @@ def test_a_file_without_the_record_has_such_images_as_the_model_has_them(cubes, 
 
 @pytest.mark.parametrize("record", ['{#y": 1}', '{"y": 1}', "[]"])
 def test_a_damaged_record_is_called_so(record, cubes, tmp_path):
-    """Without the channel factors, only the layers cannot be compared."""
     model, path, _ = cubes
 
     def compared(key):
@@ -97,9 +96,9 @@ def test_a_damaged_record_is_called_so(record, cubes, tmp_path):
         (tmp_path / "bad.tflite").write_bytes(encode(damaged))
         return quantkit.compare(model, tmp_path / "bad.tflite", samples(2, (8, 8, 8)), layer_samples=1)
 
-    assert "channel factors is damaged" in repr(compared(METADATA_KEY))
-    with pytest.raises(ModelError, match="damaged"):
-        compared(LAYOUTS_KEY)
+    for key in METADATA_KEY, LAYOUTS_KEY:
+        with pytest.raises(ModelError, match="damaged"):
+            compared(key)
 
 
 _HEAD = """a = Conv(x, first) r = Relu(a) c = Conv(r, head) f = Reshape(c, rows) boxes, raw = Split<axis=1>(f, sizes)
