@@ -41,7 +41,8 @@ def with_formulas_fused(tasks: list[Task], kept: Collection[Tensor]) -> list[Tas
 
     def take_one_in(outer: _Group) -> _Group | None:
         for tensor in outer.reads:
-            source, aliases = tensor, list[tuple[Task, Formula | None]]()
+            aliases: list[tuple[Task, Formula | None]] = []
+            source = tensor
             while readers[source] == 1 and source in writers and isinstance(writers[source].work, Alias):
                 aliases.insert(0, (writers[source], None))
                 (source,) = writers[source].inputs

@@ -32,6 +32,7 @@ from quantkit.engine.plan import (
 from quantkit.numerics.affine import Array, LevelType
 
 _OTHER = {Layout.ORIGINAL: Layout.NHWC, Layout.NHWC: Layout.ORIGINAL}
+_AS_IT_IS = Layout.ORIGINAL, Layout.ORIGINAL
 
 
 class _Assignment:
@@ -84,6 +85,11 @@ def _costs_downstream(plan: ExecutionPlan, steps: list[Step]) -> dict[tuple[Tens
 
 def _settle(plan: ExecutionPlan) -> _Assignment:
     assignment, steps = _Assignment(plan), []
+    # A text model has nothing to settle, and is planned for many lengths.
+    if all(isinstance(step.action, Rearrangement) or _AS_IT_IS in step.action.choices for step in plan.steps):
+        for step in plan.steps:
+            assignment.choose(step, _AS_IT_IS)
+        return assignment
     for step in plan.steps:
         if any(tensor.has_two_layouts for tensor in (*step.inputs, *step.outputs)):
             steps.append(step)

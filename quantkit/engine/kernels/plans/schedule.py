@@ -117,9 +117,10 @@ def _can_follow(convolution: Step, step: Step) -> bool:
 
 def _check_overlap(step: Step) -> None:
     for x in step.inputs:
-        in_place = type(step.operator) in _ELEMENTWISE and _same_place(x, step.output)
-        require(in_place or not x.overlaps(step.output), f"A {type(step.operator).__name__} would overwrite its input.")
+        if x.overlaps(step.output):
+            in_place = type(step.operator) in _ELEMENTWISE and _same_place(x, step.output)
+            require(in_place, f"A {type(step.operator).__name__} would overwrite its input.")
 
 
 def _same_place(first: Tensor, second: Tensor) -> bool:
-    return all(getattr(first, field) == getattr(second, field) for field in ("memory", "offset", "nbytes"))
+    return first.offset == second.offset and first.memory == second.memory and first.nbytes == second.nbytes
