@@ -41,31 +41,24 @@ from quantkit.targets.registry import choose_target
 MODELS = ("mobilenetv3_small.tflite", "mobilenetv2", "yunet", "selfie_seg.tflite", "face_landmark")
 # Fields of `Effort` and constants of tuning.py, each of which switches a step off when it is zero.
 STEPS = (
-    *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
-    *(
-        "headroom",
-        "QUIET_ROOM",
-        "SPARE_MARGIN",
-        "trims_flat_ends",
-        "equalizing_rounds",
-        "stretches_gates",
-        "turns_channels",
-    ),
-    *("fits", "refits", "feeds_errors_on", "tries_grids", "corrects_bias", "follows_clamps"),
+    *("trims_outliers", "probes", "COHERENT_SHARE", "LEAK", "QUIET"),
+    *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates"),
+    *("fits", "refits", "feeds_errors_on", "corrects_bias", "follows_clamps"),
     *(kind.name for kind in Kind),
 )
 # What calibration and the measuring of sensitivity depend on. For the others, those steps are not repeated.
-EARLY = {"trims_outliers", "fits", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"}
+OF_CALIBRATION = {"trims_outliers", "fits"}
+EARLY = OF_CALIBRATION | {"probes", "COHERENT_SHARE", "LEAK", "QUIET"}
 MOST_SAMPLES = 64
 
 
 class Study:
     """One model with one order of its samples."""
 
-    def __init__(self, folder, ending, order, effort):
+    def __init__(self, folder, ending, order, effort, split=0):
         paths = sorted((folder / "calib").iterdir())
         half = min(len(paths) // 2, MOST_SAMPLES)
-        random.Random(0).shuffle(paths)
+        random.Random(split).shuffle(paths)
         making, scoring = paths[:half], paths[half : 2 * half]
         random.Random(order).shuffle(making)
         self.options = QuantizationOptions(target="qnn" if ending == "qnn" else "portable", effort=effort)
@@ -76,28 +69,27 @@ class Study:
         self.scoring = [Batch({source.model.graph.inputs[0].name: np.load(path)}, (path.name,), 1) for path in scoring]
         self.measured = None
 
-    def sqnr_db(self, name=None, times=0):
-        """The first file's, with a step left out or a constant multiplied. No search mends the damage."""
+    def sqnr_db(self, **changes):
+        """The first file's, with these steps left out or constants multiplied. No search mends the damage."""
         effort = EFFORTS[self.options.effort]
+        effort = replace(effort, upgrades=tuple(kind for kind in Kind if kind.name not in changes))
+        effort = replace(effort, **{name: 0 for name in changes if name.islower()})
         with ExitStack() as stack:
-            if name in Kind.__members__:
-                effort = replace(effort, upgrades=tuple(kind for kind in Kind if kind.name != name))
-            elif name and name.isupper():
-                stack.enter_context(patch.object(tuning, name, getattr(tuning, name) * times))
-            elif name:
-                effort = replace(effort, **{name: 0})
+            for name in changes.keys() & vars(tuning).keys():
+                stack.enter_context(patch.object(tuning, name, getattr(tuning, name) * changes[name]))
             job = Job(self.options, effort, stack.enter_context(ThreadPoolExecutor(1)), lambda *_: None)
-            opened, calibration, sensitivity = self._measure(job) if name in EARLY or not name else self.measured
-            self.measured = self.measured or (opened, calibration, sensitivity)
+            first, early = self.measured, changes.keys() & EARLY
+            opened, calibration = first[:2] if first and not early & OF_CALIBRATION else self._calibrate(job)
+            sensitivity = first[2] if first and not early else measure(calibration, opened.scorer.parts, job)
+            self.measured = first or (opened, calibration, sensitivity)
             rounded = round_weights(first_plan(Planner(calibration, sensitivity, job)), calibration, job)
             written = Written(rounded.model, calibration.placed.target, calibration.placed.model, opened.shapes)
             checker = Checker(calibration.placed.model, opened.scorer, calibration.samples, job)
             return checker.evaluate(written, self.scoring).sqnr_db
 
-    def _measure(self, job):
+    def _calibrate(self, job):
         opened = self.open()
-        calibration = calibrate(self.place(opened), opened, None, CalibrationOptions(), job)
-        return opened, calibration, measure(calibration, opened.scorer.parts, job)
+        return opened, calibrate(self.place(opened), opened, None, CalibrationOptions(), job)
 
 
 def column(zoo, model, changes, arguments):
@@ -106,7 +98,7 @@ def column(zoo, model, changes, arguments):
     for order in range(arguments.orders):
         study = Study(zoo.folder(name), ending or "onnx", order, arguments.effort)
         usual.append(study.sqnr_db())
-        differences.append([study.sqnr_db(*change) - usual[-1] for change in changes])
+        differences.append([study.sqnr_db(**{name: times}) - usual[-1] for name, times in changes])
     cells = [f"{mean(usual):.1f}", f"{stdev(usual):.2f}", *(f"{each:+.2f}" for each in np.mean(differences, axis=0))]
     print(model, *cells, flush=True)
     return cells

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.errors import BudgetError, OptionError
+from quantkit.errors import OptionError
 from tests import hard_cases as cases
 from tests.graph.support import parse, runtime
 from tests.quantization.networks import float_kernels
@@ -65,13 +65,13 @@ def test_scores_beside_boxes_decide_the_summary_and_the_budget():
     assert fresh_db(model, quantkit.quantize(model, feeds, min_sqnr=40).model, fresh, scores) > 40
 
 
-def test_a_list_that_changes_its_length_is_reported_and_misses_a_budget():
+def test_a_list_that_changes_its_length_is_reported_and_needs_float_for_a_budget():
     model, feeds, _ = cases.detections_that_change_in_number()
     summary = quantkit.quantize(model, feeds).summary
     assert summary.shape_changes > summary.checked_samples / 2
     assert f"changed its length in {summary.shape_changes}" in str(summary)
-    with pytest.raises(BudgetError):
-        quantkit.quantize(model, feeds, min_sqnr=40)
+    mended = quantkit.quantize(model, feeds, min_sqnr=40).summary
+    assert (mended.shape_changes, mended.int8_share) == (0, 0)
 
 
 def test_a_class_map_gets_one_figure_however_its_classes_are_numbered():

@@ -1,8 +1,8 @@
 """The record of equalization that a quantized file carries in its metadata.
 
 A tensor keeps its name from the float model, but channel c (axis 1) holds the float value times a factor. Factors are
-whole powers of 2^(1/16), so the record stores one signed byte a channel. A second entry has a bit for each channel of
-the tensors in which some factors are negative.
+whole powers of 2^(1/16), so the record stores one signed byte a channel. Files of release 0.2.0 may have a second
+entry, with a bit for each channel of the tensors in which some factors are negative.
 """
 
 import base64
@@ -34,13 +34,8 @@ def recordable(factors: Array) -> Array:
 
 def encode_factors(factors: Mapping[str, Array]) -> dict[str, str]:
     """The metadata entries for these tensors' factors."""
-    sizes = {name: _steps(np.abs(own)) for name, own in factors.items()}
-    signs = {name: np.packbits(own < 0) for name, own in factors.items() if (own < 0).any()}
-    return {
-        key: json.dumps({name: base64.b64encode(array.tobytes()).decode() for name, array in record.items()})
-        for key, record in ((METADATA_KEY, sizes), (SIGNS_KEY, signs))
-        if record
-    }
+    record = {name: base64.b64encode(_steps(own).tobytes()).decode() for name, own in factors.items()}
+    return {METADATA_KEY: json.dumps(record)} if record else {}
 
 
 def read_factors(metadata: Mapping[str, str]) -> dict[str, Array]:

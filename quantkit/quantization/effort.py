@@ -22,12 +22,10 @@ class Effort:
     trims_flat_ends: bool = True
     equalizing_rounds: int = 40
     stretches_gates: bool = True
-    turns_channels: bool = True
     upgrades: tuple[Kind, ...] = tuple(Kind)
     fits: bool = True
     refits: bool = True
     feeds_errors_on: bool = True
-    tries_grids: bool = True
     corrects_bias: bool = True
     follows_clamps: bool = True
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
@@ -41,13 +39,7 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(
-        most_read=64,
-        samples=32,
-        probes=2,
-        probed_values=0,
-        trims_outliers=False,
-        equalizing_rounds=12,
-        fits=False,
+        most_read=64, samples=32, probes=2, probed_values=0, trims_outliers=False, equalizing_rounds=12, fits=False
     ),
     "default": Effort(),
     "max": Effort(

@@ -37,12 +37,9 @@ class Planner:
         """What the target asks for an upgrade at a node, if it has it there and the options allow it."""
         placed, options = self.calibration.placed, self.job.options
         fits_node = kind not in _OF_LAYERS or placed.plain.roles.get(node) is Role.LAYER
-        overruled = (
-            options.activations if kind is Kind.WIDE else kind in RUN_TIME_SCALES and not options.has_usual_activations
-        )
-        return (
-            placed.target.cost(kind, node) if fits_node and not overruled and kind in self.job.effort.upgrades else None
-        )
+        overruled = {Kind.WIDE: options.activations} | dict.fromkeys(RUN_TIME_SCALES, not options.has_usual_activations)
+        is_allowed = fits_node and kind in self.job.effort.upgrades and not overruled.get(kind)
+        return placed.target.cost(kind, node) if is_allowed else None
 
     @cached_property
     def plain(self) -> Plan:
@@ -67,11 +64,8 @@ class Planner:
         if key not in self._scaled:
             self._scaled[key] = self._with_scales(key, earlier)
         plan, finer = self._scaled[key], placed.target.precise_weights
-        encodings, noise, names = (
-            dict(plan.encodings),
-            dict(plan.weight_noise),
-            nodes_with(upgrades, Kind.FINER_WEIGHTS),
-        )
+        encodings, noise = dict(plan.encodings), dict(plan.weight_noise)
+        names = nodes_with(upgrades, Kind.FINER_WEIGHTS)
         for layer in (layer for layer in encodings if layer.name in names):
             noise[layer] *= (encodings[layer].levels.limit / finer.limit) ** 2
             encodings[layer] = replace(encodings[layer], levels=finer)
@@ -79,13 +73,8 @@ class Planner:
         return replace(plan, upgrades=upgrades, encodings=encodings, weight_noise=noise, stored_bits=stored)
 
     def _with_scales(self, upgrades: Upgrades, earlier: Plan | None) -> Plan:
-        placed, table, sensitivity, copies = (
-            self.calibration.placed,
-            self.calibration.table,
-            self.sensitivity,
-            dict[str, Array](),
-        )
-        in_float = nodes_with(upgrades, Kind.FLOAT)
+        placed, table, sensitivity = self.calibration.placed, self.calibration.table, self.sensitivity
+        in_float, copies = nodes_with(upgrades, Kind.FLOAT), dict[str, Array]()
         blocks = frozenset(each for each in upgrades if each.kind is Kind.COPIES and each.node not in in_float)
         if blocks and table:
             model, table, channels, copies = with_copies(self.plain, blocks, table, sensitivity.channels)

@@ -23,7 +23,6 @@ from quantkit.quantization.equalization.channels import Channels, trace_channels
 from quantkit.quantization.equalization.factors import equalize, filling_factors
 from quantkit.quantization.equalization.gates import gate_factors, stretched
 from quantkit.quantization.equalization.noise import ActivationNoise, WeightNoise
-from quantkit.quantization.equalization.signs import turned, upright_signs
 from quantkit.quantization.job import Job
 from quantkit.quantization.ranges import Seen, clipping_ranges
 from quantkit.quantization.sensitivity.measure import Sensitivities, sensitivity_of
@@ -50,18 +49,13 @@ def with_scales(
     forms = activation_forms(placement, target, options, ranges, shapes)
 
     channels = trace_channels(placement, table.tensors, forms.values())
-    channels = channels.without(
-        f for f in channels.families if not effort.equalizing_rounds or not pixels.keys().isdisjoint(f)
-    )
+    channels = channels.without(f for f in channels.families if not effort.equalizing_rounds or pixels.keys() & f)
     channels = channels if options.has_channel_scales else without_depthwise_factors(channels, forms.values())
-    stretches = (
-        target.all_integer and options.has_channel_scales and effort.equalizing_rounds and effort.stretches_gates
-    )
-    gated = gate_factors(placement, ranges, channels.factor_numbers) if stretches else {}
+    stretches = target.all_integer and options.has_channel_scales and effort.stretches_gates
+    gated = gate_factors(placement, ranges, channels.factor_numbers) if stretches and effort.equalizing_rounds else {}
     rounded = {v: stretched(own, gated.get(v, 1)) for v, own in ranges.items() if placement.rounds(v)}
-    signs = upright_signs(channels, rounded, placement) if effort.turns_channels else np.ones(channels.count)
     steps = np.array([steps_of(types[grid[0]]) for grid in channels.grids])
-    activations = ActivationNoise(channels, turned(rounded, channels, signs), steps, options.symmetric_activations)
+    activations = ActivationNoise(channels, rounded, steps, options.symmetric_activations)
     kept = _kept_factors(plan, earlier, types, channels, gated)
     start = np.where(kept > 0, kept, filling_factors(channels, activations))
     layers = _weight_noises(plan, table, sensitivity.channels, channels.factor_numbers, start)
@@ -70,13 +64,11 @@ def with_scales(
     if options.has_channel_scales:
         channels, factors = without_idle_families(channels, activations, factors, placement, forms.values())
 
-    rescaled = {value: (signs * factors)[own] for value, own in channels.factor_numbers.items() if own.any()}
+    rescaled = {value: factors[own] for value, own in channels.factor_numbers.items() if own.any()}
     affines: dict[ir.Value, Affine] = {}
     for grid, (below, above) in zip(channels.grids, activations.ends(factors).T, strict=True):
         # The quantizer stands in for a Clip on rescaled channels.
-        above = min(
-            [above, *(bounds[value] * rescaled[value].min() for value in grid if value in bounds and value in rescaled)]
-        )
+        above = min([above, *(bounds[v] * rescaled[v].min() for v in grid if v in bounds and v in rescaled)])
         covering = Affine.covering(-below, above, types[grid[0]], options.symmetric_activations)
         affine = target.affine(list(filter(placement.rounds, grid)), covering, placement, affines)
         if pixels.keys() >= set(grid):
@@ -121,7 +113,7 @@ def _kept_factors(
     for family in channels.families:
         twins = [before.get(_setting(value, types[value], plan.placement)) for value in family]
         for value, twin in zip(family, twins, strict=True) if all(twins) else ():
-            kept[channels.factor_numbers[value]] = np.abs(earlier.factors.get(twin or value, 1)) / gated.get(value, 1)
+            kept[channels.factor_numbers[value]] = earlier.factors.get(twin or value, 1) / gated.get(value, 1)
     kept[0] = 1
     return kept
 

@@ -33,14 +33,8 @@ class Workload:
         tensors = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         shapes = {name_of(v): shape for v in tensors if v.name and (shape := stated_shape(v, table)) is not None}
         layers = (node for node in graph if is_op(node, *LAYER_OPS, *RECURRENT_OPS))
-        ends = {
-            node: {
-                v.name
-                for v in (*variables(node)[:1], *node.inputs[1:2], node.outputs[0])
-                if v and v.name and v.const_value is None
-            }
-            for node in layers
-        }
+        touched = {node: (*variables(node)[:1], *node.inputs[1:2], node.outputs[0]) for node in layers}
+        ends = {node: {v.name for v in own if v and v.name and v.const_value is None} for node, own in touched.items()}
         if feed is not None and any(names - shapes.keys() for names in ends.values()):
             shapes |= measure_shapes(model, feed)
         sizes = {value: math.prod(shapes[value.name]) for value in tensors if value.name in shapes}

@@ -95,13 +95,13 @@ class Portable(Target):
     activations = "uint8"
     precise_weights = UINT8
     stored_bits = (8, 16)
-    # Twice what a CPU with AVX2 shows, since dot-product instructions about halve the time of the plain int8 nodes.
+    # As on a CPU with dot-product instructions, where the plain int8 nodes are fastest and upgrades therefore dearest.
     costs = MappingProxyType(
         {
-            Kind.FINER_WEIGHTS: Cost(1, 20),
+            Kind.FINER_WEIGHTS: Cost(1.5, 30),
             Kind.CALL_SCALE: FREE,
             Kind.TOKEN_SCALE: Cost(0, 80),
-            Kind.FLOAT: Cost(4, 150),
+            Kind.FLOAT: Cost(6, 250),
         }
     )
 
@@ -121,7 +121,9 @@ class Portable(Target):
     def cost(self, kind: Kind, node: ir.Node) -> Cost | None:
         if kind in RUN_TIME_SCALES and not (Layer(node).is_on_tokens and Layer(node).stored.shape[1] < _DEEPEST):
             return None
-        return super().cost(kind, node)
+        # A Conv loses its direct kernel with uint8 weights, where a matrix product only multiplies more slowly.
+        cost = super().cost(kind, node)
+        return cost._replace(per_value=0) if cost and kind is Kind.FINER_WEIGHTS and not is_op(node, "Conv") else cost
 
     def runs_as_gate(self, activation: Activation) -> bool:
         return len(activation.nodes) == 1 and is_op(activation.nodes[0], "HardSwish")

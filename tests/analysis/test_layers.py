@@ -7,7 +7,7 @@ import pytest
 import quantkit
 from quantkit.analysis.layerwise import runner
 from quantkit.analysis.report.verdict import Verdict
-from quantkit.graph.rescaling import encode_factors
+from quantkit.graph.rescaling import encode_factors, read_factors
 from tests.analysis.networks import DATA, chain, equalized, float_model, operator_model, qdq_model, spoiled
 from tests.random_models import random_model
 
@@ -125,6 +125,11 @@ def test_equalization_is_undone_but_hides_nothing(is_recorded):
         onnx.helper.set_model_props(model, record)
     assert all(min(layer.own_sqnr_db, layer.accumulated_sqnr_db) > 25 for layer in layers_of(model))
     assert layers_of(spoiled(model, "conv3.w.scale", 1.3))[0].name == "conv3"
+
+
+def test_the_negative_factors_of_an_earlier_release_are_read():
+    stored = {"quantkit.channel_factors.v1": '{"t": "EADw"}', "quantkit.channel_signs.v1": '{"t": "oA=="}'}
+    assert read_factors(stored)["t"].tolist() == [-2, 1, -0.5]
 
 
 def test_two_spoiled_layers_in_a_row_are_not_taken_for_equalization():

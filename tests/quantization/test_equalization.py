@@ -77,7 +77,7 @@ def unrounded(proto, plan):
 def test_without_rounding_the_function_is_unchanged(block, options, change_effort, plans):
     change_effort(trims_flat_ends=False, fits=False, upgrades=())
     model, data = uneven_network(block), images(8)
-    proto = quantkit.quantize(model, data, **options).model
+    proto = quantkit.quantize(model, data, min_sqnr=-99, **options).model
     assert error_db(model, unrounded(proto, plans[-1]), data) > 60
 
 

@@ -29,10 +29,10 @@ def encoder(leading="1,12"):
     return parse(f"({shape} x) => ({shape} y) {{ {body} }}", opset=20, **square, **vectors, **others)
 
 
-def tokens(count, seed=0, loud=1.0):
+def tokens(count, seed=0, loud=1.0, width=WIDTH):
     """The first token may be `loud`, by an amount that differs from sample to sample."""
     rng = np.random.default_rng(seed)
-    samples = rng.normal(size=(count, 1, 12, WIDTH)).astype(np.float32)
+    samples = rng.normal(size=(count, 1, 12, width)).astype(np.float32)
     samples[:, 0, 0] *= (loud ** rng.random((count, 1))).astype(np.float32)
     return list(samples)
 
@@ -66,13 +66,14 @@ def test_a_loud_channel_is_evened_out_in_the_norms_gain():
     assert "Mul" not in ops(as_run(proto)).split()
 
 
-def normalized_linear():
+def normalized_linear(width=WIDTH):
     body = "p = MatMul(x, w) y = LayerNormalization(p, gain)"
-    return network(body, f"float[N,12,{WIDTH}] y", f"float[N,12,{WIDTH}] x", w=(WIDTH, WIDTH), gain=np.ones(WIDTH))
+    return network(body, f"float[N,12,{width}] y", f"float[N,12,{width}] x", w=(width, width), gain=np.ones(width))
 
 
 def test_a_few_loud_tokens_get_each_token_a_scale_of_its_own():
-    model, data, fresh = normalized_linear(), tokens(32, loud=30), tokens(32, seed=1, loud=30)
+    """In a layer of a real transformer's width, which has enough products to pay for the scales."""
+    model, (data, fresh) = normalized_linear(384), (tokens(32, seed, loud=30, width=384) for seed in (0, 1))
     chosen, static = (quantkit.quantize(model, data, min_sqnr=-99, activations=kind).model for kind in (None, "uint8"))
     assert "DynamicQuantizeLinear" not in ops(static).split()
     assert float_kernels(chosen) == []

@@ -24,9 +24,8 @@ class Candidate:
         """Whether the check has found far more noise than the plan estimates, or vastly less."""
         if self.check is None:
             return False
-        ratio = (self.check.noise + tuning.HARMLESS_NOISE) / (
-            (self.rounded.plan.noise if self.rounded else 0) + tuning.HARMLESS_NOISE
-        )
+        estimate = self.rounded.plan.noise if self.rounded else 0
+        ratio = (self.check.noise + tuning.HARMLESS_NOISE) / (estimate + tuning.HARMLESS_NOISE)
         return not tuning.SURPRISE**-4 < ratio < tuning.SURPRISE
 
 

@@ -45,8 +45,7 @@ def with_unseen_clipping(plan: Plan, extents: Mapping[str, tuple[Array, Array]])
 
 def _ranges(value: ir.Value, plan: Plan) -> Array:
     """[2, channels]: how far the true values may go below and above zero."""
-    ends = np.array(plan.affines[value].bounds)[:, None] / plan.factors.get(value, np.ones(1))
-    return np.asarray(np.abs(np.sort(ends, axis=0)))
+    return np.asarray(np.abs(plan.affines[value].bounds)[:, None] / plan.factors.get(value, np.ones(1)))
 
 
 def _with_ops(plan: Plan, ops: Mapping[ir.Value, _Ops]) -> ir.Model:

@@ -1,9 +1,8 @@
 """Finds the channels that must be rescaled together, and the tensors that must share one scale."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +13,10 @@ from quantkit.graph.edit import is_op, name_of
 from quantkit.graph.session import Session
 from quantkit.graph.traits import Factors, traits_of
 from quantkit.numerics.affine import Array
+from quantkit.numerics.components import connected_labels, partition
 from quantkit.plan.activations import IntegerActivation
 from quantkit.plan.placement import Placement, Role
 
-T = TypeVar("T", bound=Hashable)
 Ranges = Mapping[str, TensorRange]
 
 
@@ -64,7 +63,7 @@ def trace_channels(placement: Placement, ranges: Ranges, activations: Collection
             same += pairs or []
             related.append(carried + results)
 
-    labels = _connected_labels(count, same)
+    labels = connected_labels(count, same)
     numbers = {value: labels[own] for value, own in numbers.items()}
     channels = Channels(numbers, count, partition(placement.tensors, shared), partition(placement.tensors, related))
     return channels.without(
@@ -78,27 +77,6 @@ def upper_bound(placement: Placement, value: ir.Value) -> float:
     """The top of the clamp that is merged into the tensor's producer; infinite where there is none."""
     bounds = clamp_bounds(value.producer()) if placement.before_clamp(value) is not value else None
     return bounds[1] if bounds else float("inf")
-
-
-def partition(items: Iterable[T], groups: Iterable[list[T]]) -> list[list[T]]:
-    """The smallest parts that keep each group together, in the order of the items."""
-    index = {item: number for number, item in enumerate(items)}
-    numbered = [np.array([index[item] for item in group]) for group in groups]
-    parts: dict[int, list[T]] = {}
-    for item, label in zip(index, _connected_labels(len(index), [(g[1:], g[:-1]) for g in numbered]), strict=True):
-        parts.setdefault(int(label), []).append(item)
-    return list(parts.values())
-
-
-def _connected_labels(count: int, edges: list[tuple[Array, Array]]) -> Array:
-    """For each of `count` numbers, the lowest that the edges connect it with."""
-    labels = np.arange(count)
-    first, second = (np.concatenate([labels[:0], *(edge[side] for edge in edges)]) for side in (0, 1))
-    while not np.array_equal(a := labels[first], b := labels[second]):
-        np.minimum.at(labels, np.maximum(a, b), np.minimum(a, b))
-        while not np.array_equal(jumped := labels[labels], labels):
-            labels = jumped
-    return labels
 
 
 def _carried(node: ir.Node, operands: list[ir.Value], ranges: Ranges) -> list[ir.Value]:

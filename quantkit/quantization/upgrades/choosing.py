@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from quantkit.data.dataset import Batch
 from quantkit.errors import ModelError
+from quantkit.evaluation.tasks.base import counted
 from quantkit.graph.edit import describe, is_op
 from quantkit.graph.traits import LAYER_OPS
 from quantkit.plan.plan import Plan
@@ -40,7 +41,8 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
     goal = Budget(checker, batches, options.min_sqnr, options.max_drop) if options.has_budget else Unbroken(effort)
     first, missing_db = goal.judge(first, is_first=True)
     surprises = first.surprises and bool(planner.sensitivity.channels)
-    if first.rounded is None or (missing_db <= 0 and (options.has_budget or not surprises)):
+    # Unfitted weights are often noisier than estimated, which alone is no reason to spend the time of a second file.
+    if first.rounded is None or (missing_db <= 0 and (options.has_budget or not (surprises and effort.fits))):
         return first
     offered, tries = offers(planner), _Tries(planner, checker, goal)
     if surprises:
@@ -84,11 +86,7 @@ class _Tries:
         plan, like = self.planner.plan(choice.upgrades, earlier.plan if earlier else None), failure.candidate.written
         if not (plan.placement.layers or plan.stored_bits):
             return None
-        job.progress(
-            f"{self.goal.why(failure)}; trying upgrades that cost {min(choice.cost, tuning.COST_OF_FLOAT):.0%} more",
-            0,
-            None,
-        )
+        job.progress(f"{self.goal.why(failure)}; trying {counted(len(choice.upgrades), 'upgrade')}", 0, None)
         rounded = round_weights(plan, calibration, job, earlier)
         written = Written(rounded.model, like.target, like.reference, like.shapes)
         candidate, missing_db = self.goal.judge(check_file(written, self.checker, rounded, calibration))

@@ -18,9 +18,9 @@ from quantkit.graph.layers import Layer
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.traits import POOL_OPS, traits_of
 from quantkit.numerics.affine import Array
+from quantkit.numerics.components import partition
 from quantkit.plan.plan import Plan
 from quantkit.plan.upgrades import Kind, Upgrades
-from quantkit.quantization.equalization.channels import partition
 from quantkit.quantization.ranges import Seen
 from quantkit.quantization.sensitivity.measure import Sensitivities
 
@@ -64,13 +64,8 @@ def with_copies(
 
     A copy keeps its channel's sensitivity, or it would get coarser steps.
     """
-    model, entries, sensitivities, copies = (
-        plan.model.clone(),
-        dict(table.tensors),
-        dict(sensitivities),
-        dict[str, Array](),
-    )
-    editor, values = Editor(model), values_by_name(model.graph)
+    model, entries, sensitivities = plan.model.clone(), dict(table.tensors), dict(sensitivities)
+    editor, values, copies = Editor(model), values_by_name(model.graph), dict[str, Array]()
     for group in _same_channels(plan):
         blocks = [each.channels for each in upgrades if each.kind is Kind.COPIES and each.node == group.maker.name]
         if not blocks:
@@ -113,7 +108,7 @@ def _same_channels(plan: Plan) -> Iterator[SameChannels]:
 def _varies(value: ir.Value, plan: Plan, table: CalibrationTable) -> Array:
     """The copies of a channel that stays within a step would all be rounded alike."""
     deviation = np.sqrt(Seen.of(table.tensors[name_of(value)]).variance)
-    return np.asarray(deviation * np.abs(plan.factors.get(value, 1)) > plan.affines[value].scale)
+    return np.asarray(deviation * plan.factors.get(value, 1) > plan.affines[value].scale)
 
 
 def _widen(editor: Editor, tensors: list[ir.Value], sources: Array, counts: Array) -> list[ir.Node]:

@@ -22,9 +22,8 @@ _CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
 
 def worth(noise: float, cost: float, effort: Effort) -> float:
     """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
-    return -10 * math.log10(noise + tuning.HARMLESS_NOISE) - tuning.PRICE_DB * effort.price * min(
-        cost, tuning.COST_OF_FLOAT
-    )
+    paid = tuning.PRICE_DB * effort.price * min(cost, tuning.COST_OF_FLOAT)
+    return -10 * math.log10(noise + tuning.HARMLESS_NOISE * effort.price**2) - paid
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,8 @@ class Budget:
         """The candidate as graded on all batches, and about how many dB it lacks."""
         assert candidate.check is not None
         check = replace(candidate.check, graded=self.checker.evaluate(candidate.written, self.batches))
-        missing, doubt = (
-            [] if self.min_sqnr is None else [self.min_sqnr - _sqnr(check)],
-            self._doubt(check.graded.metric),
-        )
+        missing = [] if self.min_sqnr is None else [self.min_sqnr - _sqnr(check)]
+        doubt = self._doubt(check.graded.metric)
         if self.max_drop is not None:
             drop = _drop(check.graded.metric)
             if doubt and drop > self.max_drop:

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
+from quantkit.numerics.components import partition
 from quantkit.plan.activations import Form
 from quantkit.plan.placement import Placement, Role
-from quantkit.quantization.equalization.channels import partition
 
 
 def rounded_together(placement: Placement, through_activations: bool) -> Iterator[tuple[list[ir.Value], list[ir.Node]]]:

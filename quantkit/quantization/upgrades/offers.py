@@ -53,6 +53,7 @@ class _Lister:
     def for_tensors(self) -> Iterator[Remedy | None]:
         """A tensor is rounded to 8 bits under one scale for as long as any node that touches it needs that."""
         placement, shares = self._plan.placement, self._planner.sensitivity.run_time_shares
+        present = placement.run_time_scales
         for tensors, nodes in rounded_together(placement, through_activations=False):
             noisy = [value for value in tensors if value in self._plan.tensor_noise]
             yield _remedy([self._offer(Kind.FLOAT, node) for node in nodes], dict.fromkeys(noisy, 0))
@@ -60,10 +61,7 @@ class _Lister:
                 scaled = {node: self._offer(kind, node) for node in nodes}
                 if any(scaled.values()):
                     read = [name_of(Layer(node).input) for node in nodes if scaled[node] and node.inputs[0] in tensors]
-                    now = max(
-                        (shares.get((name_of(v), k), 1) for v in tensors if (k := placement.run_time_scales.get(v))),
-                        default=1,
-                    )
+                    now = max((shares.get((name_of(v), present[v]), 1) for v in tensors if v in present), default=1)
                     left = min(sum(shares.get((name, kind), 1) for name in set(read)) / now, 1)
                     needs = [scaled[node] or self._offer(Kind.FLOAT, node) for node in nodes]
                     yield _remedy(needs, dict.fromkeys(noisy, left))
@@ -74,20 +72,18 @@ class _Lister:
 
     def for_channels(self) -> Iterator[Remedy | None]:
         """Each block of copies builds on those before it."""
-        table, work = self._planner.calibration.table, self._work
-        if table is None or not any(
-            self._planner.cost(Kind.COPIES, layer.node) for layer in self._plan.placement.layers
-        ):
+        table, work, layers = self._planner.calibration.table, self._work, self._plan.placement.layers
+        if table is None or not any(self._planner.cost(Kind.COPIES, layer.node) for layer in layers):
             return
-        for bundle, blocks in blocks_of_copies(self._plan, table):
-            cost, needs = self._planner.cost(Kind.COPIES, bundle.maker), list[Upgrade | None]()
+        for group, blocks in blocks_of_copies(self._plan, table):
+            cost, needs = self._planner.cost(Kind.COPIES, group.maker), list[Upgrade | None]()
             for number, (channels, left) in enumerate(blocks if cost else (), 1):
-                share, names = len(channels) / bundle.channels, list(map(name_of, bundle.nodes))
+                share, names = len(channels) / group.channels, list(map(name_of, group.nodes))
                 peak = max(work.alive[name] + number * share * work.values[name] for name in names)
                 if not cost or (self._target.memory_cost and peak > work.peak):
                     break
-                needs.append(upgrade := Upgrade(Kind.COPIES, name_of(bundle.maker), number, channels))
-                size = sum(self._weights[node] for node in bundle.nodes) / self._bytes
+                needs.append(upgrade := Upgrade(Kind.COPIES, name_of(group.maker), number, channels))
+                size = sum(self._weights[node] for node in group.nodes) / self._bytes
                 self.expenses[upgrade] = Expense(share * sum(work.time(name, cost) for name in names), share * size)
                 yield _remedy(needs, left)
 
@@ -95,14 +91,12 @@ class _Lister:
         if (cost := self._planner.cost(kind, node)) is None:
             return None
         upgrade, work = Upgrade(kind, name_of(node)), self._work
-        # A float layer that does not store its weights as integers has three more bytes for each.
-        size = 3 * self._weights[node] * (kind is Kind.FLOAT and not self._is_stored(node))
+        # A float layer has three more bytes for each weight: once it is loaded, if not in the file.
+        size = 3 * self._weights[node] * (kind is Kind.FLOAT)
         growth = {Kind.WIDE: 1, Kind.FINER_WEIGHTS: 0}.get(kind, 3) * work.values[upgrade.node]
         memory = self._target.memory_cost * max((work.alive[upgrade.node] + growth) / work.peak - 1, 0)
-        taken = upgrade in self._plan.upgrades
-        self.expenses[upgrade] = (
-            Expense(0) if taken else Expense(work.time(upgrade.node, cost), size / self._bytes, memory)
-        )
+        expense = Expense(work.time(upgrade.node, cost), size / self._bytes, memory)
+        self.expenses[upgrade] = Expense(0) if upgrade in self._plan.upgrades else expense
         return upgrade
 
     def _is_stored(self, node: ir.Node) -> bool:
@@ -111,10 +105,8 @@ class _Lister:
     def _wide_weights(self, node: ir.Node) -> Upgrade | None:
         if Kind.WIDE_WEIGHTS not in self._planner.job.effort.upgrades:
             return None
-        upgrade = Upgrade(Kind.WIDE_WEIGHTS, name_of(node))
-        self.expenses[upgrade] = Expense(
-            0, (1 if 16 in self._target.stored_bits else 3) * self._weights[node] / self._bytes
-        )
+        upgrade, more_bytes = Upgrade(Kind.WIDE_WEIGHTS, name_of(node)), 1 if 16 in self._target.stored_bits else 3
+        self.expenses[upgrade] = Expense(0, more_bytes * self._weights[node] / self._bytes)
         return upgrade
 
 

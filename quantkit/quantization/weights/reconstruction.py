@@ -20,9 +20,6 @@ from quantkit.quantization.weights.im2col import Im2col, Pair, Patches
 
 # Fixed, so that sums are taken in the same order however many cores there are.
 _TASKS = 2
-# A row of few weights may fall luckily or unluckily on a grid, so several are tried.
-_FEW_WEIGHTS = 32
-_STRETCHES = np.linspace(0.9, 1.1, 12, dtype=np.float32)
 # Under one scale for a whole layer, clipping a few large weights may cost less than coarse steps for all the others.
 _NARROWINGS = 0.8 ** np.arange(1, 8, dtype=np.float32)[:, None]
 
@@ -63,8 +60,6 @@ def reconstruct_layer(
             for own, at in zip(hessians, spans, strict=True)
         )
         result = QuantizedWeights(grid, np.concatenate(list(rounded), axis=2), bias)
-    elif depth <= _FEW_WEIGHTS and encoding.per_channel and effort.tries_grids:
-        result = QuantizedWeights(*_on_luckiest_grid(weights, grid, hessians[0]), bias)
     elif encoding.per_channel and effort.weight_clips and not encoding.block:
         largest = np.abs(weights).max(axis=2, keepdims=True)
         clipped = (weights.clip(-share * largest, share * largest) for share in effort.weight_clips)
@@ -125,13 +120,3 @@ def _rounded(weights: Array, hessians: list[Hessian], spans: list[slice], grid: 
 
 def _rounded_span(weights: Array, grid: Grid, hessian: Hessian, span: slice) -> tuple[Array, Array]:
     return hessian.round(weights[..., span], grid.steps(weights.shape[2])[..., span], grid.low, grid.high)
-
-
-def _on_luckiest_grid(weights: Array, grid: Grid, hessian: Hessian) -> tuple[Grid, Array]:
-    groups, outputs, depth = weights.shape
-    scales = grid.scale * _STRETCHES
-    tries = replace(grid, scale=scales.reshape(groups, -1, 1))
-    levels, cost = hessian.round(weights.repeat(len(_STRETCHES), axis=1), tries.steps(depth), grid.low, grid.high)
-    best = cost.reshape(groups, outputs, -1).argmin(axis=2, keepdims=True)
-    chosen = np.take_along_axis(levels.reshape(groups, outputs, -1, depth), best[..., None], axis=2)[:, :, 0]
-    return replace(grid, scale=np.take_along_axis(scales, best, axis=2)), chosen

@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_limits
 from quantkit.graph.edit import name_of, values_read
 from quantkit.graph.layers import Layer
 from quantkit.graph.selection import selected_values
+from quantkit.graph.stages import run_in_stages
 from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.job import Job
 from quantkit.quantization.weights.data_free import round_data_free
-from quantkit.quantization.weights.stages import run_in_stages
 from quantkit.targets.qdq.writer import QdqWriter
 
 

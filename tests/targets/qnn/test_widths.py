@@ -108,10 +108,10 @@ def test_shapes_are_fixed_from_the_samples_or_as_given():
 def test_the_summary_gives_the_widths_and_the_tail_but_no_speed():
     summary = mixed_chain(4).summary
     assert "3 of 15 activation tensors" in str(summary) and "'t4'" in str(summary)
-    assert summary.speedup is None and "Speed" not in str(summary) and "stay on the CPU" not in str(summary)
+    assert summary.speedup is None and "Speed" not in str(summary)
     tail = for_npu(network("c = Conv(x, point) e = Exp(c) s = Sigmoid(c) y = Concat<axis=1>(e, s)")).summary
     assert {node.op_type for node in tail.float_nodes} == {"Concat", "Exp", "Sigmoid"}
-    assert "stay on the CPU" in str(tail)
+    assert "1 Exp, 1 Sigmoid, 1 Concat: after the last integer layer" in str(tail)
 
 
 @pytest.mark.parametrize(
