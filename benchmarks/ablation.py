@@ -26,6 +26,7 @@ from quantkit.options.quantization import QuantizationOptions
 from quantkit.plan.upgrades import Kind
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import calibrate
+from quantkit.quantization.checks.candidate import unless_overfitted
 from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.job import Job
@@ -41,14 +42,14 @@ from quantkit.targets.registry import choose_target
 MODELS = ("mobilenetv3_small.tflite", "mobilenetv2", "yunet", "selfie_seg.tflite", "face_landmark")
 # Fields of `Effort` and constants of tuning.py, each of which switches a step off when it is zero.
 STEPS = (
-    *("trims_outliers", "probes", "COHERENT_SHARE", "LEAK", "QUIET"),
+    *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
     *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates"),
-    *("fits", "refits", "feeds_errors_on", "corrects_bias", "follows_clamps"),
+    *("fits", "trusted_samples", "refits", "feeds_errors_on", "corrects_bias", "follows_clamps", "spares_logits"),
     *(kind.name for kind in Kind),
 )
 # What calibration and the measuring of sensitivity depend on. For the others, those steps are not repeated.
 OF_CALIBRATION = {"trims_outliers", "fits"}
-EARLY = OF_CALIBRATION | {"probes", "COHERENT_SHARE", "LEAK", "QUIET"}
+EARLY = OF_CALIBRATION | {"probes", "COHERENT_SHARE", "FLAT_SHARE", "MOST_FLAT", "LEAK", "QUIET"}
 MOST_SAMPLES = 64
 
 
@@ -82,9 +83,10 @@ class Study:
             opened, calibration = first[:2] if first and not early & OF_CALIBRATION else self._calibrate(job)
             sensitivity = first[2] if first and not early else measure(calibration, opened.scorer.parts, job)
             self.measured = first or (opened, calibration, sensitivity)
-            rounded = round_weights(first_plan(Planner(calibration, sensitivity, job)), calibration, job)
-            written = Written(rounded.model, calibration.placed.target, calibration.placed.model, opened.shapes)
             checker = Checker(calibration.placed.model, opened.scorer, calibration.samples, job)
+            rounded = round_weights(first_plan(Planner(calibration, sensitivity, job)), calibration, job)
+            rounded = unless_overfitted(rounded, calibration, checker)
+            written = Written(rounded.model, calibration.placed.target, calibration.placed.model, opened.shapes)
             return checker.evaluate(written, self.scoring).sqnr_db
 
     def _calibrate(self, job):

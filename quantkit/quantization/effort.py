@@ -24,10 +24,13 @@ class Effort:
     stretches_gates: bool = True
     upgrades: tuple[Kind, ...] = tuple(Kind)
     fits: bool = True
+    # A fit on fewer samples has to beat rounding without any.
+    trusted_samples: int = 64
     refits: bool = True
     feeds_errors_on: bool = True
     corrects_bias: bool = True
     follows_clamps: bool = True
+    spares_logits: bool = True
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
     rows: int = 4096
     block: int = 1280

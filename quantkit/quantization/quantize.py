@@ -25,7 +25,7 @@ from quantkit.options.evaluation import EvaluationOptions
 from quantkit.options.quantization import QuantizationOptions
 from quantkit.parallel.workers import thread_count
 from quantkit.quantization.calibration import calibrate
-from quantkit.quantization.checks.candidate import check_file
+from quantkit.quantization.checks.candidate import check_file, unless_overfitted
 from quantkit.quantization.checks.checker import Checker, Written
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.job import Job
@@ -123,12 +123,12 @@ def _six_steps(
     placed = place_model(source.model, opened.normalized, target, job.options, opened.shapes)
     calibration = calibrate(placed, opened, table, ranging, job)
     sensitivity = measure(calibration, opened.scorer.parts if opened.scorer else None, job)
-    plan = first_plan(planner := Planner(calibration, sensitivity, job))
-    rounded = round_weights(plan, calibration, job)
+    planner = Planner(calibration, sensitivity, job)
     checker = Checker(placed.model, opened.scorer, calibration.samples, job) if opened.scorer else None
-    first = check_file(
-        Written(rounded.model, placed.target, placed.model, opened.shapes), checker, rounded, calibration
-    )
+    plan = first_plan(planner)
+    rounded = unless_overfitted(round_weights(plan, calibration, job), calibration, checker)
+    written = Written(rounded.model, placed.target, placed.model, opened.shapes)
+    first = check_file(written, checker, rounded, calibration)
 
     best = good_enough(first, planner, checker, opened.batches) if checker else first
     return summarize(source, best, checker, calibration, job), best.written.file

@@ -98,10 +98,10 @@ class Portable(Target):
     # As on a CPU with dot-product instructions, where the plain int8 nodes are fastest and upgrades therefore dearest.
     costs = MappingProxyType(
         {
-            Kind.FINER_WEIGHTS: Cost(1.5, 30),
+            Kind.FINER_WEIGHTS: Cost(1, 20),
             Kind.CALL_SCALE: FREE,
             Kind.TOKEN_SCALE: Cost(0, 80),
-            Kind.FLOAT: Cost(6, 250),
+            Kind.FLOAT: Cost(5, 200),
         }
     )
 

@@ -1,13 +1,13 @@
 """A file that has been checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.evaluation.runtimes import Runtime
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.checks.checker import Check, Checker, Written
 from quantkit.quantization.checks.simulation import with_unseen_clipping
-from quantkit.quantization.weights.sequential import Rounded
+from quantkit.quantization.weights.sequential import Rounded, round_weights
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,18 @@ class Candidate:
         estimate = self.rounded.plan.noise if self.rounded else 0
         ratio = (self.check.noise + tuning.HARMLESS_NOISE) / (estimate + tuning.HARMLESS_NOISE)
         return not tuning.SURPRISE**-4 < ratio < tuning.SURPRISE
+
+
+def unless_overfitted(fitted: Rounded, calibration: Calibration, checker: Checker | None) -> Rounded:
+    """On few samples, a fit is kept only if it beats rounding without any on those for validation."""
+    samples = calibration.samples
+    if not (checker and calibration.layer_targets and len(samples.used) < checker.job.effort.trusted_samples):
+        return fitted
+
+    def noise(rounded: Rounded) -> float:
+        return Check(checker.evaluate(Runtime(exact=True).open(rounded.model).run, samples.validation)).noise
+
+    return min(fitted, round_weights(fitted.plan, replace(calibration, layer_targets={}), checker.job), key=noise)
 
 
 def check_file(

@@ -14,7 +14,7 @@ from quantkit.calibration.table import CalibrationTable
 from quantkit.calibration.tensor_range import TensorRange
 from quantkit.data.dataset import Feed
 from quantkit.evaluation.parts import Part
-from quantkit.graph.edit import is_float, name_of
+from quantkit.graph.edit import is_float, is_op, name_of
 from quantkit.graph.gradients import Trace, Vjp, vjp_of
 from quantkit.graph.session import Session
 from quantkit.numerics.affine import Array
@@ -25,6 +25,9 @@ from quantkit.quantization.sensitivity.directions import Directions, deciding_te
 Sensitivities = dict[str, Array]
 # Is shown a tensor with its gradient and its values, in each pass.
 Watch = Callable[[ir.Value, Array, Array], None]
+
+# One sample spans about this many steps of a channel's range. A smaller map has no flat regions to speak of.
+_PERIODS, _SMALLEST_MAP = 128, 256
 
 
 def measure_sensitivities(
@@ -103,7 +106,9 @@ def _pass_back(
 
     def record(gradients: Mapping[ir.Value, Array]) -> None:
         for value in filter(tensors.__contains__, gradients):
-            sensitivities[name_of(value)] = _sensitivity(gradients[value])
+            # A clamp's result is rated by its input, so its flat regions need no second look.
+            values = None if is_op(value.producer(), "Relu", "Clip") else trace[value]
+            sensitivities[name_of(value)] = _sensitivity(gradients[value], values)
             if watch:
                 watch(value, gradients[value], trace[value])
 
@@ -117,11 +122,24 @@ def _pass_back(
     return sensitivities
 
 
-def _sensitivity(gradient: Array) -> Array:
-    """Equal values round alike, so a share of the errors adds up over a map instead of averaging out."""
-    rows = gradient.reshape(*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
+def _sensitivity(gradient: Array, values: Array | None) -> Array:
+    """Equal values round alike, so in a flat region the errors add up instead of averaging out.
+
+    A rounding error is a periodic function of the value. Its first harmonic shows how far they do.
+    """
+    shape = (*(gradient.shape[:2] if gradient.ndim > 1 else (1, 1)), -1 if gradient.size else 0)
+    rows = gradient.reshape(shape)
     independent, shared = np.einsum("rcp,rcp->c", rows, rows), np.square(np.einsum("rcp->rc", rows)).sum(axis=0)
-    return np.asarray(independent + tuning.COHERENT_SHARE * shared, float)
+    total = independent + tuning.COHERENT_SHARE * shared
+    if values is not None and rows.shape[2] >= _SMALLEST_MAP:
+        values = values.reshape(shape)
+        spans = np.ptp(values, axis=2)
+        phases = values * (_PERIODS * 2 * np.pi / (spans[..., None] + 1e-30))
+        flat = sum(np.square(np.einsum("rcp,rcp->rc", rows, wave(phases)) * spans).sum() for wave in (np.sin, np.cos))
+        # By channel this would be too rough an estimate, so the whole tensor gets one multiple.
+        excess = flat / (np.einsum("c,rc->", independent, np.square(spans)) / len(rows) + 1e-300) - 1
+        total = total + tuning.FLAT_SHARE * np.clip(excess, 0, tuning.MOST_FLAT) * independent
+    return np.asarray(total, float)
 
 
 def _mean(passes: list[Sensitivities]) -> Sensitivities:

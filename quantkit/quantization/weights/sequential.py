@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from quantkit.graph.edit import name_of, values_read
+from quantkit.graph.edit import is_op, name_of, values_leading_to, values_read
 from quantkit.graph.layers import Layer
 from quantkit.graph.selection import selected_values
 from quantkit.graph.stages import run_in_stages
+from quantkit.graph.traits import REARRANGING_OPS
 from quantkit.numerics.affine import Array
 from quantkit.plan.plan import Plan
 from quantkit.plan.weights import QuantizedWeights
@@ -53,6 +54,7 @@ def _fitted(
     from quantkit.quantization.weights.reconstruction import reconstruct_layer
 
     layers, samples, selected = plan.placement.layers, calibration.samples, selected_values(plan.model.graph)
+    logits = _logits(plan) if job.effort.spares_logits else ()
     feeds, count = [batch.feed for batch in samples.used], len(samples.fitted)
     stages = run_in_stages(qdq.model.graph, list(map(qdq.stored_input, layers)), feeds, job.pool, _saturates(plan))
 
@@ -60,7 +62,7 @@ def _fitted(
         targets = (own.copied(plan.copies.get(layer.name)) for own in calibration.layer_targets[layer.name])
         pairs = list(zip(map(layer.channel_first, inputs), targets, strict=True))
         fitted, held = ([pair for pair in part if len(pair[1].places)] for part in (pairs[:count], pairs[count:]))
-        if layer.input in selected or not (fitted and held):
+        if layer.input in selected or layer.output in logits or not (fitted and held):
             return round_data_free(layer, plan, calibration.table, job.effort)
         return reconstruct_layer(layer, plan, fitted, held, job.effort, job.pool)
 
@@ -68,6 +70,14 @@ def _fitted(
         for done, (layer, inputs) in enumerate(zip(layers, stages, strict=True), 1):
             yield known.get(layer.name) or fit(layer, inputs)
             job.progress("Fitting layers", done, len(layers))
+
+
+def _logits(plan: Plan) -> set[ir.Value]:
+    """What a last Sigmoid reads. Least squares would serve the many values in its flat ends, and move the others."""
+    graph = plan.model.graph
+    inner = values_leading_to(graph, {layer.node for layer in plan.placement.layers})
+    last = {node for node in graph if is_op(node, "Sigmoid") and node.outputs[0] not in inner}
+    return values_leading_to(graph, last, lambda node: is_op(node, "Concat", *REARRANGING_OPS))
 
 
 def _saturates(plan: Plan) -> bool:
