@@ -127,15 +127,15 @@ def _with_headroom(seen: Seen, sensitivity: Array, samples: int, positions: int,
     that number.
     """
     values = max(1.0, samples * positions**tuning.INDEPENDENCE)
-    scarcity = max(0.0, math.log(tuning.ENOUGH_VALUES / values)) / math.log(values + 8)
+    doubt = max(0.0, math.log(tuning.ENOUGH_VALUES / values)) / math.log(values + 8) + 2 / samples
     deviation = np.abs(seen.extremes - seen.mean)
     far_out = np.maximum(deviation - 4 * np.sqrt(seen.variance), 0)
     widest = seen.extent.max(axis=1, keepdims=True)
-    margin = (scarcity + 2 / samples) * (tuning.MARGIN * deviation + far_margin * far_out)
+    margin = doubt * (tuning.MARGIN * deviation + far_margin * far_out)
     extent = np.maximum(seen.extremes * _SIGNS + margin, 0) * (widest > 0)
     # A channel that was quiet may be loud on other samples, so it gets the room that costs little to give.
     as_costly_as_most = np.sqrt(np.mean(np.square(extent) * sensitivity, axis=1, keepdims=True) / sensitivity)
-    room = min(tuning.LEAST_ROOM + tuning.QUIET_ROOM * scarcity, 1 + 3 / samples)
+    room = min(tuning.LEAST_ROOM + tuning.QUIET_ROOM * doubt, 1 + 3 / samples)
     cheap = np.minimum(room * as_costly_as_most, extent.max(axis=1, keepdims=True))
     # A value or two say nothing of a channel, and little of the tensor.
     return np.asarray(np.maximum(np.maximum(extent, cheap), widest * 1.5 / values))

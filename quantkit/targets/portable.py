@@ -101,7 +101,7 @@ class Portable(Target):
             Kind.FINER_WEIGHTS: Cost(1, 20),
             Kind.CALL_SCALE: FREE,
             Kind.TOKEN_SCALE: Cost(0, 80),
-            Kind.FLOAT: Cost(5, 200),
+            Kind.FLOAT: Cost(4, 150),
         }
     )
 
