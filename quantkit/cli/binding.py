@@ -31,7 +31,9 @@ def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Comm
         def bound(**arguments: Any) -> None:
             load_libraries()
             given = {name: arguments.pop(name) for name in declared}
-            command(**arguments, **{name: _joined(value) for name, value in given.items() if value not in (None, [])})
+            # The commas of a shape are within one value.
+            given = {name: value if name == "shape" else _joined(value) for name, value in given.items()}
+            command(**arguments, **{name: value for name, value in given.items() if value not in (None, [])})
 
         own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.kind != p.VAR_KEYWORD]
         parameters = own + [_parameter(option) for option in declared.values()]

@@ -1,8 +1,9 @@
 """Quantization, from a float model and samples or a table to a target's file."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ def _six_steps(
     job: Job,
 ) -> tuple[Summary, File]:
     """Those of docs/architecture.md. The last three are repeated, with more upgrades, if the file falls short."""
-    placed = place_model(source.model, opened.normalized, target, job.options, opened.shapes)
+    placed = place_model(source.model, opened.normalized.clone(), target, job.options, opened.shapes)
     calibration = calibrate(placed, opened, table, ranging, job)
     sensitivity = measure(calibration, opened.scorer.parts if opened.scorer else None, job)
     planner = Planner(calibration, sensitivity, job)
@@ -130,6 +131,11 @@ def _six_steps(
     written = Written(rounded.model, placed.target, placed.model, opened.shapes)
     first = check_file(written, checker, rounded, calibration)
 
+    if first.is_broken and not job.options.has_budget and (other := placed.target.if_broken()):
+        job.progress(f"The file is broken; starting again for the target {other.name}", 0, None)
+        kept = [*calibration.samples.used, *calibration.samples.test]
+        opened = replace(opened, batches=kept) if isinstance(opened.batches, Iterator) else opened
+        return _six_steps(source, opened, other, table, ranging, job)
     best = good_enough(first, planner, checker, opened.batches) if checker else first
     return summarize(source, best, checker, calibration, job), best.written.file
 

@@ -206,12 +206,9 @@ def _planned(summary: Summary, plan: Plan, workload: Workload, weights_only: boo
     share, work = summary.int8_share, workload.macs
     if share is None and any(work.values()):
         share = sum(work[name_of(node)] for node in placement.roles) / sum(work.values())
-    notes = ("Only the weights are quantized, so the file is smaller but no faster.",) * (
-        not placement.layers and not weights_only
-    )
-    return summary._with(
-        *rows, float_nodes=tuple(nodes), upgrades=upgrades, int8_share=share, notes=summary.notes + notes
-    )
+    last_resort = "At most the weights are quantized, so the file is no faster than float."
+    notes = (*summary.notes, *[last_resort] * (not placement.layers and not weights_only))
+    return summary._with(*rows, float_nodes=tuple(nodes), upgrades=upgrades, int8_share=share, notes=notes)
 
 
 def _tests_suffice(check: Check) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantkit.calibration.table import CalibrationTable
 from quantkit.data.dataset import Feed
-from quantkit.graph.activations import variables
+from quantkit.graph.activations import clamp_bounds, variables
 from quantkit.graph.edit import is_float, is_op, name_of
 from quantkit.graph.traits import LAYER_OPS, RECURRENT_OPS, RESHAPING_OPS
 from quantkit.graph.work import macs, measure_shapes
@@ -46,7 +46,8 @@ class Workload:
             is_free = is_op(node, *RESHAPING_OPS) or not any(map(is_float, node.outputs))
             work[name] = macs(node, shapes) if node in ends and ends[node] <= shapes.keys() else 0
             values[name] = 0 if is_free else max(sum(read.values()) + written, tuning.FEWEST_VALUES)
-            alive[name] = held + written
+            # A clamp is part of the node before it, and needs no tensor of its own.
+            alive[name] = held + written * (clamp_bounds(node) is None)
             held += written - sum(size for value, size in read.items() if last_read[value] is node)
         return cls(shapes, work, values, alive)
 

@@ -30,6 +30,9 @@ class _AclOrLitert(AclTflite):
         is_slow = self.io_type == "float32" and any(map(is_past_the_cliff, placement.roles))
         return Litert(self.io_type) if placement.formless or is_slow else self
 
+    def if_broken(self) -> Target:
+        return Litert(self.io_type)
+
 
 def choose_target(options: QuantizationOptions, output: PathLike | None, stated: bool) -> Target:
     """The target that the options and the output's ending ask for. `stated` is whether the user named one."""

@@ -77,6 +77,10 @@ class Target:
         """The target to use, where that depends on how targets would place the model."""
         return self
 
+    def if_broken(self) -> "Target | None":
+        """The target to start again with if the first file is broken, where the user has left the choice open."""
+        return None
+
     def check_model(self, model: ir.Model, placement: Placement, shapes: Shapes) -> None:
         """Raise a ModelError if the float model, with inputs of these shapes, could not be written."""
 

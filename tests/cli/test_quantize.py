@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import quantkit
@@ -25,6 +26,12 @@ def test_the_default_keeps_the_answers_and_ends_with_a_true_summary(quantize, sa
     assert measured - 3 < float(lines["Error"].split()[0]) < measured + 0.5
     before, after = (outputs_of(path, unseen, optimize=True)[0].argmax(axis=1) for path in (sample.model, output))
     assert (before == after).mean() > 0.99
+
+
+@pytest.mark.parametrize("shape", ["3,1,8,8", "image=3,1,8,8"])
+def test_a_shape_keeps_its_commas(quantize, sample, tmp_path, shape):
+    assert quantize("--data", sample.calibration, "--samples", 6, "--effort", "fast", "--shape", shape).code == 0
+    assert onnx.load(tmp_path / "q.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
 
 
 def test_the_summary_says_what_stayed_float_and_why(quantize, sample):

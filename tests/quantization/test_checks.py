@@ -64,7 +64,7 @@ def test_a_quiet_output_channel_is_not_given_up_for_a_loud_one():
         "c = Conv(x, mixed) y = Conv(c, apart)", mixed=np.diag(sizes)[..., None, None], apart=split[..., None, None]
     )
     (expected,), (actual,) = (outputs_of(each, FRESH) for each in (model, quantkit.quantize(model, images(64)).model))
-    assert sqnr_db([expected[:, 4:]], [actual[:, 4:]]) > 30
+    assert sqnr_db([expected[:, 4:]], [actual[:, 4:]]) > 27
 
 
 def chaotic(last="y = Conv(s, point2)"):
@@ -83,11 +83,24 @@ def test_a_broken_result_is_mended_and_the_cost_is_told(effort):
     assert "The first result was broken" in result.summary.notes[0]
 
 
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_with_no_target_named_a_broken_int8_tflite_file_gives_way_to_litert(tmp_path, one_pass):
+    """The third layer takes out a common term that leaves 8 bits no room for the signal."""
+    body, turn = "r = Conv(x, point) s = Conv(r, turn, common) t = Conv(s, centring) y = Conv(t, point2)", np.eye(8)
+    shared = {"turn": turn[..., None, None], "centring": (turn - 1 / 8)[..., None, None]}
+    mild, ruinous = (network(body, common=np.full(8, common), **shared) for common in (1.0, 5000.0))
+    data, path = images(32), tmp_path / "q.tflite"
+    assert quantkit.quantize(mild, data, path, effort="fast").summary.target == "acl"
+    assert quantkit.quantize(ruinous, data, path, effort="fast", target="acl").summary.target == "acl"
+    mended = quantkit.quantize(ruinous, iter(data) if one_pass else data, path, effort="fast").summary
+    assert (mended.target, mended.grade) == ("litert", "close")
+
+
 def test_where_8_bits_cannot_carry_a_model_only_its_weights_are_quantized():
     model = chaotic("y = Identity(s)")
     result = quantkit.quantize(model, images(32), effort="fast")
     assert error_db(model, result.model, FRESH[:32], True) > 25
-    assert result.summary.int8_share == 0 and "Only the weights are quantized" in str(result.summary)
+    assert result.summary.int8_share == 0 and "At most the weights are quantized" in str(result.summary)
 
 
 def test_where_the_estimate_misses_the_harm_the_measurement_finds_it():

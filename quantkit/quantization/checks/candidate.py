@@ -20,6 +20,11 @@ class Candidate:
     notes: tuple[str, ...] = ()
 
     @property
+    def is_broken(self) -> bool:
+        """Whether the samples prove that."""
+        return self.check is not None and self.check.grade == "broken"
+
+    @property
     def surprises(self) -> bool:
         """Whether the check has found far more noise than the plan estimates, or vastly less."""
         if self.check is None:
@@ -50,7 +55,7 @@ def check_file(
     clipping = with_unseen_clipping(rounded.plan, calibration.extents) if rounded and calibration else None
     candidate = Candidate(written, check := checker.check(written, clipping), rounded)
     is_converted = written.file.contents is not None or written.file.model is not written.model
-    if is_converted and (candidate.surprises or check.grade == "broken"):
+    if is_converted and (candidate.surprises or candidate.is_broken):
         as_planned = Runtime(exact=True).open(written.model).run
         checker.hold_to(as_planned, check.graded, checker.batches, written.runtime.title)
     return candidate

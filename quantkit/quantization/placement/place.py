@@ -83,6 +83,8 @@ def _follows_integers(node: ir.Node, near_integers: set[ir.Value]) -> bool:
 
 
 def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node], capable: Container[ir.Node]) -> str:
+    if is_op(node, "MatMul") and len(variables(node)) == 2:
+        return "products of two computed tensors"
     if is_op(node, *LAYER_OPS):
         return str(why_not_a_layer(node))
     if any(bodies(node)):
@@ -90,7 +92,7 @@ def _why_float(node: ir.Node, after: bool, before: bool, pointwise: set[ir.Node]
     if not (after and before):
         return "after the last integer layer" if after else "before the first integer layer"
     if node in pointwise:
-        return "activations between integer layers, which the engine runs as tables"
+        return "activations between integer layers"
     return "next to other float nodes" if node in capable else "no integer form"
 
 

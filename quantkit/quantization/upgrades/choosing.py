@@ -1,7 +1,7 @@
 """Chooses the upgrades: first by the estimate, and then, if the file falls short, by trying."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from quantkit.data.dataset import Batch
@@ -48,6 +48,8 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
     if surprises:
         planner.job.progress("The noise is not as estimated; measuring where it comes from", 0, None)
         offered = remeasured(offered, planner.plain, checker)
+    if not (options.has_budget or first.is_broken):
+        offered = _within_memory(offered)
     given = first.rounded.plan.upgrades.intersection(offered.expenses)
     start = Try(first, offered.cost(given), missing_db)
     if missing_db > 0:
@@ -55,6 +57,12 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
     choice = _worthwhile(planner, offered)
     second = tries.attempt(choice, start) if choice.upgrades - given else None
     return Unbroken(effort).most_worth([start, second or start]).candidate
+
+
+def _within_memory(offered: Offers) -> Offers:
+    """Without what raises the peak on a target that is short of memory. A mere doubt is no reason for that."""
+    barred = {upgrade for upgrade, expense in offered.expenses.items() if expense.memory > tuning.COST_OF_FLOAT}
+    return replace(offered, remedies=[remedy for remedy in offered.remedies if barred.isdisjoint(remedy.needs)])
 
 
 def _worthwhile(planner: Planner, offered: Offers) -> Choice:

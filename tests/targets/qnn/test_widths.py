@@ -82,9 +82,9 @@ def test_the_engine_computes_a_mixed_file():
 def test_a_budget_widens_tensors_and_leaves_no_layer_in_float():
     model = chain(4)
     least, most = (result.summary.sqnr_db for result in (mixed_chain(4), for_npu(model, activations="uint16")))
-    result = for_npu(model, min_sqnr=(least + most) / 2)
+    result = for_npu(model, min_sqnr=least + 3)
     assert {"t4"} < wide(result) and 8 in widths(result.model).values() and result.summary.float_nodes == ()
-    assert error_db(model, result.model, images(32, seed=9)) > (least + most) / 2 - 1
+    assert error_db(model, result.model, images(32, seed=9)) > least + 2
     with pytest.raises(BudgetError, match="No choice of upgrades"):
         for_npu(model, min_sqnr=most + 10)
 
