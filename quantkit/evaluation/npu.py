@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -29,6 +29,9 @@ def is_installed() -> bool:
 
 
 def _provider() -> Plugin:
+    # Qualcomm's libraries export an old libffi. If cffi loaded later it would bind to that, and wgpu would fail.
+    with suppress(ImportError):
+        import_module("_cffi_backend")
     try:
         package = import_module(_PACKAGE)
     except ImportError as error:

@@ -19,6 +19,7 @@ NEW_CHIP, OLD_CHIP, CHIP_WITHOUT_FLOATS = 69, 36, 93
 
 def on_npu(model, samples, chip=NEW_CHIP, whole=True):
     """Each output, with the samples along axis 0. With `whole`, it fails if the NPU does not take every node."""
+    import _cffi_backend  # noqa: F401 - before the simulator's own libffi, for the tests that need wgpu
     import onnxruntime_qnn as qnn
 
     if all(device.ep_name != qnn.EP_NAME for device in ort.get_ep_devices()):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import subprocess
 import sys
 from functools import partial
 
@@ -95,3 +96,14 @@ def test_free_shapes_and_a_missing_extra_are_explained(mixed, monkeypatch):
     assert for_npu(mixed[0]).summary.grade == "close"
     with pytest.raises(OptionError, match="pip install onnxruntime-qnn"):
         quantkit.compare(*mixed, images(4), runtime="qnn")
+
+
+@needs_simulator
+def test_wgpu_still_loads_after_the_simulator(mixed, tmp_path):
+    onnx.save(mixed[1], tmp_path / "npu.onnx")
+    script = """from quantkit.evaluation.npu import Npu
+from quantkit.graph.load import load
+assert not Npu(load("npu.onnx")).on_cpu
+import wgpu.backends.wgpu_native"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
