@@ -27,7 +27,7 @@ from quantkit.plan.upgrades import Kind
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import calibrate
 from quantkit.quantization.checks.candidate import unless_overfitted
-from quantkit.quantization.checks.checker import Checker, Written
+from quantkit.quantization.checks.checker import Checker
 from quantkit.quantization.effort import EFFORTS
 from quantkit.quantization.job import Job
 from quantkit.quantization.opening import open_samples
@@ -45,7 +45,7 @@ STEPS = (
     *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
     *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates"),
     *("fits", "trusted_samples", "refits", "feeds_errors_on", "corrects_bias", "follows_clamps", "spares_logits"),
-    *(kind.name for kind in Kind),
+    *("weight_clips", *(kind.name for kind in Kind)),
 )
 # What calibration and the measuring of sensitivity depend on. For the others, those steps are not repeated.
 OF_CALIBRATION = {"trims_outliers", "fits"}
@@ -85,8 +85,7 @@ class Study:
             self.measured = first or (opened, calibration, sensitivity)
             checker = Checker(calibration.placed.model, opened.scorer, calibration.samples, job)
             rounded = round_weights(first_plan(Planner(calibration, sensitivity, job)), calibration, job)
-            rounded = unless_overfitted(rounded, calibration, checker)
-            written = Written(rounded.model, calibration.placed.target, calibration.placed.model, opened.shapes)
+            _, written = unless_overfitted(rounded, calibration, checker, opened.shapes)
             return checker.evaluate(written, self.scoring).sqnr_db
 
     def _calibrate(self, job):

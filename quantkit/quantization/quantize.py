@@ -127,8 +127,7 @@ def _six_steps(
     planner = Planner(calibration, sensitivity, job)
     checker = Checker(placed.model, opened.scorer, calibration.samples, job) if opened.scorer else None
     plan = first_plan(planner)
-    rounded = unless_overfitted(round_weights(plan, calibration, job), calibration, checker)
-    written = Written(rounded.model, placed.target, placed.model, opened.shapes)
+    rounded, written = unless_overfitted(round_weights(plan, calibration, job), calibration, checker, opened.shapes)
     first = check_file(written, checker, rounded, calibration)
 
     if first.is_broken and not job.options.has_budget and (other := placed.target.if_broken()):

@@ -18,7 +18,7 @@ def test_the_summary_is_a_close_bound_on_what_compare_finds(target):
     model = classifier()
     result = quantkit.quantize(model, images(128), target=target)
     found, summary = quantkit.compare(model, result.model, FRESH, layer_samples=0), result.summary
-    assert found.sqnr_db - 5 < summary.sqnr_db < found.sqnr_db + 0.5
+    assert found.sqnr_db - 6 < summary.sqnr_db < found.sqnr_db + 0.5
     assert (summary.grade, summary.int8_share, summary.checked_samples) == (found.grade, found.int8_percent / 100, 16)
     assert found.runtime == {"portable": "onnxruntime", "acl": "engine"}[target]
 

@@ -274,6 +274,19 @@ def test_large_samples_give_as_good_a_model_in_less_memory(monkeypatch):
     assert large_inputs.cropped(load(model), [{"x": data[0]}])[0]["x"].shape == (1, 8, 12, 444)
 
 
+def test_a_layer_is_refitted_to_make_up_for_an_earlier_error(change_effort):
+    """Clipping shrinks the first layer's result, and larger weights in the second give some of that back."""
+    model = network("c = Conv(x, full) y = MatMul(c, columns)", columns=(6, 4))
+
+    def reached():
+        result = quantkit.quantize(model, images(80), percentile=80, min_sqnr=0)
+        return error_db(model, result.model, images(8, seed=9))
+
+    refitted = reached()
+    change_effort(refits=False)
+    assert refitted > reached() + 1
+
+
 def test_an_error_that_a_relu_discards_is_not_put_into_the_bias(change_effort):
     """Spikes drive the layer far below zero, clipped or not. The other positions have no error to correct."""
     change_effort(refits=False)

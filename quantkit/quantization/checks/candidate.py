@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quantkit.evaluation.runtimes import Runtime
+from quantkit.graph.fixing import Shapes
 from quantkit.quantization import tuning
 from quantkit.quantization.calibration import Calibration
 from quantkit.quantization.checks.checker import Check, Checker, Written
@@ -34,16 +35,17 @@ class Candidate:
         return not tuning.SURPRISE**-4 < ratio < tuning.SURPRISE
 
 
-def unless_overfitted(fitted: Rounded, calibration: Calibration, checker: Checker | None) -> Rounded:
-    """On few samples, a fit is kept only if it beats rounding without any on those for validation."""
-    samples = calibration.samples
-    if not (checker and calibration.layer_targets and len(samples.used) < checker.job.effort.trusted_samples):
-        return fitted
-
-    def noise(rounded: Rounded) -> float:
-        return Check(checker.evaluate(Runtime(exact=True).open(rounded.model).run, samples.validation)).noise
-
-    return min(fitted, round_weights(fitted.plan, replace(calibration, layer_targets={}), checker.job), key=noise)
+def unless_overfitted(
+    fitted: Rounded, calibration: Calibration, checker: Checker | None, shapes: Shapes
+) -> tuple[Rounded, Written]:
+    """The weights and their file. On few samples, a fit has to beat rounding without any on those for validation."""
+    samples, placed, choices = calibration.samples, calibration.placed, [fitted]
+    if checker and calibration.layer_targets and len(samples.used) < checker.job.effort.trusted_samples:
+        choices.append(round_weights(fitted.plan, replace(calibration, layer_targets={}), checker.job))
+    files = [(rounded, Written(rounded.model, placed.target, placed.model, shapes)) for rounded in choices]
+    if checker and len(files) > 1:
+        files.sort(key=lambda pair: Check(checker.evaluate(pair[1], samples.validation)).noise)
+    return files[0]
 
 
 def check_file(
