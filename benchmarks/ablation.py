@@ -45,7 +45,7 @@ STEPS = (
     *("trims_outliers", "probes", "COHERENT_SHARE", "FLAT_SHARE", "LEAK", "QUIET"),
     *("headroom", "QUIET_ROOM", "SPARE_MARGIN", "trims_flat_ends", "equalizing_rounds", "stretches_gates"),
     *("fits", "trusted_samples", "refits", "feeds_errors_on", "corrects_bias", "follows_clamps", "spares_logits"),
-    *("weight_clips", *(kind.name for kind in Kind)),
+    *(kind.name for kind in Kind),
 )
 # What calibration and the measuring of sensitivity depend on. For the others, those steps are not repeated.
 OF_CALIBRATION = {"trims_outliers", "fits"}

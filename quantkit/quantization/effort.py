@@ -34,8 +34,6 @@ class Effort:
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
     rows: int = 4096
     block: int = 1280
-    # Each row of weights is rounded with its largest ones clipped to these shares too, and the best is kept.
-    weight_clips: tuple[float, ...] = ()
     # What time is worth against accuracy, as a multiple of the price in tuning.py.
     price: float = 1.0
 
@@ -45,13 +43,5 @@ EFFORTS = {
         most_read=64, samples=32, probes=2, probed_values=0, trims_outliers=False, equalizing_rounds=12, fits=False
     ),
     "default": Effort(),
-    "max": Effort(
-        samples=512,
-        probes=32,
-        equalizing_rounds=64,
-        rows=12288,
-        block=4608,
-        weight_clips=(0.85, 0.7, 0.55),
-        price=0.25,
-    ),
+    "max": Effort(samples=512, probes=32, equalizing_rounds=64, rows=12288, block=4608, price=0.25),
 }

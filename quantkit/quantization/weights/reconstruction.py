@@ -60,11 +60,6 @@ def reconstruct_layer(
             for own, at in zip(hessians, spans, strict=True)
         )
         result = QuantizedWeights(grid, np.concatenate(list(rounded), axis=2), bias)
-    elif encoding.per_channel and effort.weight_clips and not encoding.block:
-        largest = np.abs(weights).max(axis=2, keepdims=True)
-        clipped = (weights.clip(-share * largest, share * largest) for share in effort.weight_clips)
-        grids = [grid, *(covering_grid(own, bias, encoding, plan.source(layer)) for own in clipped)]
-        result = QuantizedWeights(*_on_each_rows_best_grid(weights, grids, hessians, spans, pool), bias)
     else:
         narrower = (
             covering_grid(weights.clip(*ends), bias, encoding, plan.source(layer))
@@ -102,20 +97,6 @@ def _on_best_grid(
         best, least = (grid, np.concatenate(levels, axis=2)), np.sum(costs)
     assert best is not None
     return best
-
-
-def _on_each_rows_best_grid(
-    weights: Array, grids: Sequence[Grid], hessians: list[Hessian], spans: list[slice], pool: Executor
-) -> tuple[Grid, Array]:
-    levels, costs = zip(*pool.map(partial(_rounded, weights, hessians, spans), grids), strict=True)
-    best = np.argmin(costs, axis=0)[..., None]
-    return replace(grids[0], scale=np.choose(best, [grid.scale for grid in grids])), np.choose(best, levels)
-
-
-def _rounded(weights: Array, hessians: list[Hessian], spans: list[slice], grid: Grid) -> tuple[Array, Array]:
-    """The levels, and each output's cost."""
-    levels, costs = zip(*map(partial(_rounded_span, weights, grid), hessians, spans), strict=True)
-    return np.concatenate(levels, axis=2), np.sum(costs, axis=0)
 
 
 def _rounded_span(weights: Array, grid: Grid, hessian: Hessian, span: slice) -> tuple[Array, Array]:
