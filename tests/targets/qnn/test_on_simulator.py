@@ -110,6 +110,17 @@ def test_class_numbers_that_keep_their_axis():
     assert np.mean(expected == actual) > 0.9
 
 
+@pytest.mark.parametrize("chip", [0, NEW_CHIP], ids=["no chip named", "new chip"])
+def test_the_decoding_of_many_anchors_fits_the_npu(chip):
+    body = """c = Conv(x, grown) r = Reshape(c, sides) t = Transpose<perm=[0,2,1,3]>(r) p = Softmax<axis=1>(t)
+        s = Conv(p, bins) d = Reshape(s, flat) l = Slice(d, start, two, one) y = Sub(anchors, l)"""
+    constants = {"grown": (64, 8, 1, 1), "sides": [1, 4, 16, -1], "flat": [1, 4, -1], "anchors": (1, 2, 2100)}
+    constants |= {"start": [0], "one": [1], "two": [2]}
+    bins, samples = np.arange(16.0).reshape(1, 16, 1, 1), images(8, shape=(8, 42, 50))
+    model = network(body, "float[1,2,2100] y", "float[1,8,42,50] x", bins=bins, **constants)
+    assert npu_error_db(model, for_npu(model, samples).model, samples[:1], chip) > 30
+
+
 def test_the_decoding_of_yolo_opens_on_a_chip_without_float16():
     model = network(
         "c = Conv(x, point) p = Softmax<axis=1>(c) y = Conv(p, bins)", bins=np.arange(8.0).reshape(1, 8, 1, 1)

@@ -74,6 +74,11 @@ TRAPS = {
         "AveragePool", 5, 2, [2] * 4, ", ceil_mode=1, count_include_pad=1"
     ),
     "pool whose last window is dropped": pooled("MaxPool", 2, 2, [1] * 4, ", ceil_mode=1", side=15),
+    "MaxPool larger than its map": between_layers("d = MaxPool<kernel_shape=[3,3], strides=[3,3]>(c)", "uint16", 2),
+    "one channel from a single column": Trap(
+        "c = Conv(x, row) y = Conv<pads=[1,1,1,1]>(c, single)", "uint8", {"row": (12, 8, 1, 8), "single": (1, 12, 3, 3)}
+    ),
+    "cubic Resize by a half": resized("cubic", "half_pixel", 0.5, has_floats=True),
     "Pad past a MaxPool's window": between_layers(
         "r = Relu(c) p = Pad(r, pads) d = MaxPool<kernel_shape=[2,2], strides=[3,3]>(p)",
         side=16,

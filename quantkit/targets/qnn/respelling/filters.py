@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, constant, optional_input, producer
+from quantkit.graph.edit import attribute, constant, optional_input, producer, required_input
 from quantkit.graph.windows import pads_of
 from quantkit.numerics.affine import Array
 from quantkit.targets.qnn.respelling.chain import Chain
@@ -22,6 +22,8 @@ def convolution(chain: Chain) -> None:
         taps.widen(np.repeat([[0], [1]], axes, axis=1))  # and newer chips get these wrong.
     if axes == 2 and (short := taps.pads[0, 0] - (taps.kernel[0] - 1) * taps.dilations[0]) > 0:
         taps.widen(np.array([[0, 0], [short, 0]]))  # A first window that lies wholly in the padding crashes it.
+    if axes == 2 and len(taps.array) == 1 and chain.sizes[3] == (1, 1) and taps.pads[:, 0].any():
+        taps.read_column_twice()  # With one output channel, it misreads the padding of a single column.
 
 
 def transposed_convolution(chain: Chain) -> None:
@@ -74,6 +76,14 @@ class _Filter:
             self._set(wider, "auto_pad", "output_padding", "output_shape")
             self.pads = self.pads + margins if pads is None else pads
             self._chain.node.attributes.add(ir.AttrInt64s("pads", self.pads.ravel().tolist()))
+
+    def read_column_twice(self) -> None:
+        """On a map one pixel wide, only one column of taps meets it. That gets a second one, of zeros, for a copy."""
+        self.spread()
+        chain, column = self._chain, self.array[..., self.pads[0, 1] :][..., :1]
+        self._set(np.pad(column, [(0, 0)] * 3 + [(0, 2 - column.shape[3])], constant_values=self._zero))
+        window = {"strides": attribute(chain.node, "strides", (1, 1)), "pads": (self.pads * [1, 0]).ravel().tolist()}
+        chain.join(required_input(chain.node), 3, False).then("Conv", *chain.node.inputs[1:], **window).finish()
 
     def _set(self, array: Array, *dropped: str) -> None:
         node, self.array = self._chain.node, array

@@ -28,11 +28,14 @@ def layer_norm(chain: Chain) -> None:
 
 
 def weighted_sum(chain: Chain) -> None:
-    """A chip without float16 refuses a whole file for a float Conv. That which decodes YOLO's boxes is only a sum."""
+    """A chip without float16 refuses a whole file for a float Conv. That which decodes YOLO's boxes is only a sum.
+
+    It is written as a mean, since on some chips the compiler runs out of memory on a ReduceSum there.
+    """
     node = chain.node
     weights, bias = constant(node.inputs[1]), constant(optional_input(node, 2))
     if weights is not None and bias is not None and len(weights) == 1 and is_pointwise_conv(node):
-        chain.then("Mul", weights).then("ReduceSum", [1])
+        chain.then("Mul", weights * weights.size).then("ReduceMean", [1])
         (chain.then("Add", bias) if bias.any() else chain).finish()
 
 

@@ -15,7 +15,7 @@ from quantkit.targets.qnn.respelling.chain import Chain, fixed_shape
 
 
 def pool(chain: Chain) -> None:
-    """The NPU keeps a last window that ONNX Runtime drops, so `ceil_mode` becomes pads at the end."""
+    """The NPU keeps a last window that ONNX Runtime drops, and garbles one that overhangs. Pads settle both."""
     node, shape = chain.node, fixed_shape(chain.node.inputs[0])
     if shape is None or len(node.outputs) > 1 or max(attribute(node, "dilations", (1,))) > 1:
         return
@@ -25,8 +25,9 @@ def pool(chain: Chain) -> None:
     kernel = attribute(node, "kernel_shape")
     strides = attribute(node, "strides", (1,) * len(kernel))
     starts, ends = np.reshape(pads_of(node, kernel, shape[2:]), (2, -1))
-    if attribute(node, "ceil_mode"):
-        ends = np.maximum((np.array(of_ones.shape[2:]) - 1) * strides + kernel - shape[2:] - starts, 0)
+    reach = np.maximum((np.array(of_ones.shape[2:]) - 1) * strides + kernel - shape[2:] - starts, 0)
+    overhangs = attribute(node, "ceil_mode") or (reach > ends).any()
+    ends = reach if overhangs else ends
     pads = [*starts.tolist(), *ends.tolist()]
     if min(pads) < 0:
         return
@@ -37,7 +38,7 @@ def pool(chain: Chain) -> None:
         chain.then("Conv", weights, group=shape[1], **window)
         inside = [(taps >= 0).sum(axis=0) for taps in Window.of(node, shape[2:], of_ones.shape[2:]).sources]
         _make_up(chain, of_ones / weight / np.maximum(reduce(np.multiply.outer, inside), 1)).finish()
-    elif attribute(node, "ceil_mode"):
+    elif overhangs:
         chain.then(node.op_type, **window).finish()
 
 

@@ -25,7 +25,10 @@ def resize(chain: Chain) -> None:
     by_sizes = (
         np.allclose(matrices[axis], resize_matrix(node, axis, *changes[axis], True), 0, 1e-3) for axis in changes
     )
-    if positions in _POSITIONS and min(changes) >= 2 and not attribute(node, "antialias") and all(by_sizes):
+    # A cubic one goes to the CPU, where ONNX Runtime moves the channels last and then refuses to shrink the map.
+    is_cubic = attribute(node, "mode") == "cubic"
+    is_odd = attribute(node, "antialias") or (is_cubic and any(after < before for before, after in changes.values()))
+    if positions in _POSITIONS and min(changes) >= 2 and not is_odd and all(by_sizes):
         return
     for axis, matrix in matrices.items():
         # Rounding the running totals keeps each row's sum at one, so that a flat region stays as it is.
