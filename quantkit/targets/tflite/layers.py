@@ -27,6 +27,8 @@ from quantkit.targets.tflite.runtimes import ARM_NN, ETHOS_U, LITERT, MICRO
 
 # Halves and quarters of the largest weight are whole levels too.
 _TOP_LEVEL = 124
+# XNNPACK refuses a whole file for an int8 layer whose multiplier is 256 or more.
+_LARGEST_MULTIPLIER = 255
 # Those with which every Ethos-U takes a TRANSPOSE_CONV.
 _ETHOS_U_STRIDES = (1, 1), (2, 2)
 
@@ -192,10 +194,14 @@ def _begin(state: Conversion, node: ir.Node, bias: ir.Value | None, value: ir.Va
     x, (weights, scale) = state.operand(node.inputs[0]), _stored(node.inputs[1])
     ending = state.ending(value, [state.real(x) if scale is None else x], fuses=True)
     levels, unit = _stored(bias) if bias is not None else (np.zeros(1), None)
-    kernel = Kernel(
-        weights, levels.ravel().astype(float) * (1 if unit is None else unit), scale, attribute(node, "group", 1)
-    )
-    return x if ending.affine else state.real(x), kernel, ending
+    shift, groups = levels.ravel().astype(float) * (1 if unit is None else unit), attribute(node, "group", 1)
+    if scale is not None and len(scale) > 1 and is_op(node, "ConvTranspose"):
+        scale = np.tile(scale, groups)  # ONNX has one scale for the same output of every group.
+    if scale is not None and x.affine and ending.affine and ending.affine.bits == 8:
+        # Past this, one step of a sum crosses the whole range, so the channel saturates either way.
+        share = np.minimum(_LARGEST_MULTIPLIER * ending.affine.scale / (x.affine.scale * scale), 1, dtype=np.float32)
+        scale, shift = scale * share, shift * share
+    return x if ending.affine else state.real(x), Kernel(weights, shift, scale, groups), ending
 
 
 def _laid_out(kernel: Kernel, weights: Array) -> Kernel:

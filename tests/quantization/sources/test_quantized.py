@@ -74,7 +74,9 @@ CONSTANTS = {
     **{"gains": RANDOM.uniform(0.5, 1.5, 8) * [1, -1, 1, 1, 1, 0, 1, 1], "ones": np.ones(8)},
     **{"ranges": STEPS * 2, "unsigned": np.zeros(8, np.uint8), "offsets": np.arange(100, 140, 5, np.uint8)},
     **{"tiny": np.float32([1e-12, *STEPS[1:]])},
+    **{"huge": np.float32([2000, *STEPS[1:]]), "loud": RANDOM.normal(0, 0.2, (8, 3, 3, 3))},
 }
+CONSTANTS["loud"][0] = -2000
 WEIGHTS = fake("x", "input", "fine") + fake("first", "w", "steps", "zeros", "<axis=0>")
 LAYER = WEIGHTS + "a = Conv(input, w, bias) "
 DEPTHWISE = (
@@ -97,6 +99,10 @@ TRAINED = {
     ),
     "a zero point for each channel": (LAYER + fake("a", "c", "ranges", "offsets") + DEPTHWISE, None),
     "a dead channel": (LAYER.replace("steps", "tiny") + fake("a", "y"), "CONV_2D"),
+    "a channel that always saturates": (
+        LAYER.replace("steps", "huge").replace("(first", "(loud") + fake("a", "y"),
+        None,
+    ),
     "weights that are turned": (
         fake("x", "input", "fine") + fake("dense", "w", "steps", "zeros", "<axis=0>") + "t = Transpose(w) "
         "a = MatMul(input, t) " + fake("a", "y"),

@@ -2,10 +2,16 @@
 
 import math
 
+import numpy as np
 import pytest
 
+from quantkit.graph.load import load
+from quantkit.graph.tflite.flatbuffer import encode
+from quantkit.targets.tflite.write import to_network
+from tests.graph.support import parse, run
 from tests.targets.tflite.blocks import BLOCKS, GELUS, block, written
-from tests.targets.tflite.cases import BETWEEN_LAYERS, samples
+from tests.targets.tflite.cases import BETWEEN_LAYERS, channels_last, samples
+from tests.targets.tflite.devices import in_litert
 
 
 def layers(file, *kinds):
@@ -18,6 +24,17 @@ def test_linear_layers_get_a_scale_for_each_token(name, tmp_path):
     linear = layers(file, "FULLY_CONNECTED")
     assert len(linear) >= 2 and {(x.inputs[0].dtype, x.inputs[1].dtype) for x in linear} == {("float32", "int8")}
     assert file.sqnr_db() > 25
+
+
+def test_a_float_transposed_layer_in_groups_reads_the_scales_of_its_stored_weights():
+    levels, steps = np.arange(-48, 48, dtype=np.int8).reshape(8, 3, 2, 2), np.float32([0.01, 0.02, 0.05])
+    body = "w = DequantizeLinear<axis=1>(levels, steps) y = ConvTranspose<group=2, strides=[2,2]>(x, w)"
+    model, (x,) = (
+        parse(f"(float[1,8,12,10] x) => (float[1,6,24,20] y) {{ {body} }}", levels=levels, steps=steps),
+        samples(1),
+    )
+    (y,) = in_litert(encode(to_network(load(model))), {"x": channels_last(x)})
+    np.testing.assert_allclose(y, channels_last(run(model, {"x": x})[0]), atol=1e-4)
 
 
 @pytest.mark.parametrize("spelling", GELUS)
