@@ -112,7 +112,9 @@ def _kept_factors(
     before = {_setting(value, affine.dtype, earlier.placement): value for value, affine in earlier.affines.items()}
     for family in channels.families:
         twins = [before.get(_setting(value, types[value], plan.placement)) for value in family]
-        for value, twin in zip(family, twins, strict=True) if all(twins) else ():
+        # A family whose factors were not worth their nodes may be so now that other noise is gone.
+        is_kept = all(twins) and any(twin in earlier.factors for twin in twins)
+        for value, twin in zip(family, twins, strict=True) if is_kept else ():
             kept[channels.factor_numbers[value]] = earlier.factors.get(twin or value, 1) / gated.get(value, 1)
     kept[0] = 1
     return kept
