@@ -152,6 +152,7 @@ class _Study:
         speed = None if simulated else measure_speed(self.runnable, candidate.model, runtime, feed)
         share = speed.integer_share if speed else runtime.open(candidate.model).integer_share(feed)
         layers, layer_samples, note = self._layers(candidate.model, runtime.for_pieces)
+        advice = npu_notes(candidate, runtime, evaluation.grade != "close")
         return Comparison(
             model=candidate.name,
             float_model=self.reference.name,
@@ -173,7 +174,7 @@ class _Study:
             layer_samples=layer_samples,
             layers=layers,
             warnings=(*self._warnings(candidate, runtime), *output_warnings(evaluation)),
-            notes=tuple(filter(None, (self.samples.label_note, note, *npu_notes(candidate, runtime)))),
+            notes=tuple(filter(None, (self.samples.label_note, note, *advice))),
             failures=failures(self.settings, evaluation),
             tensor_bits=activation_bits(candidate.model.graph),
             simulated=simulated,

@@ -40,7 +40,7 @@ def compile(
     pair = paired(NamedModel.of(reference, ""), quantized) if reference else None
     shapes = named_shapes(shape or (), [name_of(value) for value in quantized.model.graph.inputs])
     compiled = compile_model(quantized.model, output, shapes=shapes, **options)
-    for label, text in _facts(compiled):
+    for label, text in _facts(compiled, options.get("threads") or 1):
         _say_row(label, text)
     _say_row("Speed", _speed(compiled, quantized.model, pair))
 
@@ -49,7 +49,7 @@ def _say_row(label: str, text: object) -> None:
     say(f"{label:10}{plain(text)}")
 
 
-def _facts(compiled: "Compiled") -> Iterator[tuple[str, object]]:
+def _facts(compiled: "Compiled", threads: int) -> Iterator[tuple[str, object]]:
     from rich.filesize import decimal
 
     from quantkit.engine.compiler.platforms import PLATFORMS
@@ -62,8 +62,9 @@ def _facts(compiled: "Compiled") -> Iterator[tuple[str, object]]:
     yield "For", f"{compiled.platform} with {compiled.cpu}" + f"; newer CPUs can take --cpu {newer}" * bool(newer)
     yield "Size", decimal(compiled.object_bytes, precision=2)
     yield "Arena", decimal(compiled.arena_bytes, precision=2)
-    if compiled.threads > 1:
-        yield "Threads", f"up to {compiled.threads} can share a call"
+    if max(compiled.threads, threads) > 1:
+        too_small = ", since the model is too small for more" * (compiled.threads < threads)
+        yield "Threads", f"up to {compiled.threads} can share a call{too_small}"
     for label, ports in (("Input", compiled.inputs), ("Output", compiled.outputs)):
         for port in ports:
             scale = None if (port.scale, port.zero_point) == (1, 0) else port.scale
@@ -80,7 +81,7 @@ def _speed(compiled: "Compiled", model: "ir.Model", pair: "tuple[ir.Model, ir.Mo
         speed = compiled_speed(compiled, *(pair or with_stand_in(model, compiled)))
     except ModelError as error:
         return f"not measured, as the model does not run in float. {error}"
-    times = f"{speed.latency_ms:.3g} ms against {speed.float_latency_ms:.3g} in ONNX Runtime, here on one thread"
+    times = f"{speed.latency_ms:.3g} ms against {speed.float_latency_ms:.3g} in ONNX Runtime, from Python on one thread"
     if pair:
         return f"{speed.speedup:.2f}x float: {times}"
     caveat = "That is this file's graph in float; --reference times the original"

@@ -33,6 +33,7 @@ _DROP_LIMITS = {
     "lines": Limits(5, 100),
     "cosine": Limits(1, 10),
     "PSNR": Limits(100 * 10 ** (-35 / 20), 100 * 10 ** (-20 / 20)),
+    "shared indices": Limits(10, 50),
     "custom": Limits(10, 30),
 }
 # The noise against the signal in dB. Probabilities are mostly near zero, so a few of them make all their SQNR.

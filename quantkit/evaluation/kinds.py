@@ -20,7 +20,7 @@ from quantkit.evaluation.tasks.class_maps import ClassMap
 from quantkit.evaluation.tasks.classes import Classes
 from quantkit.evaluation.tasks.detections import LIST_WIDTHS, BoxList, YoloHead
 from quantkit.evaluation.tasks.keypoints import Coordinates, Heatmaps
-from quantkit.evaluation.tasks.means import Embedding, Image
+from quantkit.evaluation.tasks.means import Embedding, Image, Indices
 from quantkit.evaluation.tasks.text import Text
 from quantkit.graph.edit import dims, name_of, nodes_needed, required_input
 from quantkit.graph.load import input_specs
@@ -238,8 +238,9 @@ def find_task(
         for value in model.graph.outputs
         if (name := name_of(value)) in arrays
     ]
+    plain = Task() if parts else Indices()
     if told == "values":
-        return Task()
+        return plain
     task = next(_fitting(outputs, told or ("classification" if labelled else None)), None)
     if task is None and told:
         shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
@@ -247,7 +248,7 @@ def find_task(
             f"--task {told} needs {_KINDS[told][1]}, but the outputs are {shapes}. Leave it out or, in Python, "
             "give your own metric=."
         )
-    return task or Task()
+    return task or plain
 
 
 def _fitting(outputs: Sequence[_Output], told: TaskName | None) -> Iterator[Task]:

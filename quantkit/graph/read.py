@@ -46,7 +46,9 @@ def read_file(path: Path) -> onnx.ModelProto:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped, memoryview(mapped) as contents:
                     proto.ParseFromString(contents)
     except OSError as error:
-        raise ModelError(f"Cannot read the model {path}: {error.strerror}. Give the path of an .onnx file.") from error
+        raise ModelError(
+            f"Cannot read the model {path}: {error.strerror}. Give the path of an .onnx or .tflite file."
+        ) from error
     except DecodeError:
         proto.Clear()
     if not proto.graph.output or not proto.opset_import:

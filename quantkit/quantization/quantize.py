@@ -154,8 +154,9 @@ def _check_sources(source: Source, table: object, options: QuantizationOptions, 
         raise OptionError("Give samples with --data, or a table with --calibration. Only --weights-only needs neither.")
     if options.weight_bits == 4 and not has_data:
         raise OptionError("int4 weights ruin most models unless they are fitted. Give samples with --data.")
-    if options.has_budget and is_quantized(source.model):
-        raise OptionError("A quantized model keeps its scales, so no budget can be met. Give its float model.")
+    is_changed = options.exclude or options.exclude_ops or options.has_wide_activations or options.per_channel is False
+    if (options.has_budget or is_changed) and is_quantized(source.model):
+        raise OptionError("A quantized model keeps its scales: give its float model for a budget or another encoding.")
     if options.has_budget and not has_data:
         raise OptionError("--min-sqnr and --max-drop are measured on samples. Give some with --data.")
     if table and (given.get("method") or given.get("percentile")):

@@ -136,9 +136,13 @@ def summarize(
     if checker and candidate.check:
         summary = _checked(summary, candidate.check, checker.samples.distinct, options.has_budget)
     else:
-        summary = summary._with(("Error", "not measured; `quantkit compare` measures it on samples"))
+        way = "`quantkit compare` measures it on samples" if candidate.rounded else "give samples with --data for that"
+        summary = summary._with(("Error", f"not measured; {way}"))
     if candidate.rounded and calibration:
         summary = _planned(summary, candidate.rounded.plan, calibration.workload, options.weights_only)
+    if candidate.rounded and summary.grade == "different" and not options.has_budget:
+        other = f", and so may --target {each.name}" if (each := written.target.if_broken()) else ""
+        summary = summary._with(notes=(*summary.notes, f"--min-sqnr buys more precision with time or memory{other}."))
     return summary._with(*file.rows)
 
 

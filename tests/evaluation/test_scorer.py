@@ -121,3 +121,12 @@ def test_batches_filler_and_merging_do_not_show():
     second.add(Batch({}, tuple("45"), 2, filler=2), {"y": expected[[4, 5, 5, 5]]}, {"y": actual[[4, 5, 5, 5]]})
     first.merge(second)
     assert first.result() == evaluate(passing((1, 5)), expected[:, None], actual[:, None])
+
+
+@pytest.mark.parametrize(("changed", "grade"), [(0, "close"), (3, "different"), (8, "broken")])
+def test_a_model_that_gives_only_indices_is_graded_by_those_that_it_keeps(changed, grade):
+    model = model_of("(float[1,40,4] x, float[1,1,40] s) => (int64[K,3] y) { y = NonMaxSuppression(x, s) }")
+    boxes = np.pad(np.arange(10)[:, None], [(0, 0), (2, 0)])
+    others = boxes + np.outer(np.arange(10) < changed, [0, 0, 20])
+    result = evaluate(model, [boxes] * 8, [others[::-1]] * 8)
+    assert (result.metric.drop, result.grade) == (10 * changed, grade)

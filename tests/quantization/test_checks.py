@@ -198,3 +198,10 @@ def test_the_grade_shows_the_samples_that_have_boxes():
     summary = quantkit.quantize(network(body, "float[N,6,?] y", **constants), data).summary
     assert (summary.held_out, summary.metric.name) == (False, "matched boxes")
     assert summary.metric.value > 90
+
+
+def test_one_loud_sample_does_not_hide_that_selected_rows_are_ruined():
+    body = "c = Conv(x, point) r = Reshape(c, rows) y, i = TopK(r, ten)"
+    model, data = network(body, "float[1,8,10] y", rows=[1, 8, 64], ten=[10]), images(64)
+    data[1] *= 3000
+    assert error_db(model, quantkit.quantize(model, data, check_units=False).model, FRESH[:8]) > 20

@@ -6,7 +6,7 @@ from quantkit.analysis.models import NamedModel
 from quantkit.evaluation.runtimes import RUNTIMES, Runtime
 
 
-def npu_notes(candidate: NamedModel, runtime: Runtime) -> list[str]:
+def npu_notes(candidate: NamedModel, runtime: Runtime, is_poor: bool) -> list[str]:
     """`runtime` is what ran the model."""
     notes = []
     if runtime.is_device:
@@ -15,6 +15,6 @@ def npu_notes(candidate: NamedModel, runtime: Runtime) -> list[str]:
         notes.append("Layers are measured one by one in ONNX Runtime, on the CPU.")
     elif RUNTIMES[candidate.target.runtime].is_device:
         notes.append(f"This file is for an NPU, but ran on the CPU. Add --runtime {candidate.target.runtime}.")
-    if candidate.target.wide_activations:
-        notes.append("Float layers are slow on an NPU: quantize with --min-sqnr to give more tensors 16 bits instead.")
+    if candidate.target.wide_activations and is_poor:
+        notes.append("For an NPU, do not exclude layers: quantize with --min-sqnr to give more tensors 16 bits.")
     return notes

@@ -113,6 +113,8 @@ def _paths(output: Path, with_check: bool, inputs: Sequence[object]) -> tuple[Pa
 
 def _fix_input_shapes(model: ir.Model, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     """A guess at an image's size would end up in the user's program, so only the batch has a default."""
+    if not isinstance(given, Mapping):
+        raise OptionError(f"shapes= takes a dict from an input's name to its shape, not {given!r}.")
     shapes = {}
     set_input_shapes(model, given)
     for value in model.graph.inputs:

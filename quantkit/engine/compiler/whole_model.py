@@ -1,7 +1,6 @@
 """A whole model as one call table, or the reason why it cannot be one."""
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,7 +10,7 @@ from quantkit.engine.compiler.templates import C_TYPES
 from quantkit.engine.kernels.call_table import CallTable
 from quantkit.engine.kernels.code.cpus import Cpu
 from quantkit.engine.kernels.plans.calls import Machine
-from quantkit.engine.lowering.float_regions import refusals, with_native_floats
+from quantkit.engine.lowering.float_regions import NO_KERNEL, refusals, with_native_floats
 from quantkit.engine.lowering.rules import lower
 from quantkit.engine.lowering.source import Source
 from quantkit.engine.ops.operator import Shape
@@ -54,7 +53,10 @@ def whole_model(source: Source, shapes: Mapping[str, Shape], cpu: Cpu, threads: 
 
 
 def _refusal(reasons: Mapping[ir.Node, str]) -> ModelError:
-    lines = [f"  {describe(node)}: {reason}" for node, reason in islice(reasons.items(), _NODES_SHOWN)]
+    """The first node of each op type. Those without a kernel lead, since the others often just follow from them."""
+    by_type = {node.op_type: node for node in reversed(list(reasons))}
+    shown = sorted(reversed(by_type.values()), key=lambda node: reasons[node] != NO_KERNEL)[:_NODES_SHOWN]
+    lines = [f"  {describe(node)}: {reasons[node]}" for node in shown]
     more = [f"  and {len(reasons) - len(lines)} more"] if len(reasons) > len(lines) else []
     way_out = (
         "End the model before that with `quantkit quantize --outputs TENSOR,...` and do the rest in your own code, "

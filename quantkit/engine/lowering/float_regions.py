@@ -28,6 +28,7 @@ from quantkit.graph.qdq import is_qdq
 from quantkit.graph.traits import Kind, traits_of
 
 BETWEEN_OTHERS = "It lies between two nodes of a session."
+NO_KERNEL = "The engine has no kernel for this op."
 
 FLOAT_RULES: dict[str, Callable[[FloatNode], list[Step]]] = {
     **dict.fromkeys(float_formulas.FORMULAS, float_formulas.elementwise),
@@ -118,7 +119,7 @@ def _native_steps(site: FloatNode) -> list[Step]:
     """There are none for a node that only moves values, as it may merge with those before it."""
     node, tensors = site.node, (*site.step.inputs, *site.step.outputs)
     has_rule = node.op_type in FLOAT_RULES or node.op_type in OPERATIONS or node.op_type in RULES
-    supported(has_rule and (not node.domain or is_qdq(node)), "The engine has no kernel for this op.")
+    supported(has_rule and (not node.domain or is_qdq(node)), NO_KERNEL)
     for x in tensors:
         supported(x.known_shape is not None and x.dtype, "One of its shapes depends on the data.")
         supported(all(x.shape), "One of its tensors is empty.")

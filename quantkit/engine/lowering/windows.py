@@ -16,7 +16,7 @@ _checked_window = lru_cache(1024)(Window)
 def window_of(node: ir.Node, kernel: Shape, shape: Shape) -> Window:
     """The window on an input of this shape, with `auto_pad` worked out."""
     axes = len(kernel)
-    supported(axes in (1, 2) and len(shape) == axes + 2, "Only one or two image axes run in integers.")
+    supported(axes in (1, 2) and len(shape) == axes + 2, "The engine takes only one or two image axes.")
     strides, dilations = (attribute(node, name) or (1,) * axes for name in ("strides", "dilations"))
     require(len(strides) == len(dilations) == axes and min(strides) > 0, "Its window is not valid.")
     pads = pads_of(node, kernel, shape[2:])

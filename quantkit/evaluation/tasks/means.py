@@ -1,6 +1,7 @@
-"""Metrics that are a mean over samples: the cosine of embeddings, the PSNR of images, and the user's own."""
+"""Metrics that are a mean over samples: a cosine, a PSNR, the indices in common, and the user's own."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -65,6 +66,28 @@ class Image(Task):
         psnr = decibels(peak**2, noise)
         text = f"The PSNR against float is {psnr:.1f} dB for a pixel range of {peak}, on {counted(samples, 'sample')}."
         return Metric("image", "PSNR", psnr, drop, low, high if samples > 1 else 100.0, samples, text)
+
+
+@dataclass(frozen=True)
+class Indices(Task):
+    """For a model that gives nothing else. The drop is the share of them that only one side has, in whatever order."""
+
+    def count(self, sample: Sample) -> Counts:
+        wanted, got = (
+            Counter((name, *row) for name, array in side.items() for row in _rows(array).tolist())
+            for side in (sample.expected, sample.actual)
+        )
+        return moments(100 * max((wanted - got).total(), (got - wanted).total()) / max(wanted.total(), got.total(), 1))
+
+    def metric(self, counts: Counts) -> Metric:
+        drop, interval, samples = mean_of(counts)
+        text = f"{100 - drop:.1f}% of the indices are the float model's, on {counted(samples, 'sample')}."
+        return Metric("indices", "shared indices", 100 - drop, drop, *interval, samples, text)
+
+
+def _rows(indices: Array) -> Array:
+    """NonMaxSuppression names a box by three numbers."""
+    return indices.reshape(-1, 3 if indices.ndim == 2 and indices.shape[1] == 3 else 1)
 
 
 @dataclass(frozen=True)

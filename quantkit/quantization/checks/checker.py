@@ -128,7 +128,7 @@ class Checker:
         shown, filled = (each.per_sample[..., 0].any(axis=0) for each in (tested, graded))
         # Rows that change places are a large error by position, which says nothing of the file.
         if not (filled.any() and np.array_equal(shown, filled)) or any(part.selected for part in broken):
-            return Check(graded, tested)
+            return Check(graded, tested, may_be_broken=tested.grade == "broken")
         return Check(graded, tested, min(bounds.values()), may_be_broken=bool(broken))
 
     def evaluate(self, model: Written | Run, batches: Iterable[Batch]) -> Evaluation:

@@ -47,7 +47,8 @@ class Unbroken:
         assert first.check is not None
         best = self.most_worth(tries).candidate
         if (is_mended := best.check is not None and not _is_broken(best.check)) or first.check.grade != "broken":
-            note = f"The first result was {first.check.grade}. {_damage(first.check.graded)} More upgrades mended it."
+            damage = first.check.doubt if first.check.may_be_broken else _damage(first.check.graded)
+            note = f"The first result was {first.check.grade}. {damage} More upgrades mended it."
             return replace(best, notes=(note,)) if is_mended else first
         raise BudgetError(
             f"The quantized model is broken, and no upgrade that the target has mends it. "

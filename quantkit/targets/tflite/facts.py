@@ -60,6 +60,8 @@ def file_of(model: ir.Model, network: Network, io_type: IoType = "float32") -> F
     ]
     if io_type != "float32" and (kept := [name for name, tensor in ends.items() if tensor.dtype == "float32"]):
         notes.append(f"{', '.join(map(repr, kept))} must stay float32, since float nodes compute there.")
+    if any(tensor.dtype == "int64" for tensor in network.outputs.values()):
+        notes.append("Only LiteRT makes int64. With --io-type int8 or uint8, class numbers and indices are int32.")
     rows = (*_verdicts(network), ("Memory", f"{peak_bytes(network):,} bytes of activations at their peak"))
     return File(model, inputs, outputs, encode(network), rows, tuple(notes))
 

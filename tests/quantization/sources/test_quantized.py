@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization as ort
 
 import quantkit
-from quantkit.errors import ModelError
+from quantkit.errors import ModelError, OptionError
 from tests.graph.support import parse, run
 from tests.quantization.sources.support import opened, operators, outputs_in_litert, sqnr
 
@@ -178,3 +178,9 @@ def test_free_sizes_need_a_shape(tmp_path):
         quantkit.quantize(model, output=tmp_path / "m.tflite")
     summary = quantkit.quantize(model, output=tmp_path / "m.tflite", shape="1,3,12,10").summary
     assert summary.inputs[0].shape == (1, 12, 10, 3)
+
+
+@pytest.mark.parametrize("options", [{"exclude_ops": ["Conv"]}, {"per_channel": False}, {"activations": "int16"}])
+def test_another_encoding_is_refused(options, tmp_path):
+    with pytest.raises(OptionError, match="keeps its scales"):
+        quantkit.quantize(trained(LAYER + fake("a", "y")), output=tmp_path / "m.tflite", **options)

@@ -101,7 +101,7 @@ int main(void) {
 {% endfor %}
     if (!wrong)
         puts("The outputs equal the engine's to the bit.");
-    printf("First call %.3f ms, best of %d calls %.3f ms, on one thread.\n", first, calls, best);
+    printf("First call %.4f ms, best of %d calls %.4f ms, on one thread.\n", first, calls, best);
     printf("Before that, getting fresh memory for the arena and the buffers took %.3f ms.\n", allocating);
     free(arena);
 {% for side, ports in (("input", inputs), ("output", outputs)) %}

@@ -15,8 +15,8 @@
 #define {{ prefix }}_ZERO_POINT ({{ port.zero_point }})
 {% endmacro %}
 {{ signature }}, for {{ platform }} with the instruction set {{ cpu }}. */
-#ifndef {{ NAME }}_QUANTKIT_H
-#define {{ NAME }}_QUANTKIT_H
+#ifndef QUANTKIT_{{ name }}_H
+#define QUANTKIT_{{ name }}_H
 
 #include <stdint.h>
 

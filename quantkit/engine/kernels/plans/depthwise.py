@@ -79,7 +79,10 @@ def strip_tasks(
     """A band is a number of output rows."""
     (batch, height, width, pitch), (_, rows, columns, _) = x.shape, y.shape
     cpu, window, image_size = machine.cpu, layer.window, height * width * pitch
-    blank = blank_row(stored(layer.input.zero_point, layer.input.dtype), width * pitch + cpu.width)
+    # A whole blank row stands for those above and below the image. One vector of it serves beside the image.
+    last = (rows - 1) * window.strides[0] - window.pads[0] + (window.kernel[0] - 1) * window.dilations[0]
+    blank_pixels = width if window.pads[0] > 0 or last >= height else 0
+    blank = blank_row(stored(layer.input.zero_point, layer.input.dtype), blank_pixels * pitch + cpu.width)
     threads = machine.threads_for(y.nbytes / cpu.lanes * window.kernel[1])
     parts = round_up(batch * ceil_div(image_size + y.nbytes // batch, cpu.tuning.band_bytes), threads)
     bands = split(rows, ceil_div(parts, batch), cpu.width // min(own.strip.channels for own in packed))
