@@ -54,8 +54,10 @@ def whole_model(source: Source, shapes: Mapping[str, Shape], cpu: Cpu, threads: 
 
 def _refusal(reasons: Mapping[ir.Node, str]) -> ModelError:
     """The first node of each op type. Those without a kernel lead, since the others often just follow from them."""
-    by_type = {node.op_type: node for node in reversed(list(reasons))}
-    shown = sorted(reversed(by_type.values()), key=lambda node: reasons[node] != NO_KERNEL)[:_NODES_SHOWN]
+    by_type = dict[str, ir.Node]()
+    for node in reasons:
+        by_type.setdefault(node.op_type, node)
+    shown = sorted(by_type.values(), key=lambda node: reasons[node] != NO_KERNEL)[:_NODES_SHOWN]
     lines = [f"  {describe(node)}: {reasons[node]}" for node in shown]
     more = [f"  and {len(reasons) - len(lines)} more"] if len(reasons) > len(lines) else []
     way_out = (

@@ -128,10 +128,9 @@ def test_the_summary_names_what_is_in_the_way(tmp_path):
     check_in_micro(file)
 
 
-def test_arm_nn_is_not_promised_a_pad_that_it_fills_wrongly(tmp_path):
-    model = network("a = Conv(x, first) p = Pad(a, pads, one) y = Conv(p, last)", one=1.0)
-    assert not Shipped(model, (1, *SHAPE), tmp_path / "m.tflite", target="ethos-u", io_type="int8").runs_in("Arm NN")
-    assert Shipped(model, (1, *SHAPE), tmp_path / "m.tflite", target="acl").runs_in("Arm NN")
+def test_arm_nn_is_not_promised_a_pad_that_it_fills_wrongly():
+    pads = [each for each in of_each_type().values() if each.operators[0].kind == "PADV2"]
+    assert [each.operators[0].outputs[0].dtype for each in pads if not obstacles(each)["Arm NN"]] == ["float32"]
 
 
 def test_the_peak_is_what_litert_micro_needs(tmp_path):
