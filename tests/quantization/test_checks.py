@@ -205,3 +205,12 @@ def test_one_loud_sample_does_not_hide_that_selected_rows_are_ruined():
     model, data = network(body, "float[1,8,10] y", rows=[1, 8, 64], ten=[10]), images(64)
     data[1] *= 3000
     assert error_db(model, quantkit.quantize(model, data, check_units=False).model, FRESH[:8]) > 20
+
+
+def test_a_low_bound_alone_costs_the_fast_effort_no_second_file(monkeypatch):
+    monkeypatch.setattr("quantkit.quantization.checks.checker.sqnr_bound", lambda *_: 2.0)
+    said = []
+    summary = quantkit.quantize(
+        classifier(), images(32), effort="fast", progress=lambda *step: said.append(step[0])
+    ).summary
+    assert summary.grade == "different" and not any("trying" in step for step in said)

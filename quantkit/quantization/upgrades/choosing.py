@@ -38,8 +38,9 @@ def first_plan(planner: Planner) -> Plan:
 def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: Iterable[Batch]) -> Candidate:
     """The first file if it will do, or else one with other upgrades. Raises a BudgetError if there is none."""
     options, effort = planner.job.options, planner.job.effort
-    goal = Budget(checker, batches, options.min_sqnr, options.max_drop) if options.has_budget else Unbroken(effort)
-    first, missing_db = goal.judge(first, is_first=True)
+    unbroken = Unbroken(effort, first.is_broken)
+    goal = Budget(checker, batches, options.min_sqnr, options.max_drop) if options.has_budget else unbroken
+    first, missing_db = goal.judge(first)
     surprises = first.surprises and bool(planner.sensitivity.channels)
     # Unfitted weights are often noisier than estimated, which alone is no reason to spend the time of a second file.
     if first.rounded is None or (missing_db <= 0 and (options.has_budget or not (surprises and effort.fits))):
@@ -56,7 +57,7 @@ def good_enough(first: Candidate, planner: Planner, checker: Checker, batches: I
         return goal.best(search(offered, given, start, tries.attempt))
     choice = _worthwhile(planner, offered)
     second = tries.attempt(choice, start) if choice.upgrades - given else None
-    return Unbroken(effort).most_worth([start, second or start]).candidate
+    return unbroken.most_worth([start, second or start]).candidate
 
 
 def _within_memory(offered: Offers) -> Offers:

@@ -28,15 +28,19 @@ def worth(noise: float, cost: float, effort: Effort) -> float:
 
 @dataclass(frozen=True)
 class Unbroken:
-    """A broken file is given upgrades until it is close. Of those that are not broken, the one worth most is kept."""
+    """A broken file is given upgrades until it is close, and a doubtful one until the doubt is gone."""
 
     effort: Effort
+    was_broken: bool = False
 
-    def judge(self, candidate: Candidate, is_first: bool = False) -> tuple[Candidate, float]:
+    def judge(self, candidate: Candidate) -> tuple[Candidate, float]:
         """The candidate, and about how many dB it lacks."""
-        check = candidate.check
-        if check is None or check.grade == "close" or (is_first and not _is_broken(check)):
-            return candidate, 0 if is_first else -_LEAST_MISSING_DB
+        if (check := candidate.check) is None or check.grade == "close":
+            return candidate, -_LEAST_MISSING_DB * self.was_broken
+        # `--effort fast` tests too few samples for a low bound alone to be worth more files.
+        is_excused = not self.effort.fits and check.sqnr_db is not None
+        if not self.was_broken and not _is_broken(replace(check, may_be_broken=False) if is_excused else check):
+            return candidate, 0
         return candidate, max(_CLOSE_DB - max(check.graded.sqnr_db or 0, 0), _LEAST_MISSING_DB)
 
     def why(self, failure: Try) -> str:
@@ -83,7 +87,7 @@ class Budget:
     min_sqnr: float | None
     max_drop: float | None
 
-    def judge(self, candidate: Candidate, is_first: bool = False) -> tuple[Candidate, float]:
+    def judge(self, candidate: Candidate) -> tuple[Candidate, float]:
         """The candidate as graded on all batches, and about how many dB it lacks."""
         assert candidate.check is not None
         check = replace(candidate.check, graded=self.checker.evaluate(candidate.written, self.batches))
