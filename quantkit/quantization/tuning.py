@@ -1,8 +1,7 @@
 """The quantizer's tuned constants.
 
-The statistical ones were chosen by cross-validation on the calibration images of the benchmark networks, never on their
-evaluation images. The prices of speed come from profiles in ONNX Runtime. benchmarks/ablation.py shows what each step
-gains.
+The statistical ones were chosen on the benchmark networks' calibration images, never on their evaluation images.
+`python benchmarks/ablation.py --steps --constants NAME` halves and doubles one. The prices of time come from profiles.
 """
 
 # Clipping ranges. Neighbouring positions are alike, so n of them count as n to this power of independent values.
@@ -13,6 +12,7 @@ ENOUGH_VALUES, MARGIN, FAR_MARGIN = 2e5, 0.15, 0.4
 # On a target with 16-bit tensors, the far margin grows by up to this much, and by half of it where a tensor's rounding
 # causes that noise. The 16-bit tensors themselves get twice their range.
 SPARE_MARGIN, NOISE_AT_HALF_SPARE, WIDE_HEADROOM = 2.0, 3e-5, 2
+# A quiet channel's range grows to this share of what most cost, and by the second figure times the doubt.
 LEAST_ROOM, QUIET_ROOM = 0.1, 1.1
 
 # Sensitivity. Rounding errors are not quite independent: a flat region is rounded the same way everywhere.
