@@ -1,6 +1,6 @@
 """Scores quantkit's files with the zoo's judge, beside the best peer, and prints Markdown tables.
 
-    python benchmarks/accuracy.py [NAME ...] [--shared ../shared] [--tables default acl ...] [--limit N]
+    python benchmarks/accuracy.py [NAME ...] [--shared ../shared] [--tables default fast ...] [--limit N]
 
 The best peer's SQNR is the one recorded in baselines.jsonl, on all evaluation images, so `--limit` spoils that
 comparison. Speeds are measured here, in turns, on one thread. The table `openvino` needs that package.
@@ -45,7 +45,7 @@ def measure(zoo, name, labels, limit):
         files["openvino"] = Elsewhere(files["portable"], in_openvino)
     rows = zoo.judged(name, files, limit)
     baselines = zoo.baselines(name)
-    rows["best peer"] = max(baselines.values(), key=lambda row: row["sqnr_db"])
+    rows["best peer"] = max(baselines.values(), key=lambda row: row["sqnr_db"], default={})
     return rows
 
 
@@ -54,7 +54,7 @@ def figure(label, key, form="{:.1f}"):
 
 
 def difference(label, other, key="sqnr_db", other_key=None):
-    return lambda rows: f"{rows[label][key] - rows[other][other_key or key]:+.1f}"
+    return lambda rows: f"{rows[label][key] - rows[other][other_key or key]:+.1f}" if rows[other] else ""
 
 
 def accuracy(label, heading):
@@ -66,7 +66,7 @@ def task(label):
         row = rows[label]
         if "top1" in row:
             return f"top-1 {row['top1']:.1f} of {row['float_top1']:.1f}"
-        return ", ".join(f"`{key}` {row[key]:.1f}" for key in ("ap", "kept", "miou") if key in row)
+        return ", ".join(f"`{key}` {row[key]:.1f}" for key in ("ap", "kept", "miou", "lines") if key in row)
 
     return cell
 
@@ -136,7 +136,7 @@ def main():
         for name in dict.fromkeys(name for _, names, _, _ in tables for name in names):
             labels = [label for _, names, needed, _ in tables if name in names for label in needed]
             results[name] = measure(zoo, name, labels, arguments.limit)
-            print(name, {label: row["sqnr_db"] for label, row in results[name].items()}, file=sys.stderr)
+            print(name, {label: row.get("sqnr_db") for label, row in results[name].items()}, file=sys.stderr)
     for title, names, _, columns in tables:
         rows = [[name, *(cell(results[name]) for cell in columns.values())] for name in names]
         print_table(title, ["Model", *columns], rows)

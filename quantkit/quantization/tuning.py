@@ -1,6 +1,5 @@
-"""The quantizer's tuned constants.
+"""The quantizer's tuned constants, which were chosen on the benchmark networks' calibration images.
 
-The statistical ones were chosen on the benchmark networks' calibration images, never on their evaluation images.
 `python benchmarks/ablation.py --steps --constants NAME` halves and doubles one. The prices of time come from profiles.
 """
 
@@ -42,7 +41,13 @@ MOST_FLOAT = 0.08
 MACS_A_VALUE, FEWEST_VALUES = 25, 2000
 # A Mul for channel factors has to remove this share of the noise.
 WORTH_A_NODE = 0.002
-# Weights of unknown noise are stored in 16 bits if they are less than this share of the integer ones.
-SLIGHT_SIZE = 0.1
-# The check overrules the estimate where it finds this many times the noise.
-SURPRISE = 4
+# A float node with fewer weights keeps them exact. Those of unknown noise get 16 bits if under this share of all.
+FEWEST_STORED, SLIGHT_SIZE = 8192, 0.1
+MOST_COPIES, MOST_BLOCKS = 8, 16
+
+# The search. It begins on finding this many times the estimated noise, or this drop on too few samples to prove it.
+SURPRISE, SUSPECT_DROP = 4, 25
+# A file that is not close is taken to be short of this SQNR, and by this much at least.
+CLOSE_DB, LEAST_MISSING_DB = 20.0, 3.0
+# It ends after so many files, or with one that passes by this little, or costs this little more than one that fails.
+TRIES, NEAR_DB, NEAR_COST = 5, 1.0, 0.02

@@ -8,6 +8,7 @@ import pytest
 import quantkit
 from quantkit.plan.ranking import Expense, Offers, Remedy, ranked
 from quantkit.plan.upgrades import Kind, Upgrade
+from quantkit.quantization import tuning
 from quantkit.quantization.upgrades import search
 from quantkit.quantization.weights import reconstruction
 from tests.quantization.networks import images
@@ -60,7 +61,7 @@ def test_a_search_ends_and_finds_a_file_wherever_there_is_one(needed):
         return search.Try(None, choice.cost, 3 if len(choice.upgrades) < needed else -3)
 
     tries = search.search(offers, frozenset(), search.Try(None, 0, 3), attempt)
-    assert len(tries) <= 1 + search.TRIES
+    assert len(tries) <= 1 + tuning.TRIES
     assert any(each.missing_db < 0 for each in tries) == (needed <= 200)
 
 

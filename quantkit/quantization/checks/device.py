@@ -24,10 +24,8 @@ def try_on_device(written: Written, checker: Checker | None, feed: Feed | None, 
     if checker and batches:
         found = checker.evaluate(runner.run, batches)
         expected = checker.hold_to(written, found, batches, where)
-        figures = (
-            f"{found.sqnr_db or 0:.1f} dB on {len(batches)} samples, which have {expected.sqnr_db or 0:.1f} on this CPU"
-        )
-        text += f": {figures}" * bool(found.parts)
+        if found.parts:
+            text += f": {found.sqnr_db:.1f} dB on {len(batches)} samples, which have {expected.sqnr_db:.1f} on this CPU"
     elif feed:
         runner.run(feed)
     left = ", ".join(f"{count} {op_type}" for op_type, count in Counter(runtime.on_cpu.values()).items())

@@ -21,12 +21,12 @@ from quantkit.numerics.affine import Array
 from quantkit.numerics.components import partition
 from quantkit.plan.plan import Plan
 from quantkit.plan.upgrades import Kind, Upgrades
+from quantkit.quantization import tuning
 from quantkit.quantization.ranges import Seen
 from quantkit.quantization.sensitivity.measure import Sensitivities
 
 # Kernels take channels in blocks, so a smaller step would cost as much.
 _BLOCK = 8
-_MOST_COPIES, _MOST_BLOCKS = 8, 16
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,11 @@ def blocks_of_copies(
         rounded = [value for value in group.tensors if plan.tensor_noise.get(value)]
         varying = {value: plan.channel_noise[value] * _varies(value, plan, table) for value in rounded}
         # The k-th copy takes a channel's noise from 1 / (k - 1) of what it was to 1 / k.
-        copies, counts, blocks = np.arange(2, _MOST_COPIES + 1), np.ones(group.channels), []
+        copies, counts, blocks = np.arange(2, tuning.MOST_COPIES + 1), np.ones(group.channels), []
         gains = (sum(varying.values(), np.zeros(group.channels))[:, None] / (copies * (copies - 1))).ravel()
-        best = np.argsort(-gains, kind="stable")[: min(len(gains) // _BLOCK, _MOST_BLOCKS) * _BLOCK] // len(copies)
+        best = np.argsort(-gains, kind="stable")[: min(len(gains) // _BLOCK, tuning.MOST_BLOCKS) * _BLOCK] // len(
+            copies
+        )
         for block in best.reshape(-1, _BLOCK):
             counts += np.bincount(block, minlength=group.channels)
             left = {v: 1 - float(noise @ (1 - 1 / counts)) / plan.tensor_noise[v] for v, noise in varying.items()}

@@ -15,9 +15,6 @@ from quantkit.quantization.upgrades.search import Try
 
 # Metrics that count hits. With fewer misses than this to spend, luck decides whether a model meets a budget.
 _COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
-_SUSPECT_DROP = 25
-# A file that is not close is taken to be short of this SQNR, and by this much at least.
-_CLOSE_DB, _LEAST_MISSING_DB = 20.0, 3.0
 
 
 def worth(noise: float, cost: float, effort: Effort) -> float:
@@ -36,12 +33,12 @@ class Unbroken:
     def judge(self, candidate: Candidate) -> tuple[Candidate, float]:
         """The candidate, and about how many dB it lacks."""
         if (check := candidate.check) is None or check.grade == "close":
-            return candidate, -_LEAST_MISSING_DB * self.was_broken
+            return candidate, -tuning.LEAST_MISSING_DB * self.was_broken
         # `--effort fast` tests too few samples for a low bound alone to be worth more files.
         is_excused = not self.effort.fits and check.sqnr_db is not None
         if not self.was_broken and not _is_broken(replace(check, may_be_broken=False) if is_excused else check):
             return candidate, 0
-        return candidate, max(_CLOSE_DB - max(check.graded.sqnr_db or 0, 0), _LEAST_MISSING_DB)
+        return candidate, max(tuning.CLOSE_DB - max(check.graded.sqnr_db or 0, 0), tuning.LEAST_MISSING_DB)
 
     def why(self, failure: Try) -> str:
         return f"The file is {failure.candidate.check and failure.candidate.check.grade}"
@@ -68,7 +65,7 @@ class Unbroken:
 
 def _is_broken(check: Check) -> bool:
     """Or as bad as that, on samples too few to prove it."""
-    drops_far = check.grade == "different" and (check.graded.metric.drop or 0) > _SUSPECT_DROP
+    drops_far = check.grade == "different" and (check.graded.metric.drop or 0) > tuning.SUSPECT_DROP
     return check.grade == "broken" or check.may_be_broken or drops_far
 
 

@@ -13,7 +13,6 @@ from quantkit.quantization import tuning
 from quantkit.quantization.planning import Planner
 from quantkit.quantization.upgrades.copies import blocks_of_copies
 from quantkit.quantization.upgrades.groups import rounded_together
-from quantkit.quantization.upgrades.stored_bits import FEWEST_STORED
 
 # The share of its noise that a tensor, or a layer's weights, keep with 16 bits.
 _LEFT_BY_16_BITS = 4.0**-8
@@ -32,7 +31,7 @@ class _Lister:
         self._planner, self._plan = planner, planner.plain
         self._target, self._work = planner.calibration.placed.target, planner.calibration.workload
         self._weights = {node: sum(w.size for w in stored_weights(node).values()) for node in self._plan.model.graph}
-        self._bytes = max(sum(self._weights.values()), FEWEST_STORED)
+        self._bytes = max(sum(self._weights.values()), tuning.FEWEST_STORED)
         self.expenses: dict[Upgrade, Expense] = {}
 
     def for_weights(self) -> Iterator[Remedy | None]:
@@ -100,7 +99,7 @@ class _Lister:
         return upgrade
 
     def _is_stored(self, node: ir.Node) -> bool:
-        return bool(self._target.stored_bits) and self._weights[node] >= FEWEST_STORED
+        return bool(self._target.stored_bits) and self._weights[node] >= tuning.FEWEST_STORED
 
     def _wide_weights(self, node: ir.Node) -> Upgrade | None:
         if Kind.WIDE_WEIGHTS not in self._planner.job.effort.upgrades:

@@ -5,12 +5,8 @@ from typing import NamedTuple
 
 from quantkit.plan.ranking import Choice, Offers, ranked
 from quantkit.plan.upgrades import Upgrades
+from quantkit.quantization import tuning
 from quantkit.quantization.checks.candidate import Candidate
-
-# Each try is steps 4 to 6, so that a search takes less than four times an ordinary run.
-TRIES = 5
-# A file that passes by no more dB than this, or whose cost is this near to that of one that fails, ends the search.
-_NEAR_DB, _NEAR_COST = 1.0, 0.02
 
 
 class Try(NamedTuple):
@@ -29,15 +25,15 @@ def search(offers: Offers, given: Upgrades, first: Try, attempt: Attempt) -> lis
     """All tries. Each aims by the estimate, from where the last failure was measured to be. The last takes all."""
     choices, tries = list(ranked(offers, given)), [first]
     failing, failure, passing = 0, first, len(choices)
-    while failure.missing_db > 0 and passing - failing > 1 and len(tries) <= TRIES:
+    while failure.missing_db > 0 and passing - failing > 1 and len(tries) <= tuning.TRIES:
         between = range(failing + 1, passing)
         if passing < len(choices):
             middle = (choices[failing].cost + choices[passing].cost) / 2
             at = min(between, key=lambda index: abs(choices[index].cost - middle))
         else:
             # The estimate has been too hopeful once for each failure, so it is trusted less each time.
-            wanted = choices[failing].noise / 10 ** ((failure.missing_db + _NEAR_DB / 2) * len(tries) / 10)
-            at = next((i for i in between if choices[i].noise <= wanted and len(tries) < TRIES), between[-1])
+            wanted = choices[failing].noise / 10 ** ((failure.missing_db + tuning.NEAR_DB / 2) * len(tries) / 10)
+            at = next((i for i in between if choices[i].noise <= wanted and len(tries) < tuning.TRIES), between[-1])
         if (result := attempt(choices[at], failure)) is None:
             del choices[at:]
             passing = min(passing, at)
@@ -45,7 +41,7 @@ def search(offers: Offers, given: Upgrades, first: Try, attempt: Attempt) -> lis
         tries.append(result)
         if result.missing_db > 0:
             failing, failure = at, result
-        elif result.missing_db > -_NEAR_DB or choices[at].cost - choices[failing].cost < _NEAR_COST:
+        elif result.missing_db > -tuning.NEAR_DB or choices[at].cost - choices[failing].cost < tuning.NEAR_COST:
             break
         else:
             passing = at

@@ -8,9 +8,6 @@ from quantkit.plan.placement import Placement
 from quantkit.quantization import tuning
 from quantkit.quantization.placement.placed import Placed
 
-# Fewer weights would save too few bytes for any added error.
-FEWEST_STORED = 8192
-
 
 def stored_bits(placed: Placed, placement: Placement, wide: Container[str]) -> dict[str, int]:
     """By node name. Nodes that the user excludes, or that 8 bits would ruin, keep their exact weights.
@@ -23,7 +20,7 @@ def stored_bits(placed: Placed, placement: Placement, wide: Container[str]) -> d
     # Nothing is known of the noise of weights that were never to be multiplied as integers.
     unrated = {node for node in sizes if node not in placed.plain.roles}
     few = sum(map(sizes.__getitem__, unrated)) < tuning.SLIGHT_SIZE * sum(x.stored.size for x in placed.plain.layers)
-    large = [node for node, size in sizes.items() if size >= FEWEST_STORED]
+    large = [node for node, size in sizes.items() if size >= tuning.FEWEST_STORED]
     if not (large or placement.layers):
         return {name_of(node): max(widths) for node, size in sizes.items() if size}
     bits = {name_of(node): 16 if node.name in wide or (few and node in unrated) else 8 for node in large}
