@@ -40,7 +40,7 @@ from quantkit.targets.tflite.images import image_layouts
 # Float nodes of one type are named if they take this share of the model's time together.
 _TIME_SHOWN = 0.01
 _NAMES_SHOWN = 5
-_TIMED_SECONDS = 0.1
+_TIMED_SECONDS = 0.04
 
 
 @dataclass(frozen=True)

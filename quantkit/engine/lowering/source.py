@@ -51,7 +51,6 @@ class Source:
             is_qdq(node) or is_op(node, *INTEGER_LAYER_OPS) or node in self.row_scaled for node in self.nodes
         )
         self.runs_natively = has_levels or (options.memory == "normal" and self._has_stored_weights_and_one_plan())
-        self.has_integer_work = self.runs_natively
         # Quantized tensors that plans also return, and whether they return nothing else. Neither changes any value.
         self.taps: Sequence[ir.Value] = ()
         self.taps_only = False

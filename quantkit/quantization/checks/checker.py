@@ -101,6 +101,8 @@ class Checker:
     scorer: Scorer
     samples: Samples
     job: Job
+    # The reference's outputs for `batches`, by their identity, since each is scored several times.
+    _expected: dict[int, dict[str, Array]] = field(default_factory=dict)
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -155,10 +157,12 @@ class Checker:
     def _score(
         self, model: Written | Run, batches: Iterable[Batch], ties: Mapping[Part, list[float]] | None = None
     ) -> Score:
-        run_reference = self._reference.run
+        run_reference, kept = self._reference.run, set(map(id, self.batches))
 
         def score(batch: Batch, run: Run) -> Score:
-            expected, actual, one = run_reference(batch.feed), run(batch.feed), self.scorer.new_score()
+            expected = self._expected.get(id(batch)) or run_reference(batch.feed)
+            self._expected.update({id(batch): expected} if id(batch) in kept else {})
+            actual, one = run(batch.feed), self.scorer.new_score()
             one.add(batch, expected, actual)
             for part, found in (ties or {}).items():
                 found.append(_noise_at_a_tie(part.of(expected[part.output]), part.of(actual[part.output])))
