@@ -1,6 +1,6 @@
 """How much each effort level does. Every step has a field, so that the ablation can leave it out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.plan.upgrades import Kind
 
@@ -34,14 +34,15 @@ class Effort:
     # A layer is fitted on at most this many positions, and on at most this many inputs at once.
     rows: int = 4096
     block: int = 1280
-    # What time is worth against accuracy, as a multiple of the price in tuning.py.
+    # The price of time and the harmless noise, as multiples of those in tuning.py. Unfitted layers make up for no
+    # earlier error, so with `fast` an upgrade gains more than its estimate.
     price: float = 1.0
+    harmless: float = 1.0
 
 
+_UNFITTED = Effort(fits=False, trims_outliers=False, price=0.5)
 EFFORTS = {
-    "fast": Effort(
-        most_read=64, samples=32, probes=2, probed_values=0, trims_outliers=False, equalizing_rounds=12, fits=False
-    ),
+    "fast": replace(_UNFITTED, most_read=64, samples=32, probes=2, probed_values=0, equalizing_rounds=12),
     "default": Effort(),
-    "max": Effort(samples=512, probes=32, equalizing_rounds=64, rows=12288, block=4608, price=0.25),
+    "max": Effort(samples=512, probes=32, equalizing_rounds=64, rows=12288, block=4608, price=0.25, harmless=1 / 16),
 }

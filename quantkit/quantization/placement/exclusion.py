@@ -19,11 +19,8 @@ def excluded_nodes(
     names, op_types = {name_of(node) for node in nodes}, {node.op_type for node in nodes}
     for name in options.exclude:
         if name not in names:
-            hint = (
-                f" For all nodes of a type, use --exclude-ops {name}."
-                if name in op_types
-                else suggestion(name, sorted(names))
-            )
+            by_type = f" For all nodes of a type, use --exclude-ops {name}."
+            hint = by_type if name in op_types else suggestion(name, sorted(names))
             raise OptionError(f"The model has no node {name!r} to exclude.{hint}")
     for op_type in options.exclude_ops:
         # A recipe for several models may exclude a standard op that this one lacks.

@@ -32,9 +32,8 @@ class Directions:
         directions = {part.output: np.zeros(tensors[part.output].shape, np.float32) for part in self._weights}
         for part, weights in self._weights.items():
             view = part.of(directions[part.output])
-            view += (
-                random.standard_normal(view.shape, np.float32) * weights * np.isfinite(part.of(tensors[part.output]))
-            )
+            is_finite = np.isfinite(part.of(tensors[part.output]))
+            view += random.standard_normal(view.shape, np.float32) * weights * is_finite
         return directions
 
 

@@ -20,7 +20,7 @@ _COUNTING_KINDS, _FEWEST_MISSES = ("classification", "detection"), 2
 def worth(noise: float, cost: float, effort: Effort) -> float:
     """The SQNR in dB less what is paid for it. Noise well below the harmless level is worth little more."""
     paid = tuning.PRICE_DB * effort.price * min(cost, tuning.COST_OF_FLOAT)
-    return -10 * math.log10(noise + tuning.HARMLESS_NOISE * effort.price**2) - paid
+    return -10 * math.log10(noise + tuning.HARMLESS_NOISE * effort.harmless) - paid
 
 
 @dataclass(frozen=True)
